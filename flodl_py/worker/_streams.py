@@ -1,0 +1,33 @@
+"""One side stream per CUDA device, shared by kernels and staging copies."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+_streams: dict[int, torch.cuda.Stream] = {}
+_streams_lock = threading.Lock()
+
+
+def device_stream(device: torch.device) -> torch.cuda.Stream:
+    """The side stream of a CUDA device. A bare `cuda` means the current device."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    with _streams_lock:
+        if index not in _streams:
+            _streams[index] = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        return _streams[index]
+
+
+@contextmanager
+def on_side_stream(stream: torch.cuda.Stream, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Queue the body on `stream`, behind all that the caller's current stream holds so far.
+
+    `tensors` are the device tensors that the body uses but did not allocate. The caller may drop
+    them at once: their memory is not reused until `stream` is past the body.
+    """
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    for tensor in tensors:
+        tensor.record_stream(stream)
+    with torch.cuda.stream(stream):
+        yield
