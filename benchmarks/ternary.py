@@ -28,9 +28,14 @@ from flodl_py.worker import Accelerator, quantize_ternary
 
 SIZE = 4096
 GROUP_SIZE = 128
-GEMM_COLUMNS = 256
 BURST = 3
 MIB = 1 << 20
+
+# Name, shape of the operand, turns, and the targets: time over dense, scratch in MiB.
+CASES = [
+    ("GEMV", (SIZE,), 40, 4.0, 16.0),
+    ("GEMM, N = 256", (SIZE, 256), 8, 1.5, None),
+]
 
 Product = Callable[[], torch.Tensor]
 
@@ -69,7 +74,7 @@ def scratch_mib(product: Product, device: torch.device) -> float:
         product()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events)) / MIB
+    return max(itertools.accumulate(int(event.nbytes()) for event in events)) / MIB
 
 
 def measure(acc: Accelerator) -> list[tuple[str, float, str, float | None, str]]:
@@ -78,20 +83,10 @@ def measure(acc: Accelerator) -> list[tuple[str, float, str, float | None, str]]
     packed, scales = quantize_ternary(torch.randn(SIZE, SIZE), GROUP_SIZE)
     dense = dense_weights(packed, scales).to(acc.device)
     packed, scales = packed.to(acc.device), scales.to(acc.device)
-    cases = [
-        ("GEMV", acc.ternary_gemv, torch.mv, (SIZE,), 40, 4.0, 16.0),
-        (
-            f"GEMM, N = {GEMM_COLUMNS}",
-            acc.ternary_gemm,
-            torch.mm,
-            (SIZE, GEMM_COLUMNS),
-            8,
-            1.5,
-            None,
-        ),
-    ]
     rows = []
-    for name, kernel, peer, shape, turns, max_ratio, max_scratch in cases:
+    for name, shape, turns, max_ratio, max_scratch in CASES:
+        kernel = acc.ternary_gemv if len(shape) == 1 else acc.ternary_gemm
+        peer: Callable[..., torch.Tensor] = torch.mv if len(shape) == 1 else torch.mm
         operand = torch.randn(shape).to(acc.device)
         ours = partial(kernel, packed, scales, operand, GROUP_SIZE)
         theirs = partial(peer, dense, operand)

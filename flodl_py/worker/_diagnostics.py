@@ -10,11 +10,11 @@ _SECRET_KEY = r"""
 """
 _SCHEME = r"(?: bearer | basic ) [ \t]+"
 
-# Whatever follows a secret key. An unclosed quote hides the rest of its line.
+# Whatever follows a secret key. An unclosed quote or a nested bracket hides the rest of its line.
 _VALUE = r"""
-    (?: (?P<quote> \\?["'] ) (?P<quoted_scheme> {scheme} )?
+    (?: (?: b (?=["']) )? (?P<quote> \\?["'] ) (?P<quoted_scheme> {scheme} )?
             (?: (?!(?P=quote)) (?: \\. | . ) )*+ (?P<close> (?P=quote) )?
-      | \[ [^\]\n]*+ \] | \{{ [^}}\n]*+ \}}
+      | \[ [^\[\]\n]*+ \] | \{{ [^{{}}\n]*+ \}} | [\[{{] .*+
       | (?P<scheme> {scheme} )? (?: ["'] [^"'\n]*+ ["'] | {bare} ) )
 """
 # Punctuation may be part of a secret, so it ends one only where a word or a field ends too.
@@ -22,7 +22,8 @@ _BARE_VALUE = r"""(?: [^\s,;&)\]}"']++ | [,;&)\]}"']++ (?! \s | $ | [\w-]++ ["']
 
 _SECRET = re.compile(
     rf"""
-    (?P<lead> {_SECRET_KEY} (?: \\?["'] )? [ \t]* (?: = | :(?!:) ) [ \t]*
+    (?P<lead> authorization [ \t]* [=:] [ \t]* (?: token | negotiate ) [ \t]+
+            | {_SECRET_KEY} (?: \\?["'] )? [ \t]* (?: = | :(?!:) ) (?: \s++ (?=["']) | [ \t]* )
             | (?<![\w-]) --[\w-]*? {_SECRET_KEY} (?: [ \t]+ | ["'],[ ]* ) (?![ \t]|--)
             | (?<![\w-]) (?= {_SCHEME} ) )
     {_VALUE.format(scheme=_SCHEME, bare=_BARE_VALUE)}
@@ -35,7 +36,7 @@ _URL_OR_PATH = re.compile(
     rf"""
       (?P<url> (?<![\w+.-]) (?!file:) [a-z][a-z0-9+.-]++ :// [^\s"'`<>]*+ )
     | (?P<quote> ["'`] ) {_PATH_START} (?: (?!(?P=quote)) . )++ (?P=quote)
-    | (?<![\w.~/\\)\]}}>-]) {_PATH_START} [^\s"'`,;)\]}}>]* [^\s"'`,;)\]}}>.:]
+    | (?<![\w.~/\\)\]}}-]) {_PATH_START} [^\s"'`,;)\]}}>]* [^\s"'`,;)\]}}>.:]
     """,
     re.IGNORECASE | re.VERBOSE,
 )

@@ -50,7 +50,8 @@ def decode(table: Tensor, codes: Tensor) -> Tensor:
 
 def as_bytes(packed: Tensor) -> Tensor:
     """Contiguous words as a matrix of bytes, a row for each row."""
-    return packed.view(-1).view(torch.uint8).view(-1, 4 * packed.shape[-1])
+    words = packed.as_strided((packed.numel(),), (1,))  # `view` lets a lone word keep any stride
+    return words.view(torch.uint8).view(-1, 4 * packed.shape[-1])
 
 
 def checked_words(packed: Array, columns: int, source: str) -> Tensor:
