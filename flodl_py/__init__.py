@@ -1,5 +1,70 @@
-"""Train one model across unequal, unreliable machines."""
+"""Train one model across unequal, unreliable machines.
 
-from flodl_py.errors import ConfigError, FlodlError
+The public names are those in `__all__` here, in `flodl_py.worker` and in `flodl_py.placement`.
+Every other module is private.
+"""
 
-__all__ = ["ConfigError", "FlodlError"]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from flodl_py.errors import (
+    AuthenticationError,
+    ConfigError,
+    ConnectionLostError,
+    DeadlineError,
+    EvictedError,
+    FlodlError,
+    PeerFailedError,
+    ProtocolError,
+    SchemaMismatchError,
+)
+
+# Loaded on first use, so that the daemons can set numpy's threads before it is imported.
+_HOMES = {
+    "AsyncGroup": "client.aio",
+    "CpuReduceClient": "client.cpu_reduce",
+    "Group": "client.group",
+    "Round": "client.group",
+    "RoundFrame": "client.flodl_tensors",
+    "RoundKind": "wire.flodl_frames",
+    "connect": "client.connecting",
+    "connect_async": "client.aio",
+}
+
+if TYPE_CHECKING:
+    from flodl_py.client.aio import AsyncGroup, connect_async
+    from flodl_py.client.connecting import connect
+    from flodl_py.client.cpu_reduce import CpuReduceClient
+    from flodl_py.client.flodl_tensors import RoundFrame
+    from flodl_py.client.group import Group, Round
+    from flodl_py.wire.flodl_frames import RoundKind
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "AsyncGroup",
+    "AuthenticationError",
+    "ConfigError",
+    "ConnectionLostError",
+    "CpuReduceClient",
+    "DeadlineError",
+    "EvictedError",
+    "FlodlError",
+    "Group",
+    "PeerFailedError",
+    "ProtocolError",
+    "Round",
+    "RoundFrame",
+    "RoundKind",
+    "SchemaMismatchError",
+    "connect",
+    "connect_async",
+]

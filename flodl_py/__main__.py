@@ -1,0 +1,3 @@
+from flodl_py.cli.main import main
+
+main()

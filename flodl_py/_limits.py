@@ -1,0 +1,33 @@
+"""Every bound on what a peer can make us hold. Each is checked before anything is allocated."""
+
+from dataclasses import dataclass
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAX_ROUND_BYTES = 64 * GIB  # 17 billion f32 parameters
+MAX_TENSORS = 65_536  # the same as flodl's frames
+MAX_RANKS = 4096
+MAX_NOTE_BYTES = 2 * KIB  # every rank's note still fits one message
+MAX_SCHEMA_BYTES = 4 * MIB
+MAX_MESSAGE_BYTES = 32 * MIB
+MAX_PAYLOAD_BYTES = 4 * MIB
+MAX_UNPROVED_CONNECTIONS = 256
+MAX_UNVERIFIED_BYTES = 16 * GIB  # four of flodl's largest frames; never over half the memory
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How a payload is cut up. The simulator shrinks these to reach every path with few bytes."""
+
+    block_bytes: int = MIB  # from rank to relay
+    ring_blocks: int = 4  # small enough that the rings of a host stay in the last-level cache
+    chunk_bytes: int = 512 * KIB  # between hosts; divides a block
+    min_chunk_bytes: int = 64 * KIB
+    host_window_bytes: int = 16 * MIB  # fills 1 Gbit/s over a 100 ms round trip
+    total_window_bytes: int = 32 * MIB  # of all hosts together, which bounds an owner's memory
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.block_bytes * self.ring_blocks

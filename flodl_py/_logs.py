@@ -1,0 +1,53 @@
+"""Structured logs on stderr, without touching the host program's own structlog settings."""
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING, cast
+
+from flodl_py.errors import ConfigError
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger, Processor
+
+_LEVELS = ("debug", "info", "warning", "error")
+_FORMATS = ("console", "json")
+
+
+def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
+    value = os.environ.get(variable, "").strip().lower() or default
+    if value not in choices:
+        raise ConfigError(f"{variable} must be one of {', '.join(choices)}, but is {value!r}.")
+    return value
+
+
+def log_level() -> int:
+    return logging.getLevelNamesMapping()[_choice("FLODL_LOG_LEVEL", _LEVELS, "info").upper()]
+
+
+def get_logger(component: str) -> "FilteringBoundLogger":
+    import structlog  # most ranks never log, so they skip its import time
+
+    renderers: list[Processor]
+    if _choice("FLODL_LOG_FORMAT", _FORMATS, "console") == "json":
+        renderers = [
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+    else:
+        renderers = [
+            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(),
+                sort_keys=False,
+                repr_native_str=True,  # a peer's text cannot forge a line or drive the terminal
+                exception_formatter=structlog.dev.plain_traceback,  # locals could hold the salt
+            ),
+        ]
+    logger = structlog.wrap_logger(
+        structlog.WriteLogger(sys.stderr),
+        processors=[structlog.processors.add_log_level, *renderers],
+        wrapper_class=structlog.make_filtering_bound_logger(log_level()),
+    )
+    return cast("FilteringBoundLogger", logger.bind(component=component))

@@ -1,0 +1,231 @@
+"""Every message of the native protocol. docs/protocol.md shows the order they come in."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from flodl_py.wire.records import (
+    AttemptId,
+    Call,
+    Claim,
+    Count,
+    Failure,
+    Name,
+    Outcome,
+    Plan,
+    ProcessId,
+    Rank,
+    Stake,
+)
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# On any connection
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    """The last message on a connection that is being closed, and why."""
+
+    failure: Failure
+
+
+class Leave(Message, frozen=True):
+    clean: bool = True
+
+
+# From a rank to its relay
+
+
+class Hello(Message, frozen=True):
+    claim: Claim
+    mailbox: Name | None = None  # where to send shared memory
+    process: ProcessId | None = None
+
+
+class Vouch(Message, frozen=True):
+    """Opens a connection whose heartbeats stand for a rank that the relay cannot see."""
+
+    seat: Count
+
+
+class Offer(Message, frozen=True):
+    group: Count
+    call: Call
+    stake: Stake
+
+
+class Block(Message, frozen=True):
+    """The next block of the payload: in this frame, or else in the rank's ring."""
+
+    sweep: Count
+    index: Count
+
+
+class SitOut(Message, frozen=True):
+    """Do not wait for this rank until its next offer. Passed on to the controller."""
+
+    group: Count
+    seat: Count
+
+
+# From a relay to a rank
+
+
+class Attached(Message, frozen=True):
+    seat: Count
+    ring: int | None  # the key of the segment in the mailbox
+    needs_voucher: bool
+
+
+class Want(Message, frozen=True):
+    """Send the blocks below `stop`. A new `sweep` starts again at block 0."""
+
+    sweep: Count
+    stop: Count
+
+
+class Result(Message, frozen=True):
+    """A piece of a result that is not yet committed, for a rank without shared memory."""
+
+    offset: Count
+    total: Count
+
+
+class Done(Message, frozen=True):
+    outcome: Outcome
+    order: tuple[Rank, ...] = ()  # whose payloads a gathered result holds
+    nbytes: Count = 0
+    segment: int | None = None  # None if the result was streamed
+
+
+# From a relay to the controller
+
+
+class SeatReport(Struct, frozen=True):
+    claim: Claim
+    admitted: bool
+
+
+class HostHello(Message, frozen=True):
+    """All that the controller needs to take this host in, or back."""
+
+    host: Name
+    name: Name
+    dial: Count  # of two connections from one host, the higher is current
+    seats: dict[int, SeatReport]
+    left_cleanly: tuple[int, ...]
+    outcomes: tuple[Outcome, ...]  # the last one heard in each group
+    held: tuple[Plan, ...]
+
+
+class Join(Message, frozen=True):
+    seat: Count
+    claim: Claim
+
+
+class Left(Message, frozen=True):
+    seat: Count
+    clean: bool
+    reason: str
+
+
+class Offers(Message, frozen=True):
+    group: Count
+    call: Call
+    stakes: dict[int, Stake]  # by seat
+
+
+class Part(Message, frozen=True):
+    """A host's fold of one chunk. Without a payload it only says that the host keeps up."""
+
+    attempt: AttemptId
+    index: Count
+
+
+class Held(Message, frozen=True):
+    attempt: AttemptId
+
+
+class Abort(Message, frozen=True):
+    attempt: AttemptId
+    rejected: tuple[Rank, ...] = ()
+    overflow: bool = False
+
+
+# From the controller to a relay
+
+
+class Welcome(Message, frozen=True):
+    world_size: Count
+    max_wait_s: float | None
+
+
+class Admitted(Message, frozen=True):
+    """Passed on to the rank."""
+
+    seat: Count
+    rank: Rank
+    last: Outcome
+
+
+class Dismiss(Message, frozen=True):
+    seat: Count
+    failure: Failure
+
+
+class Start(Message, frozen=True):
+    plan: Plan
+
+
+class Reduced(Message, frozen=True):
+    attempt: AttemptId
+    index: Count
+
+
+class Decided(Message, frozen=True):
+    """The commit of an attempt, or an outcome that needed none."""
+
+    outcome: Outcome
+
+
+class Missed(Message, frozen=True):
+    """Answers an offer for a round that went by without the rank. Passed on to it."""
+
+    seat: Count
+    last: Outcome
+
+
+# Between a launcher and the controller
+
+
+class Lease(Message, frozen=True):
+    count: Count
+    ranks: tuple[Rank, ...] = ()  # to keep, after a reconnect
+
+
+class Leased(Message, frozen=True):
+    ranks: tuple[Rank, ...]
+    world_size: Count
+
+
+class Retire(Message, frozen=True):
+    """This leased rank will not be started again, so a run need not wait for it to form."""
+
+    rank: Rank
+
+
+AnyMessage: TypeAlias = (
+    Heartbeat | Refused | Leave
+    | Hello | Vouch | Offer | Block | SitOut
+    | Attached | Want | Result | Done
+    | HostHello | Join | Left | Offers | Part | Held | Abort
+    | Welcome | Admitted | Dismiss | Start | Reduced | Decided | Missed
+    | Lease | Leased | Retire
+)  # fmt: skip

@@ -1,0 +1,145 @@
+"""The values that messages carry: what a round is, how it is planned, and how it ended."""
+
+import sys
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from flodl_py import errors
+from flodl_py._limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
+from flodl_py.reduce.ops import Op, Wire
+
+Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+Amount: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Name: TypeAlias = Annotated[str, Meta(max_length=255)]
+
+WORLD = 0  # the group of all members
+CONTROLLER = ""  # as a chunk's owner, in place of a host's id
+
+FailureKind: TypeAlias = Literal[
+    "config", "authentication", "protocol", "schema", "deadline", "lost", "evicted", "peer"
+]
+_ERRORS: dict[FailureKind, type[errors.FlodlError]] = {
+    "config": errors.ConfigError,
+    "authentication": errors.AuthenticationError,
+    "protocol": errors.ProtocolError,
+    "schema": errors.SchemaMismatchError,
+    "deadline": errors.DeadlineError,
+    "lost": errors.ConnectionLostError,
+    "evicted": errors.EvictedError,
+}
+
+
+class Failure(Struct, frozen=True):
+    """An error on its way to the process that should raise it."""
+
+    kind: FailureKind
+    text: str
+    rank: int = -1
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        kinds = (kind for kind, cls in _ERRORS.items() if isinstance(error, cls))
+        return Failure(next(kinds, "protocol"), str(error))
+
+    @staticmethod
+    def evicted(reason: str) -> "Failure":
+        return Failure(
+            "evicted",
+            f"The run went on without this rank: {reason}. Connect again to rejoin at the "
+            "next admit().",
+        )
+
+    def error(self) -> errors.FlodlError:
+        if self.kind == "peer":
+            return errors.PeerFailedError(self.text, self.rank)
+        return _ERRORS[self.kind](self.text)
+
+
+class Claim(Struct, frozen=True):
+    """A process's request for a place in the run."""
+
+    rank: Rank | None = None  # None takes the lowest free one
+    strict: bool = False
+    restarted: bool = False  # by a launcher, so it must not wait for a run that has finished
+    world_size: Count | None = None  # what a flodl rank believes
+
+
+class Call(Struct, frozen=True, array_like=True):
+    """What all ranks of a round must agree on."""
+
+    op: Op
+    schema: Annotated[bytes, Meta(max_length=MAX_SCHEMA_BYTES)]
+    wire: Wire = "f32"
+    root: Rank = 0
+
+
+class Stake(Struct, frozen=True, array_like=True):
+    """What one rank brings to a round, apart from its payload."""
+
+    number: Count
+    weight: Amount = 0.0
+    contributes: bool = True  # if not, it sends no payload
+    premultiplied: bool = False  # by its weight, as flodl ranks do
+    note: Annotated[bytes, Meta(max_length=MAX_NOTE_BYTES)] = b""
+    grace_s: Amount | None = None  # after this, the round goes on without the late
+
+
+class AttemptId(Struct, frozen=True, order=True, array_like=True):
+    run: str
+    group: Count
+    number: Count
+    incarnation: Count
+    attempt: Count
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How a round ended, the same for every rank. The controller's stored state holds one."""
+
+    run: str
+    group: Count
+    number: Count
+    members: tuple[Rank, ...]
+    ranks: tuple[Rank, ...] = ()
+    mass: Amount = 0.0
+    rejected: tuple[Rank, ...] = ()
+    absent: tuple[Rank, ...] = ()
+    notes: dict[int, bytes] = {}
+    attempt: AttemptId | None = None  # None if the controller decided it alone
+    failure: Failure | None = None
+
+    def includes(self, rank: int) -> bool:
+        return rank in self.members and rank not in self.absent
+
+
+class HostShare(Struct, frozen=True, array_like=True):
+    host: str
+    ranks: tuple[Rank, ...]  # who waits for the result
+    scales: dict[int, float]  # who contributes, in the order of the fold, and times what
+
+
+class Plan(Struct, frozen=True, array_like=True):
+    """Everything that decides the bits of one attempt's result."""
+
+    id: AttemptId
+    call: Call
+    shares: tuple[HostShare, ...]
+    owners: tuple[str, ...]  # repeated over the chunks
+    chunk_bytes: int
+    window_chunks: int  # how far a host's parts may run ahead of its results
+    divisor: float
+    narrow_result: bool  # round the result to the wire's type
+    outcome: Outcome  # what a commit will announce
+
+    def owner(self, chunk_index: int) -> str:
+        return self.owners[chunk_index % len(self.owners)]
+
+    @property
+    def contributors(self) -> list[int]:
+        return [rank for share in self.shares for rank in share.scales]
+
+
+class ProcessId(Struct, frozen=True):
+    namespace: str  # two processes with the same one mean the same by `pid`
+    pid: Count
