@@ -1,0 +1,1 @@
+"""Private: the daemon that owns membership and commits rounds."""

@@ -1,0 +1,105 @@
+"""The controller on an event loop."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, cast
+
+from flodl_py._logs import get_logger
+from flodl_py.controller.machine import Controller, Rules
+from flodl_py.controller.snapshot import Snapshot, Store
+from flodl_py.controller.state_folder import StateFolder
+from flodl_py.errors import ConfigError
+from flodl_py.wire import handshake
+from flodl_py.wire.actions import Action
+from flodl_py.wire.connection import Connection
+from flodl_py.wire.driver import Driver
+from flodl_py.wire.gate import Gate
+from flodl_py.wire.listener import accepting
+from flodl_py.wire.parsing import Parser, read
+from flodl_py.wire.salt import Salt
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+_SAVE_RETRY_S = 1.0
+
+
+class _Keeper:
+    """Stores snapshots. A full disk costs the run its cover against a restart, and no more."""
+
+    def __init__(self, folder: StateFolder | None, log: "FilteringBoundLogger") -> None:
+        self._folder = folder
+        self._log = log
+        self._unsaved: Snapshot | None = None
+        self._retry_at = 0.0
+
+    def store(self, action: Action) -> None:
+        assert isinstance(action, Store)
+        if self._folder is None:
+            return
+        try:
+            self._folder.save(action.snapshot)
+        except OSError as error:
+            self._retry_at = asyncio.get_running_loop().time() + _SAVE_RETRY_S
+            if self._unsaved is None:
+                self._log.error(
+                    "cannot store the state; a restart would end the run", why=str(error)
+                )
+            self._unsaved = action.snapshot
+            try:
+                self._folder.invalidate()
+            except OSError:
+                raise ConfigError(
+                    f"Cannot write to the state folder {self._folder.path}: {error.strerror}. "
+                    "Repair it and start the controller again; the relays wait for it."
+                ) from None
+        else:
+            if self._unsaved is not None:
+                self._log.info("the state is stored again")
+            self._unsaved = None
+
+    def retry(self) -> None:
+        if self._unsaved and asyncio.get_running_loop().time() >= self._retry_at:
+            self.store(Store(self._unsaved))
+
+
+@contextlib.asynccontextmanager
+async def running_controller(
+    sock: socket.socket, salt: Salt, rules: Rules, folder: StateFolder | None = None
+) -> AsyncIterator[asyncio.Future[None]]:
+    """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
+    log = get_logger("controller")
+    machine = Controller(
+        rules,
+        folder.load() if folder else Snapshot(),
+        asyncio.get_running_loop().time(),
+        new_run_id=lambda: secrets.token_hex(8),
+        round_trip_s=lambda peer: cast(Connection, peer).round_trip_s(),
+    )
+    keeper = _Keeper(folder, log)
+    driver = Driver(machine, log, keeper.store, keeper.retry)
+    gate = Gate(rules.deadlines.handshake_s)
+
+    def serve(connection: Connection) -> Parser[None]:
+        gate.enter(connection)
+        magic = bytes((yield from read(len(handshake.MAGIC))))
+        connection.framing = yield from handshake.accept(
+            connection.write,
+            salt,
+            handshake.Service.CONTROLLER,
+            magic,
+            loopback=connection.loopback,
+        )
+        gate.leave(connection)
+        driver.watch(connection, connection)
+        yield from driver.serve(connection, connection)
+
+    driver.flush()
+    async with accepting(sock, serve, rules.deadlines, log):
+        try:
+            yield driver.crashed
+        finally:
+            driver.stop()

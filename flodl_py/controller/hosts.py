@@ -1,0 +1,81 @@
+"""The relays that the controller knows, and how long each may stay silent."""
+
+from dataclasses import dataclass
+
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.wire.actions import Close, Outbox, Peer
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.messages import Heartbeat, Message
+
+_ROUND_TRIPS_TO_REDIAL = 5  # noticing, TCP, two for the handshake, and the hello
+
+
+@dataclass
+class Host:
+    id: str
+    name: str
+    lost_at: float
+    reason: str  # what its loss would be put down to
+    peer: Peer | None = None
+    dial: int = -1
+    round_trip_s: float = 0.0
+
+
+class Hosts:
+    def __init__(self, outbox: Outbox, deadlines: Deadlines) -> None:
+        self.by_id: dict[str, Host] = {}
+        self.by_peer: dict[Peer, Host] = {}
+        self.detached: set[str] = set()  # without a connection, but not yet lost
+        self._outbox = outbox
+        self._deadlines = deadlines
+        self._silent = f"was silent for {deadlines.silence_s:g} s"
+
+    def expect(self, host_id: str, name: str, now: float) -> Host:
+        reason = "did not come back after the controller restarted"
+        host = self.by_id[host_id] = Host(host_id, name, now + self._deadlines.silence_s, reason)
+        self.detached.add(host_id)
+        return host
+
+    def attach(self, host: Host, peer: Peer, now: float) -> None:
+        self._hang_up(host)
+        host.peer, host.reason = peer, self._silent
+        self.by_peer[peer] = host
+        self.detached.discard(host.id)
+        self.heard(peer, now)
+
+    def heard(self, peer: Peer, now: float) -> None:
+        if host := self.by_peer.get(peer):
+            host.lost_at = now + self._deadlines.silence_s
+
+    def detach(self, host: Host, reason: str, now: float) -> None:
+        """A dead relay and a reset link look alike, until a live relay dials again."""
+        del self.by_peer[host.peer]
+        host.peer, host.reason = None, f"was lost ({reason})"
+        host.lost_at = now + self._deadlines.reset_s + _ROUND_TRIPS_TO_REDIAL * host.round_trip_s
+        self.detached.add(host.id)
+
+    def forget(self, host: Host) -> None:
+        self._hang_up(host)
+        del self.by_id[host.id]
+        self.detached.discard(host.id)
+
+    def excuse(self, seconds: float, now: float) -> None:
+        """Time for which this process did not run is nobody else's silence."""
+        for host in self.by_id.values():
+            host.lost_at = min(host.lost_at + seconds, now + self._deadlines.silence_s)
+
+    def send(self, host_id: str, message: Message, payload: Bytes | None = None) -> None:
+        """A host without a connection misses it, and is brought up to date at its next hello."""
+        host = self.by_id.get(host_id)
+        if host and host.peer is not None:
+            self._outbox.send(host.peer, message, payload)
+
+    def beat(self) -> None:
+        for peer in self.by_peer:
+            self._outbox.send(peer, Heartbeat())
+
+    def _hang_up(self, host: Host) -> None:
+        if host.peer is not None:
+            del self.by_peer[host.peer]
+            self._outbox.append(Close(host.peer))
+            host.peer = None

@@ -1,0 +1,273 @@
+"""The controller without I/O: hosts come and go, runs form and end, and groups run rounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from flodl_py._limits import Sizing
+from flodl_py.controller.hosts import Host, Hosts
+from flodl_py.controller.roster import Departure, Roster, SeatId
+from flodl_py.controller.rounds import Context, Rounds
+from flodl_py.controller.snapshot import Snapshot, Store
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.wire import messages as m
+from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.lateness import Nagger
+from flodl_py.wire.records import WORLD, Claim, Failure, Outcome
+
+
+@dataclass(frozen=True)
+class Rules:
+    world_size: int
+    max_wait_s: float | None = None  # for a live rank that is late
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    sizing: Sizing = field(default_factory=Sizing)
+
+
+class Controller:
+    def __init__(
+        self,
+        rules: Rules,
+        stored: Snapshot,
+        now: float,
+        new_run_id: Callable[[], str],
+        round_trip_s: Callable[[Peer], float],
+    ) -> None:
+        self.outbox = Outbox()
+        self.deadline = now
+        self._rules = rules
+        self._new_run_id = new_run_id
+        self._round_trip_s = round_trip_s
+        self._roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
+        self._hosts = Hosts(self.outbox, rules.deadlines)
+        self._context = Context(
+            self._roster,
+            self._hosts,
+            self.outbox,
+            rules.sizing,
+            stored.incarnation + 1,
+            self._store,
+        )
+        self._groups = {last.group: Rounds(last, self._context) for last in stored.outcomes}
+        self._arrivals: dict[SeatId, Claim] = {}
+        self._unstored = False
+        self._nagger = Nagger(rules.deadlines.late_notice_s)
+        self._waiting_since: float | None = None
+        for host_id, name in stored.host_names.items():
+            self._hosts.expect(host_id, name, now)
+        if self._groups:
+            self.outbox.log("info", "run resumed", ranks=sorted(stored.members))
+        self._store()
+
+    def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
+        host = self._hosts.by_peer.get(peer)
+        match message:
+            case m.Heartbeat():
+                return
+            case m.Part(attempt) if host:
+                group = self._groups.get(attempt.group)
+                if not (group and group.part(host.id, message, payload)):
+                    return
+            case m.Refused(failure):
+                self.outbox.append(Close(peer))
+                self.closed(peer, failure.text, now)
+            case _ if host:
+                self._from_host(host, message)
+            case m.HostHello():
+                self._greet(peer, message, now)
+            case m.Lease(count, keep):
+                ranks = self._roster.lease(peer, count, keep)
+                self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
+            case m.Retire(rank):
+                self._roster.retire(peer, rank)
+            case _:
+                raise unexpected(message)
+        self._settle(now)
+
+    def heard(self, peer: Peer, now: float) -> None:
+        self._hosts.heard(peer, now)
+
+    def closed(self, peer: Peer, reason: str, now: float) -> None:
+        self._roster.release(peer)
+        if host := self._hosts.by_peer.get(peer):
+            self._hosts.detach(host, reason, now)
+            self.deadline = min(self.deadline, host.lost_at)
+
+    def tick(self, now: float) -> None:
+        beat_s = self._rules.deadlines.heartbeat_s
+        if now - self.deadline > beat_s:
+            self._hosts.excuse(now - self.deadline, now)
+        for host in [host for host in self._hosts.by_id.values() if host.lost_at <= now]:
+            self._lose_host(host, host.reason)
+        self._hosts.beat()
+        self._chase_the_late(now)
+        self.deadline = min([now + beat_s, *(h.lost_at for h in self._hosts.by_id.values())])
+        self._settle(now)
+
+    def _from_host(self, host: Host, message: m.Message) -> None:
+        match message:
+            case m.Offers(group_id, call, stakes):
+                for number, stake in stakes.items():
+                    rank = self._roster.rank_of(SeatId(host.id, number))
+                    if rank is not None and (group := self._groups.get(group_id)):
+                        group.offer(rank, call, stake)
+            case m.Held(attempt):
+                if group := self._groups.get(attempt.group):
+                    group.held(host.id, attempt)
+            case m.Abort(attempt):
+                if group := self._groups.get(attempt.group):
+                    group.abort(message)
+            case m.SitOut(group_id, number):
+                rank = self._roster.rank_of(SeatId(host.id, number))
+                if rank is not None and (group := self._groups.get(group_id)):
+                    group.sit_out(rank)
+            case m.Join(number, claim):
+                self._arrivals[SeatId(host.id, number)] = claim
+            case m.Left(number, clean, reason):
+                self._remove(SeatId(host.id, number), Departure(clean, reason))
+            case m.Leave():
+                self._lose_host(host, "was shut down")
+            case _:
+                raise unexpected(message)
+
+    def _greet(self, peer: Peer, hello: m.HostHello, now: float) -> None:
+        known = self._hosts.by_id.get(hello.host)
+        host = known or self._hosts.expect(hello.host, hello.name, now)
+        if hello.dial <= host.dial:  # overtaken by a later connection, so its news is stale
+            self.outbox.append(Close(peer))
+            return
+        host.dial, host.round_trip_s = hello.dial, self._round_trip_s(peer)
+        self._hosts.attach(host, peer, now)
+        self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
+        self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
+        for outcome in hello.outcomes:
+            if group := self._groups.get(outcome.group):
+                group.learn(outcome)
+        self._reconcile_seats(host, hello)
+        if host.id in self._roster.hosts():
+            held = {plan.id.group: plan for plan in hello.held}
+            for group_id, group in self._groups.items():
+                self.outbox.send(peer, m.Decided(group.last))
+                group.resume(host.id, held.get(group_id))
+
+    def _reconcile_seats(self, host: Host, hello: m.HostHello) -> None:
+        for seat in self._seats_on(host):
+            if seat.number not in hello.seats:
+                clean = seat.number in hello.left_cleanly
+                self._remove(seat, Departure(clean, "it left" if clean else "its relay lost it"))
+        for number, report in hello.seats.items():
+            seat = SeatId(host.id, number)
+            rank = self._roster.rank_of(seat)
+            if rank is not None:
+                if not report.admitted:
+                    self._hosts.send(host.id, m.Admitted(number, rank, self._groups[WORLD].last))
+            elif report.admitted:
+                reason = (
+                    "its host was out of reach for too long, or the controller restarted "
+                    "without its --state"
+                )
+                self._hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
+            elif seat not in self._roster.waiting:
+                self._arrivals[seat] = report.claim
+
+    def _seats_on(self, host: Host) -> list[SeatId]:
+        return self._roster.seats_on(host.id) + [s for s in self._arrivals if s.host == host.id]
+
+    def _lose_host(self, host: Host, what: str) -> None:
+        seats = self._seats_on(host)
+        self.outbox.log("warning" if seats else "info", "relay gone", host=host.name, why=what)
+        for seat in seats:
+            self._remove(seat, Departure(False, f"its host {host.name!r} {what}"))
+        self._hosts.forget(host)
+
+    def _remove(self, seat: SeatId, departure: Departure) -> None:
+        self._arrivals.pop(seat, None)
+        rank = self._roster.remove(seat, departure)
+        if rank is None:
+            return
+        self._unstored = True
+        if departure.clean:
+            self.outbox.log("info", "rank left", rank=rank)
+        else:
+            self.outbox.log("warning", "rank lost", rank=rank, why=departure.reason)
+        for group in self._groups.values():
+            group.lose(rank)
+
+    def _dismiss(self, seat: SeatId, reason: str) -> None:
+        self._remove(seat, Departure(False, reason))
+        self._store()  # before the rank can act on it
+        self._hosts.send(seat.host, m.Dismiss(seat.number, Failure.evicted(reason)))
+
+    def _settle(self, now: float) -> None:
+        """Take every step that the state now allows."""
+        if self._hosts.detached and not self._hosts.detached.isdisjoint(self._roster.hosts()):
+            return  # it may hold a commit that nobody else heard, or free a rank number
+        if self._groups and not self._roster.members:
+            self.outbox.log("info", "run ended", rounds=self._groups[WORLD].last.number)
+            self._groups.clear()
+            self._roster.end_run()
+        if self._unstored:
+            self._store()
+        if self._arrivals and not self._hosts.detached:
+            self._queue_arrivals()
+        if not self._groups and not self._hosts.detached:
+            self._try_to_form()
+        for group in self._groups.values():
+            group.advance(now)
+            self.deadline = min(self.deadline, group.grace_ends_at())
+
+    def _queue_arrivals(self) -> None:
+        for seat, claim in self._arrivals.items():
+            if failure := self._roster.enqueue(seat, claim):
+                self.outbox.log("warning", "rank refused", why=failure.text)
+                self._hosts.send(seat.host, m.Dismiss(seat.number, failure))
+            elif self._groups:
+                self.outbox.log("info", "rank waits for admit()", rank=claim.rank)
+        self._arrivals.clear()
+
+    def _try_to_form(self) -> None:
+        for seat in self._roster.stranded():
+            self._dismiss(seat, "the others finished before it was admitted again")
+        if not self._roster.can_form():
+            return
+        admitted = self._roster.form()
+        start = Outcome(self._new_run_id(), WORLD, 0, tuple(sorted(admitted)))
+        self._groups[WORLD] = Rounds(start, self._context)
+        self._store()
+        self.outbox.log("info", "run formed", ranks=list(start.members))
+        for rank, seat in admitted.items():
+            self._hosts.send(seat.host, m.Admitted(seat.number, rank, start))
+
+    def _chase_the_late(self, now: float) -> None:
+        if self._groups or not self._roster.waiting:
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = now
+        elif self._nagger.due(self._waiting_since, now):
+            joined, needed = len(self._roster.waiting), self._rules.world_size
+            self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
+        if self._hosts.detached:
+            return  # their offers may be on the way
+        for group in self._groups.values():
+            if group.opened_at is None or not (late := group.awaited()):
+                continue
+            waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s
+            if limit_s is not None and waited_s >= limit_s:
+                for rank in late:
+                    reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
+                    self._dismiss(self._roster.members[rank].seat, reason)
+            elif self._nagger.due(group.opened_at, now):
+                fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
+                self.outbox.log("warning", "waiting for late ranks", **fields)
+
+    def _store(self) -> None:
+        self._unstored = False
+        roster = self._roster
+        snapshot = Snapshot(
+            self._context.incarnation,
+            {host: self._hosts.by_id[host].name for host in sorted(roster.hosts())},
+            dict(roster.members),
+            dict(roster.departed),
+            tuple(group.last for group in self._groups.values()),
+        )
+        self.outbox.append(Store(snapshot))

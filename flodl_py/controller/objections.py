@@ -1,0 +1,99 @@
+"""Reasons why a round cannot run. Every rank of the round raises the same one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from flodl_py.controller.roster import Roster
+from flodl_py.errors import ConfigError
+from flodl_py.reduce.layout import check_round_size, layout_of
+from flodl_py.wire.records import Call, Failure, Outcome
+
+_SHOWN_RANKS = 16
+_SHOWN_SIDES = 8
+
+
+def find_objection(calls: Mapping[int, Call], roster: Roster, last: Outcome) -> Failure | None:
+    call = next(iter(calls.values()))
+    if any(other != call for other in calls.values()):
+        return _mismatch(calls)
+    if gone := _indispensable_departures(call, roster, last):
+        rank = min(gone)
+        needs = "A strict group" if roster.strict else f"The {call.op}"
+        return Failure(
+            "peer",
+            f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. "
+            "Start that rank again and call admit(), or go on with the ranks that are left.",
+            rank,
+        )
+    if call.op == "broadcast" and call.root not in calls:
+        if call.root in roster.members:
+            return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
+        return Failure("config", f"The root must be one of {_name(calls)}, but is {call.root}.")
+    if call.op == "all_gather":
+        try:
+            check_round_size(layout_of(call.schema).nbytes * len(calls))
+        except ConfigError as error:
+            return Failure.of(error)
+    return None
+
+
+def _indispensable_departures(call: Call, roster: Roster, last: Outcome) -> Collection[int]:
+    if not roster.departed:
+        return ()
+    if roster.strict:
+        return roster.departed.keys() - (roster.candidates() if call.op == "admit" else ())
+    if call.op != "broadcast":
+        return ()
+    if call.root in roster.departed:
+        return (call.root,)
+    # The callers still believe that these will get the tensors, so they are told once.
+    return [r for r, gone in roster.departed.items() if not gone.clean and r in last.members]
+
+
+def _mismatch(calls: Mapping[int, Call]) -> Failure:
+    if sides := _sides(calls, _describe_call):
+        subject = "The ranks called different collectives"
+    elif sides := _sides(calls, lambda call: str(len(layout_of(call.schema).specs))):
+        subject = "The ranks passed different numbers of tensors"
+    else:
+        specs = {call: layout_of(call.schema).specs for call in calls.values()}
+        columns = enumerate(zip(*specs.values(), strict=True))
+        index = next((index for index, column in columns if len(set(column)) > 1), None)
+        subject = f"The ranks differ in tensor {index}"
+        sides = _sides(
+            calls, lambda call: call.schema.hex()[:32] if index is None else str(specs[call][index])
+        )
+    return Failure(
+        "schema",
+        f"{subject}: {sides}. No tensor was changed, and the group can still be used. "
+        "Make every rank pass the same shapes and dtypes to the same call.",
+    )
+
+
+def _describe_call(call: Call) -> str:
+    match call.op:
+        case "average":
+            return f"average(wire={call.wire!r})"
+        case "broadcast":
+            return f"broadcast(root={call.root})"
+        case "all_gather" | "barrier" | "admit":
+            return f"{call.op}()"
+        case _:
+            return f"all_reduce(op={call.op!r})"
+
+
+def _sides(calls: Mapping[int, Call], describe: Callable[[Call], str]) -> str:
+    """Who says what, or nothing if all say the same."""
+    sides: dict[str, list[int]] = defaultdict(list)
+    for rank in sorted(calls):
+        sides[describe(calls[rank])].append(rank)
+    if len(sides) == 1:
+        return ""
+    shown = list(sides.items())[:_SHOWN_SIDES]
+    return "; ".join(f"{text} on {_name(ranks)}" for text, ranks in shown)
+
+
+def _name(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    more = f" and {len(ordered) - _SHOWN_RANKS} more" if len(ordered) > _SHOWN_RANKS else ""
+    return ", ".join(f"rank {rank}" for rank in ordered[:_SHOWN_RANKS]) + more

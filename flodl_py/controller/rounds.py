@@ -1,0 +1,224 @@
+"""The rounds of one group: collect offers, run attempts, and commit exactly one.
+
+An attempt is committed only when every surviving host holds its whole result. So a controller that
+restarts finds a committed attempt with every survivor, and can only commit that same one again.
+Outcomes without that guarantee are stored before anyone hears them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from flodl_py._limits import Sizing
+from flodl_py.controller.hosts import Hosts
+from flodl_py.controller.objections import find_objection
+from flodl_py.controller.planning import make_plan
+from flodl_py.controller.roster import Roster
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.reduce.fold import NotFiniteError
+from flodl_py.reduce.owner import ChunkOwner
+from flodl_py.wire.actions import Outbox
+from flodl_py.wire.geometry import chunks_of, fold_of
+from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
+from flodl_py.wire.records import CONTROLLER, AttemptId, Call, Failure, Outcome, Plan, Stake
+
+
+@dataclass
+class Context:
+    """What the groups of a controller share."""
+
+    roster: Roster
+    hosts: Hosts
+    outbox: Outbox
+    sizing: Sizing
+    incarnation: int
+    store: Callable[[], None]
+
+
+@dataclass
+class _Attempt:
+    plan: Plan
+    owner: ChunkOwner | None = None
+    holders: set[str] = field(default_factory=set)
+    broken: str = ""  # why it will not complete, unless it already has
+
+
+class Rounds:
+    def __init__(self, last: Outcome, context: Context) -> None:
+        self.last = last
+        self.opened_at: float | None = None  # when the first offer of this round came
+        self._context = context
+        self._offers: dict[int, tuple[Call, Stake]] = {}
+        self._away = set(last.absent)
+        self._attempt: _Attempt | None = None
+        self._attempts = 0
+        self._rejected: set[int] = set()
+        self._headroom = False
+
+    def offer(self, rank: int, call: Call, stake: Stake) -> None:
+        self._offers[rank] = call, stake
+
+    def sit_out(self, rank: int) -> None:
+        self._away.add(rank)
+
+    def lose(self, rank: int) -> None:
+        self._offers.pop(rank, None)
+        self._away.discard(rank)
+        if self._attempt and self._attempt.plan.outcome.includes(rank):
+            self._break(f"rank {rank} is gone")
+
+    def part(self, host: str, part: Part, payload: Bytes | None) -> bool:
+        """Returns whether this broke the attempt."""
+        attempt = self._current(part.attempt)
+        if attempt is None or attempt.owner is None:
+            return False
+        try:
+            result = attempt.owner.add(host, part.index, payload)
+        except NotFiniteError:
+            self.abort(Abort(part.attempt, overflow=True))
+            return True
+        if result is not None:
+            for share in attempt.plan.shares:
+                self._context.hosts.send(share.host, Reduced(part.attempt, part.index), result)
+        return False
+
+    def held(self, host: str, attempt_id: AttemptId) -> None:
+        if attempt := self._current(attempt_id):
+            attempt.holders.add(host)
+
+    def abort(self, abort: Abort) -> None:
+        if not self._current(abort.attempt):
+            return
+        self._rejected.update(abort.rejected)
+        self._headroom |= abort.overflow
+        if abort.rejected:
+            self._break(f"NaN or infinity from ranks {list(abort.rejected)}")
+        else:
+            self._break("the sum overflowed" if abort.overflow else "a relay gave it up")
+
+    def learn(self, outcome: Outcome) -> None:
+        """A relay heard this from an earlier incarnation."""
+        if outcome.run == self.last.run and outcome.number > self.last.number:
+            self._context.outbox.log("debug", "outcome recovered", round=outcome.number)
+            self._announce(outcome)
+
+    def resume(self, host: str, held: Plan | None) -> None:
+        """`host` has a new connection, and what was on its way over the old one is lost."""
+        if held and (held.id.run, held.id.number) == (self.last.run, self.last.number + 1):
+            if self._attempt is None or held.id > self._attempt.plan.id:
+                self._attempt = _Attempt(held)
+            self.held(host, held.id)
+        if self._attempt and any(share.host == host for share in self._attempt.plan.shares):
+            self._break("a relay reconnected")
+
+    def awaited(self) -> list[int]:
+        return sorted(self._context.roster.members.keys() - self._offers.keys() - self._away)
+
+    def grace_ends_at(self) -> float:
+        graces = [s.grace_s for _, s in self._offers.values() if s.grace_s is not None]
+        if self._attempt or self.opened_at is None or not graces:
+            return float("inf")
+        return self.opened_at + min(graces)
+
+    def advance(self, now: float) -> None:
+        """Call only while every member's host is connected, so that all they hold is known."""
+        if self._attempt and self._all_survivors_hold(self._attempt):
+            if self._attempt.broken:
+                self._context.outbox.log("debug", "attempt salvaged", why=self._attempt.broken)
+            self._announce(self._attempt.plan.outcome)
+        if self._attempt and self._attempt.broken:
+            number, why = self.last.number + 1, self._attempt.broken
+            self._context.outbox.log("info", "retrying the round", round=number, why=why)
+            self._attempt = None
+        self._answer_stale_offers()
+        if not self._offers:
+            self.opened_at = None
+        elif self._attempt is None:
+            if self.opened_at is None:
+                self.opened_at = now
+            if not self.awaited() or now >= self.grace_ends_at():
+                self._start()
+
+    def _current(self, attempt_id: AttemptId) -> _Attempt | None:
+        return self._attempt if self._attempt and self._attempt.plan.id == attempt_id else None
+
+    def _break(self, why: str) -> None:
+        assert self._attempt
+        self._attempt.broken = self._attempt.broken or why
+        self._attempt.owner = None
+
+    def _all_survivors_hold(self, attempt: _Attempt) -> bool:
+        members = self._context.roster.members
+        shares = attempt.plan.shares
+        survivors = {share.host for share in shares if any(r in members for r in share.ranks)}
+        return bool(survivors) and survivors <= attempt.holders
+
+    def _answer_stale_offers(self) -> None:
+        for rank, (_, stake) in list(self._offers.items()):
+            if stake.number <= self.last.number:
+                del self._offers[rank]
+                if stake.number == self.last.number and self.last.includes(rank):
+                    continue  # its relay has been sent the outcome
+                seat = self._context.roster.members[rank].seat
+                self._context.hosts.send(seat.host, Missed(seat.number, self.last))
+                self._context.outbox.log("debug", "rank missed rounds", rank=rank)
+            self._away.discard(rank)
+
+    def _start(self) -> None:
+        context, last = self._context, self.last
+        self._away.update(self.awaited())
+        calls = {rank: call for rank, (call, _) in self._offers.items()}
+        call = next(iter(calls.values()))
+        failure = find_objection(calls, context.roster, last)
+        if failure or call.op == "admit":
+            self._decide_alone(failure)
+            return
+        self._attempts += 1
+        plan = make_plan(
+            AttemptId(last.run, last.group, last.number + 1, context.incarnation, self._attempts),
+            call,
+            {rank: stake for rank, (_, stake) in self._offers.items()},
+            context.roster.members,
+            context.sizing,
+            rejected=self._rejected,
+            headroom=self._headroom,
+        )
+        self._attempt = _Attempt(plan)
+        if CONTROLLER in plan.owners:
+            contributors = {share.host: len(share.scales) for share in plan.shares}
+            self._attempt.owner = ChunkOwner(fold_of(plan), chunks_of(plan), contributors)
+        for share in plan.shares:
+            context.hosts.send(share.host, Start(plan))
+
+    def _decide_alone(self, failure: Failure | None) -> None:
+        """A failure or an admission, neither of which moves a payload."""
+        context, last = self._context, self.last
+        admitted = {} if failure else context.roster.admit()
+        ranks = self._offers.keys() | admitted.keys()
+        outcome = Outcome(
+            last.run,
+            last.group,
+            last.number + 1,
+            members=tuple(sorted(context.roster.members)),
+            ranks=tuple(sorted(ranks)),
+            mass=float(len(ranks)),
+            absent=tuple(sorted(context.roster.members.keys() - ranks)),
+            notes={rank: stake.note for rank, (_, stake) in self._offers.items() if stake.note},
+            failure=failure,
+        )
+        self._announce(outcome)
+        if failure:
+            context.outbox.log("warning", "round failed", round=outcome.number, why=failure.text)
+        for rank, seat in admitted.items():
+            context.outbox.log("info", "rank admitted", rank=rank, round=outcome.number)
+            context.hosts.send(seat.host, Admitted(seat.number, rank, outcome))
+
+    def _announce(self, outcome: Outcome) -> None:
+        self.last = outcome
+        self.opened_at = self._attempt = None
+        self._attempts = 0
+        self._rejected = set()
+        self._headroom = False
+        if outcome.attempt is None or outcome.absent:
+            self._context.store()
+        for host in sorted(self._context.roster.hosts()):
+            self._context.hosts.send(host, Decided(outcome))
