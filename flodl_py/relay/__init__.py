@@ -1,0 +1,1 @@
+"""Private: the daemon that folds one host's ranks and speaks for them."""

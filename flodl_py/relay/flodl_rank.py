@@ -1,0 +1,214 @@
+"""Serves a rank that speaks flodl's protocol, by playing a native rank on its behalf.
+
+That protocol proves the salt only at a frame's end, so a frame is held whole, and the relay's
+state machine hears nothing of it until it verifies.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from flodl_py._limits import Sizing
+from flodl_py.errors import ConfigError, DeadlineError, FlodlError, ProtocolError
+from flodl_py.reduce.dtypes import Array, Bytes
+from flodl_py.relay.flodl_round import FlodlRound
+from flodl_py.relay.machine import Relay
+from flodl_py.wire import flodl_frames as frames
+from flodl_py.wire.connection import Connection
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.driver import Driver
+from flodl_py.wire.gate import Gate
+from flodl_py.wire.messages import Admitted, Done, Leave, Message, Missed, Refused
+from flodl_py.wire.parsing import Buffer, Parser, read
+from flodl_py.wire.records import Claim
+from flodl_py.wire.salt import Salt
+from flodl_py.wire.shared_memory import Segment
+from flodl_py.wire.turn import Inbox, Turn
+
+
+@dataclass
+class FlodlService:
+    """What a relay's flodl ranks share."""
+
+    relay: Relay
+    driver: Driver
+    salt: Salt
+    deadlines: Deadlines
+    gate: Gate  # holds them until a first frame verifies
+    unverified_room: int  # bytes that such first frames may still take
+
+
+class FlodlRank:
+    def __init__(self, connection: Connection, service: FlodlService) -> None:
+        self._connection = connection
+        self._service = service
+        self._attached = False
+        self._charged = 0
+        self._last_number: int | None = None  # known once it is admitted
+        self._round: FlodlRound | None = None
+        self._turn: Turn | None = None
+        self._reply: Iterator[Buffer] | None = None
+        self._inbox = Inbox()
+        self._segment: Segment | None = None
+        self._mid_frame = False
+        self._moved_at = service.driver.now()
+
+    def handshake(self) -> Parser[None]:
+        self._version, rank, size = frames.HELLO.unpack((yield from read(frames.HELLO.size)))
+        relay = self._service.relay
+        if not self._connection.loopback:
+            raise ProtocolError("flodl's rank protocol is served on loopback only.")
+        if self._version not in frames.VERSIONS:
+            raise ProtocolError(f"Expected flodl protocol 2 or 3, but got {self._version}.")
+        frames.check_rank(rank, size)
+        if relay.welcome and relay.welcome.world_size != size:
+            raise ConfigError(f"The world size is {relay.welcome.world_size}, not {size}.")
+        if any(rank in (seat.rank, seat.claim.rank) for seat in relay.seats.values()):
+            raise ConfigError(f"Rank {rank} is already taken.")
+        self._claim = Claim(rank, world_size=size)
+        self._connection.on_bytes = self._moved
+        self._connection.on_drained = self._write_reply
+        self._connection.on_closed.append(self._closed)
+        self._connection.write(frames.ACK_MAGIC + frames.U32.pack(self._version))
+
+    def serve(self) -> Parser[None]:
+        while True:
+            first = yield from read(1)
+            if self._round or self._reply:
+                raise ProtocolError("A frame began before the last one was answered.")
+            self._mid_frame = True
+            (length,) = frames.U32.unpack(bytes(first) + (yield from read(frames.U32.size - 1)))
+            salt = self._service.salt
+            self._round = FlodlRound(
+                *(yield from frames.read_frame(length, salt, self._version, self._read_tensor))
+            )
+            self._mid_frame = False
+            if not self._attached and not self._connection.closed:
+                self._attach()
+            self._offer()
+
+    def _read_tensor(
+        self, _: int, head: frames.TensorHead, body: frames.FrameBody
+    ) -> Parser[Array]:
+        self._require_room(head.nbytes)
+        data = np.empty(head.nbytes, np.uint8)
+        for start in range(0, head.nbytes, frames.PIECE_BYTES):
+            piece = data[start : start + frames.PIECE_BYTES]
+            # Charged as pages are touched, so a length alone takes nobody's room.
+            self._charge(len(piece))
+            yield from body.fill(piece)
+        self._charge(frames.TENSOR_OVERHEAD_BYTES)
+        return data.view(head.dtype)
+
+    def _require_room(self, nbytes: int) -> None:
+        if not self._attached and nbytes > self._service.unverified_room:
+            raise ProtocolError(
+                f"A first frame needs {nbytes} more bytes, but unverified frames may take only "
+                f"{self._service.unverified_room} more. Begin with a smaller frame."
+            )
+
+    def _charge(self, nbytes: int) -> None:
+        if not self._attached and not self._connection.closed:
+            self._require_room(nbytes)
+            self._service.unverified_room -= nbytes
+            self._charged += nbytes
+
+    def _refund(self) -> None:
+        self._service.unverified_room += self._charged
+        self._charged = 0
+
+    def _attach(self) -> None:
+        service = self._service
+        self._attached = True
+        self._refund()
+        service.gate.leave(self._connection)
+        service.relay.attach(self, self._claim, None, True, service.driver.now())
+        service.driver.flush()
+
+    def _offer(self) -> None:
+        if self._round and self._last_number is not None:
+            offer = self._round.offer(self._last_number + 1)
+            self._turn = Turn(offer, self._round.source, self._inbox, None, Sizing())
+            self._service.driver.receive(self, offer)
+            self._send_blocks()
+
+    def _send_blocks(self) -> None:
+        for block, payload in self._turn.blocks() if self._turn else ():
+            self._service.driver.receive(self, block, payload)
+
+    def send(self, message: Message, payload: Bytes | None = None) -> None:
+        # Through the loop, so that a large frame is folded between other work.
+        asyncio.get_running_loop().call_soon(self._receive, message, payload)
+
+    def share(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def close(self) -> None:
+        asyncio.get_running_loop().call_soon(self._connection.close)
+
+    def _receive(self, message: Message, payload: Bytes | None) -> None:
+        if self._connection.closed:
+            return
+        try:
+            match message:
+                case Admitted(last=last) | Missed(last=last):
+                    self._last_number = last.number
+                    self._offer()
+                case Done():
+                    self._finish(message)
+                case Refused(failure):
+                    raise failure.error()
+                case _ if self._turn:
+                    self._turn.receive(message, payload)
+                    self._send_blocks()
+        except FlodlError as error:  # the protocol cannot carry it, so the log must
+            self._connection.refuse(error)
+
+    def _finish(self, done: Done) -> None:
+        assert self._round
+        if done.outcome.failure:
+            raise done.outcome.failure.error()
+        result = self._segment.array if self._segment and done.segment else self._inbox.array
+        self._reply = self._round.reply(
+            result if done.nbytes else None, done.outcome.mass, self._version, self._service.salt
+        )
+        self._last_number = done.outcome.number
+        self._round = self._turn = None
+        self._write_reply()
+
+    def _write_reply(self) -> None:
+        if self._reply is None or self._connection.closed or self._connection.congested:
+            return
+        self._moved()
+        pieces, size = [], 0
+        for piece in self._reply:
+            pieces.append(piece)
+            size += len(piece)
+            # The tag is short, so the last write always ends the reply in the same step.
+            if size >= frames.PIECE_BYTES and len(piece) > frames.TAG_BYTES:
+                asyncio.get_running_loop().call_soon(self._write_reply)
+                break
+        else:
+            self._reply = None
+        self._connection.write(*pieces)
+
+    def _moved(self) -> None:
+        self._moved_at = self._service.driver.now()
+
+    def check(self, now: float) -> None:
+        limit_s = self._service.deadlines.write_s
+        if (self._mid_frame or self._reply) and now - self._moved_at >= limit_s:
+            self._connection.refuse(DeadlineError(f"A frame stood still for {limit_s:g} s."))
+
+    def _closed(self, reason: str) -> None:
+        self._refund()
+        between_frames = not (
+            self._mid_frame or self._round or self._reply or self._connection.error
+        )
+        self._round = self._turn = self._reply = self._segment = None
+        if between_frames:
+            self._service.driver.receive(self, Leave())
+        else:
+            self._service.driver.closed(self, reason)

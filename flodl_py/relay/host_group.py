@@ -1,0 +1,110 @@
+"""One group's rounds on one host: offers go up together, and an outcome answers them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from flodl_py.errors import ProtocolError
+from flodl_py.relay.attempt import HostAttempt
+from flodl_py.relay.results import ResultBuffer
+from flodl_py.relay.seat import Seat, Share
+from flodl_py.relay.uplink import Uplink
+from flodl_py.wire.actions import Outbox
+from flodl_py.wire.messages import Done, Offers
+from flodl_py.wire.records import Call, Outcome, Plan, Stake
+from flodl_py.wire.shared_memory import Segment
+
+
+class HostGroup:
+    def __init__(
+        self,
+        host: str,
+        last: Outcome,
+        uplink: Uplink,
+        outbox: Outbox,
+        create_shared: Callable[[int], Segment],
+    ) -> None:
+        self.last = last
+        self.seats: dict[int, Seat] = {}  # by rank
+        self.attempt: HostAttempt | None = None
+        self.results = ResultBuffer(create_shared, outbox)
+        self._host = host
+        self._uplink = uplink
+        self._outbox = outbox
+
+    def report_if_ready(self) -> None:
+        """Hold offers back while a local rank's is still to come, to send them as one message."""
+        awaited = False
+        for rank, seat in self.seats.items():
+            if seat.pending is None:
+                awaited |= not (seat.sitting_out or rank in self.last.absent)
+            elif not seat.pending.reported:
+                stake = seat.pending.offer.stake
+                if stake.grace_s is not None or stake.number <= self.last.number:
+                    return self.report()
+        return None if awaited else self.report()
+
+    def report(self) -> None:
+        batches: dict[Call, dict[int, Stake]] = defaultdict(dict)
+        for seat in self.seats.values():
+            if seat.pending and not seat.pending.reported:
+                seat.pending.reported = True
+                batches[seat.pending.offer.call][seat.number] = seat.pending.offer.stake
+        for call, stakes in batches.items():
+            self._uplink.send(Offers(self.last.group, call, stakes))
+
+    def remove(self, rank: int) -> None:
+        del self.seats[rank]
+        attempt = self.attempt
+        if attempt and not attempt.held and attempt.plan.outcome.includes(rank):
+            self.attempt = None  # a held result stays: another host may have heard its commit
+        self.report_if_ready()
+
+    def relink(self) -> Plan | None:
+        """Forget what went over the old link. Returns the plan whose result is held, if any."""
+        for seat in self.seats.values():
+            if seat.pending:
+                seat.pending.reported = False
+        if self.attempt and not self.attempt.held:
+            self.attempt = None
+        return self.attempt.plan if self.attempt else None
+
+    def start(self, plan: Plan) -> None:
+        """May raise MemoryError."""
+        self.attempt = None
+        share = next(share for share in plan.shares if share.host == self._host)
+        # If a rank has just gone, the controller is about to hear of it and plan again.
+        if all(rank in self.seats for rank in share.ranks):
+            self.attempt = HostAttempt(
+                plan, share, self.seats, self.results, self._outbox, self._uplink.send
+            )
+            self.attempt.advance()
+
+    def decide(self, outcome: Outcome) -> None:
+        if outcome.number < self.last.number:
+            return
+        attempt = self.attempt
+        for rank, seat in self.seats.items():
+            number = seat.pending.offer.stake.number if seat.pending else None
+            if number == outcome.number and outcome.includes(rank):
+                self._outbox.send(seat.peer, self._deliver(seat, outcome, attempt))
+                seat.pending = None
+        self.last = outcome
+        if attempt and attempt.plan.id.number <= outcome.number:
+            self.attempt = None
+
+    def _deliver(self, seat: Seat, outcome: Outcome, attempt: HostAttempt | None) -> Done:
+        if outcome.attempt is None:
+            return Done(outcome)
+        if not (attempt and attempt.held and attempt.plan.id == outcome.attempt):
+            raise ProtocolError(f"Round {outcome.number} was committed without this host's word.")
+        if seat not in attempt.receivers:
+            return Done(outcome)
+        self.results.readers.add(seat.number)
+        key = attempt.segment.key if seat.can_map else None
+        if key is not None and seat.mapped_key != key:
+            seat.mapped_key = key
+            self._outbox.append(Share(seat.peer, attempt.segment))
+        gathers = attempt.plan.call.op == "all_gather"
+        return Done(
+            outcome, tuple(attempt.plan.contributors) if gathers else (), attempt.nbytes, key
+        )

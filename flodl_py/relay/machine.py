@@ -1,0 +1,264 @@
+"""The relay without I/O: local ranks on one side, the controller on the other."""
+
+from collections import deque
+from collections.abc import Callable
+
+from flodl_py._limits import MAX_RANKS, Sizing
+from flodl_py.errors import ProtocolError
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.reduce.layout import layout_of
+from flodl_py.reduce.ops import check_domain
+from flodl_py.relay.feed import Feed
+from flodl_py.relay.host_group import HostGroup
+from flodl_py.relay.seat import Pending, Seat
+from flodl_py.relay.uplink import Uplink
+from flodl_py.wire import messages as m
+from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.lateness import Nagger
+from flodl_py.wire.records import WORLD, Claim, Failure, Outcome, Plan
+from flodl_py.wire.shared_memory import Segment
+
+
+class Relay:
+    def __init__(
+        self,
+        host: str,
+        name: str,
+        deadlines: Deadlines,
+        sizing: Sizing,
+        create_shared: Callable[[int], Segment],
+        now: float,
+    ) -> None:
+        """`host` names this run of the relay, and must never be used again."""
+        self.outbox = Outbox()
+        self.deadline = now
+        self.uplink = Uplink(self.outbox, deadlines, now)
+        self.welcome: m.Welcome | None = None
+        self.seats: dict[int, Seat] = {}  # by number
+        self._host = host
+        self._name = name
+        self._deadlines = deadlines
+        self._sizing = sizing
+        self._create_shared = create_shared
+        self._by_peer: dict[Peer, Seat] = {}
+        self._groups: dict[int, HostGroup] = {}
+        self._seats_given = 0
+        self._left_cleanly: deque[int] = deque(maxlen=MAX_RANKS)
+        self._nagger = Nagger(deadlines.late_notice_s)
+        self._starved: tuple[object, float] = (None, now)  # at which chunk, and since when
+
+    def attach(
+        self, peer: Peer, claim: Claim, ring: Bytes | None, can_map: bool, now: float
+    ) -> Seat:
+        """A rank has proved the salt."""
+        self._seats_given += 1
+        seat = Seat(self._seats_given, peer, claim, ring, can_map, now)
+        self.seats[seat.number] = self._by_peer[peer] = seat
+        self.uplink.send(m.Join(seat.number, claim))
+        return seat
+
+    def watch(self, seat: Seat, watched: bool, now: float) -> None:
+        """While a seat is watched, `heard` is called for as long as its process runs."""
+        seat.lost_at = now + self._deadlines.silence_s if watched else None
+
+    def link(self, peer: Peer, now: float) -> None:
+        """The controller has proved the salt on a new connection."""
+        self.uplink.replace(peer, now)
+        groups = self._groups.values()
+        hello = m.HostHello(
+            self._host,
+            self._name,
+            self.uplink.dials,
+            {n: m.SeatReport(seat.claim, seat.rank is not None) for n, seat in self.seats.items()},
+            tuple(self._left_cleanly),
+            tuple(group.last for group in groups),
+            tuple(plan for group in groups if (plan := group.relink())),
+        )
+        self.uplink.send(hello)
+        for seat in self.seats.values():
+            if seat.sitting_out:
+                self.uplink.send(m.SitOut(WORLD, seat.number))
+        for group in groups:
+            group.report()
+
+    def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
+        if peer == self.uplink.peer:
+            self._from_controller(message, payload, now)
+        elif seat := self._by_peer.get(peer):
+            self._from_rank(seat, message, payload)
+
+    def heard(self, peer: Peer, now: float) -> None:
+        if peer == self.uplink.peer:
+            self.uplink.heard(now)
+        elif (seat := self._by_peer.get(peer)) and seat.lost_at is not None:
+            self.watch(seat, True, now)
+
+    def closed(self, peer: Peer, reason: str, now: float) -> None:
+        if peer == self.uplink.peer:
+            self.uplink.peer = None
+            self.outbox.log("warning", "controller link lost", why=reason)
+        elif seat := self._by_peer.get(peer):
+            self._remove(seat, reason)
+
+    def tick(self, now: float) -> None:
+        deadlines = self._deadlines
+        paused_s = now - self.deadline if now - self.deadline > deadlines.heartbeat_s else 0.0
+        self.deadline = now + deadlines.heartbeat_s
+        # Time for which this process did not run is nobody else's silence.
+        self.uplink.heard_at = min(self.uplink.heard_at + paused_s, now)
+        self.uplink.beat()
+        for seat in list(self.seats.values()):
+            if seat.lost_at is not None:
+                seat.lost_at = min(seat.lost_at + paused_s, now + deadlines.silence_s)
+            if seat.lost_at is not None and seat.lost_at <= now:
+                self._evict(seat, f"its process was stopped for {deadlines.silence_s:g} s")
+            elif now - max(self.uplink.heard_at, seat.attached_at) >= deadlines.patience_s:
+                text = (
+                    f"The relay has had no controller for {deadlines.patience_s:g} s. Check that "
+                    "`flodl controller` runs, and that this host can reach it."
+                )
+                self._dismiss(seat, Failure("deadline", text), "it gave up on the controller")
+            elif seat.pending or seat.rank is None:
+                self.outbox.send(seat.peer, m.Heartbeat())
+        for group in list(self._groups.values()):
+            group.report()
+            self._chase_the_late(group, now)
+
+    def shut_down(self) -> None:
+        self.uplink.send(m.Leave())
+        self.uplink.peer = None
+        for seat in list(self.seats.values()):
+            failure = Failure("lost", "The relay was shut down. Start it, and connect again.")
+            self._dismiss(seat, failure, "its relay was shut down")
+
+    def _from_rank(self, seat: Seat, message: m.Message, payload: Bytes | None) -> None:
+        match message:
+            case m.Block():
+                if seat.pending:  # else the round was answered while the block was on its way
+                    seat.pending.feed.add(message, payload)
+                    if attempt := self._groups[seat.pending.offer.group].attempt:
+                        attempt.advance()
+            case m.Offer(group_id, call, stake):
+                group = self._open_turn(seat, group_id, message)
+                layout = layout_of(call.schema)
+                check_domain(call.op, layout)
+                if stake.number > group.last.number + 1:
+                    raise ProtocolError(f"Round {stake.number} cannot follow {group.last.number}.")
+                nbytes = layout.nbytes if stake.contributes else 0
+                seat.pending = Pending(message, Feed(nbytes, seat.ring, self._sizing))
+                seat.sitting_out = False
+                group.report_if_ready()
+            case m.SitOut(group_id):
+                group = self._open_turn(seat, group_id, message)
+                seat.sitting_out = True
+                self.uplink.send(m.SitOut(group_id, seat.number))
+                group.report_if_ready()
+            case m.Leave(clean):
+                for group in self._groups.values():
+                    group.results.readers.discard(seat.number)
+                self._remove(seat, "it left" if clean else "it left with an error", clean=clean)
+                self.outbox.append(Close(seat.peer))
+            case _:
+                raise unexpected(message)
+
+    def _open_turn(self, seat: Seat, group_id: int, message: m.Message) -> HostGroup:
+        """The rank is between rounds, so it has finished reading the last result."""
+        if seat.rank is None or seat.pending or group_id not in self._groups:
+            raise unexpected(message)
+        group = self._groups[group_id]
+        group.results.readers.discard(seat.number)
+        return group
+
+    def _from_controller(self, message: m.Message, payload: Bytes | None, now: float) -> None:
+        match message:
+            case m.Reduced(attempt_id, index):
+                group = self._groups.get(attempt_id.group)
+                if group and group.attempt and group.attempt.plan.id == attempt_id:
+                    group.attempt.reduced(index, payload)
+            case m.Start(plan):
+                self._start(plan)
+            case m.Decided(outcome):
+                if group := self._group_of(outcome):
+                    group.decide(outcome)
+            case m.Admitted(number, rank, last):
+                if (seat := self.seats.get(number)) and seat.rank is None:
+                    self._admit(seat, rank, last)
+                    self.outbox.send(seat.peer, message)
+            case m.Missed(number, last):
+                seat = self.seats.get(number)
+                if seat and seat.pending and seat.pending.offer.stake.number <= last.number:
+                    seat.pending = None
+                    self.outbox.send(seat.peer, message)
+            case m.Dismiss(number, failure):
+                if seat := self.seats.get(number):
+                    self._dismiss(seat, failure, failure.text)
+            case m.Welcome():
+                self.welcome = message
+                self.outbox.log("info", "controller connected")
+            case m.Refused(failure):
+                self.outbox.append(Close(self.uplink.peer))
+                self.closed(self.uplink.peer, failure.text, now)
+            case m.Heartbeat():
+                pass
+            case _:
+                raise unexpected(message)
+
+    def _group_of(self, outcome: Outcome) -> HostGroup | None:
+        group = self._groups.get(outcome.group)
+        return group if group and group.last.run == outcome.run else None
+
+    def _admit(self, seat: Seat, rank: int, last: Outcome) -> None:
+        group = self._group_of(last)
+        if group is None:
+            group = HostGroup(self._host, last, self.uplink, self.outbox, self._create_shared)
+            self._groups[last.group] = group
+        group.decide(last)
+        seat.rank = rank
+        group.seats[rank] = seat
+
+    def _start(self, plan: Plan) -> None:
+        if group := self._group_of(plan.outcome):
+            try:
+                group.start(plan)
+            except MemoryError:
+                for seat in [seat for seat in group.seats.values() if seat.pending]:
+                    self._evict(seat, "its relay has no memory for the round's result")
+
+    def _chase_the_late(self, group: HostGroup, now: float) -> None:
+        """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
+        if not (group.attempt and (late := group.attempt.starved_by())):
+            return
+        place = (group.attempt.plan.id, group.attempt.folded)
+        if self._starved[0] != place:
+            self._starved = (place, now)
+        since = self._starved[1]
+        limit_s = self.welcome.max_wait_s if self.welcome else None
+        if limit_s is not None and now - since >= limit_s:
+            for seat in late:
+                self._evict(seat, f"it stalled a round for over {limit_s:g} s (--max-wait)")
+        elif self._nagger.due(since, now):
+            ranks = [seat.rank for seat in late]
+            self.outbox.log(
+                "warning", "waiting for late ranks", ranks=ranks, seconds=round(now - since)
+            )
+
+    def _evict(self, seat: Seat, reason: str) -> None:
+        self.outbox.log("warning", "rank evicted", rank=seat.rank, why=reason)
+        self._dismiss(seat, Failure.evicted(reason), reason)
+
+    def _dismiss(self, seat: Seat, failure: Failure, reason: str) -> None:
+        self._remove(seat, reason)
+        self.outbox.send(seat.peer, m.Refused(failure))
+        self.outbox.append(Close(seat.peer))
+
+    def _remove(self, seat: Seat, reason: str, *, clean: bool = False) -> None:
+        del self.seats[seat.number], self._by_peer[seat.peer]
+        if clean:
+            self._left_cleanly.append(seat.number)
+        self.uplink.send(m.Left(seat.number, clean, reason))
+        for group_id, group in list(self._groups.items()):
+            if seat.rank is not None and group.seats.get(seat.rank) is seat:
+                group.remove(seat.rank)
+                if not group.seats:
+                    del self._groups[group_id]  # and its result buffer with it

@@ -1,0 +1,89 @@
+"""A native rank's connection: its shared memory, and who keeps an eye on its process."""
+
+from collections.abc import Callable
+
+from flodl_py._limits import Sizing
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.relay.machine import Relay
+from flodl_py.wire.actions import unexpected
+from flodl_py.wire.connection import Connection
+from flodl_py.wire.driver import Driver
+from flodl_py.wire.messages import Attached, Heartbeat, Hello, Leave, Message
+from flodl_py.wire.parsing import Parser
+from flodl_py.wire.process import find_process, state_of
+from flodl_py.wire.shared_memory import Courier, Segment, create_segment
+
+
+class NativeRank:
+    def __init__(
+        self,
+        connection: Connection,
+        hello: Hello,
+        relay: Relay,
+        driver: Driver,
+        on_no_sharing: Callable[[OSError], None],
+    ) -> None:
+        self._connection = connection
+        self._relay = relay
+        self._driver = driver
+        self._courier: Courier | None = None
+        self._process = find_process(hello.process)
+        ring = None
+        if hello.mailbox is not None:
+            try:
+                ring = self._share_ring(hello.mailbox)
+            except OSError as error:
+                on_no_sharing(error)
+        connection.linger_s = None  # a stopped rank must still find out why, whenever it wakes
+        array, key = (ring.array, ring.key) if ring else (None, None)
+        self._seat = relay.attach(self, hello.claim, array, ring is not None, driver.now())
+        relay.watch(self._seat, self._process is not None, driver.now())
+        driver.watch(connection, self)
+        connection.send(Attached(self._seat.number, key, self._process is None))
+        driver.flush()
+
+    def _share_ring(self, mailbox: str) -> Segment:
+        courier = self._courier = Courier(mailbox)
+        self._connection.on_closed.append(lambda _: courier.close())
+        ring = create_segment(Sizing().ring_bytes)
+        ring.reserve(0, len(ring.array))
+        courier.deliver(ring)
+        return ring
+
+    def send(self, message: Message, payload: Bytes | None = None) -> None:
+        self._connection.send(message, payload)
+
+    def share(self, segment: Segment) -> None:
+        assert self._courier
+        try:
+            self._courier.deliver(segment)
+        except OSError:
+            self._connection.abort("its mailbox for shared memory closed")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def check(self, now: float) -> None:
+        state = state_of(self._process) if self._process else None
+        if state == "running":
+            self._relay.heard(self, now)
+        elif state == "dead":  # though a child that it forked still holds the socket
+            self._connection.abort("its process ended")
+
+    def serve_voucher(self, voucher: Connection) -> Parser[None]:
+        """Take a helper's word for a process that cannot be seen from here."""
+        assert voucher.framing
+        relay, driver = self._relay, self._driver
+        relay.watch(self._seat, True, driver.now())
+        # Losing the helper alone says nothing about the rank.
+        voucher.on_closed.append(lambda _: relay.watch(self._seat, False, driver.now()))
+        self._connection.on_closed.append(voucher.abort)
+        while True:
+            message, _ = yield from voucher.framing.read()
+            match message:
+                case Heartbeat():
+                    relay.heard(self, driver.now())
+                case Leave():
+                    self._connection.abort("its process ended")
+                case _:
+                    raise unexpected(message)

@@ -1,0 +1,42 @@
+"""What the relay knows of one local rank."""
+
+from dataclasses import dataclass
+
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.relay.feed import Feed
+from flodl_py.wire.actions import Action, Peer
+from flodl_py.wire.messages import Offer
+from flodl_py.wire.records import Claim
+from flodl_py.wire.shared_memory import Segment
+
+
+@dataclass
+class Pending:
+    """An offer that has had no answer yet."""
+
+    offer: Offer
+    feed: Feed
+    reported: bool = False  # to the controller, over the current link
+
+
+@dataclass(eq=False)
+class Seat:
+    number: int
+    peer: Peer
+    claim: Claim
+    ring: Bytes | None
+    can_map: bool  # shared results
+    attached_at: float
+    rank: int | None = None  # once it is admitted
+    pending: Pending | None = None
+    sitting_out: bool = False
+    mapped_key: int | None = None
+    lost_at: float | None = None  # set while something watches its process
+
+
+@dataclass(slots=True)
+class Share(Action):
+    """Hand a rank the segment that a later message will name."""
+
+    peer: Peer
+    segment: Segment
