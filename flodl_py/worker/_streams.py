@@ -1,10 +1,13 @@
 """One side stream per CUDA device, shared by kernels and staging copies."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _streams: dict[int, torch.cuda.Stream] = {}
 _streams_lock = threading.Lock()
@@ -31,3 +34,17 @@ def on_side_stream(stream: torch.cuda.Stream, tensors: Iterable[torch.Tensor]) -
         tensor.record_stream(stream)
     with torch.cuda.stream(stream):
         yield
+
+
+def on_callers_streams(call: Callable[[], T], tensors: Iterable[object]) -> Callable[[], T]:
+    """`call`, for another thread to run as if on this thread's current streams."""
+    devices = {t.device for t in tensors if isinstance(t, torch.Tensor) and t.is_cuda}
+    streams = [torch.cuda.current_stream(device) for device in devices]
+
+    def run() -> T:
+        with ExitStack() as stack:
+            for stream in streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            return call()
+
+    return run

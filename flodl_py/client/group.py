@@ -1,0 +1,203 @@
+"""The collectives, as the caller sees them."""
+
+import math
+import operator
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self, get_args
+
+import numpy as np
+from msgspec.structs import replace
+
+from flodl_py._limits import MAX_NOTE_BYTES, MAX_RANKS
+from flodl_py.client.session import Reply, Session
+from flodl_py.client.tensors import Stager, Tensor, as_list, like
+from flodl_py.errors import ConfigError
+from flodl_py.reduce.ops import Op, ReduceOp, Wire, check_domain
+from flodl_py.reduce.packing import Packed
+from flodl_py.wire.messages import Offer
+from flodl_py.wire.records import WORLD, Call, Stake
+
+_PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
+
+
+@dataclass(frozen=True)
+class Round:
+    """How a collective ended. It is the same on every rank."""
+
+    number: int  # counts the group's collectives, from 1
+    mass: float  # the sum of the weights of `ranks`
+    ranks: tuple[int, ...]  # whose tensors the result stands for
+    rejected: tuple[int, ...]  # who was left out of an average for NaN or infinity
+    _notes: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)
+
+
+def checked_weight(weight: float, name: str = "weight") -> float:
+    try:
+        value = math.nan if isinstance(weight, str | bytes) else float(weight)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        value = math.nan
+    if not (math.isfinite(value) and value >= 0):
+        raise ConfigError(f"{name} must be a finite number and not negative, but is {weight!r}.")
+    return value
+
+
+def checked_rank(rank: int, name: str) -> int:
+    try:
+        if 0 <= operator.index(rank) < MAX_RANKS:
+            return operator.index(rank)
+    except TypeError:
+        pass
+    raise ConfigError(f"{name} must be a whole number from 0 to {MAX_RANKS - 1}, but is {rank!r}.")
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def _close(session: Session, lock: threading.Lock, clean: bool) -> None:
+    # Only the thread that holds the lock may write, or give up the result that it is reading.
+    if lock.acquire(blocking=False):
+        try:
+            session.close(clean=clean)
+        finally:
+            lock.release()
+    else:
+        session.interrupt()
+
+
+def _close_when_dropped(session: Session, lock: threading.Lock) -> None:
+    _close(session, lock, clean=not hasattr(sys, "last_value"))  # set by an uncaught exception
+
+
+class Group:
+    """The ranks of a run. Get one from `flodl_py.connect()`.
+
+    Every member must call the same collectives in the same order. A call waits for late ranks,
+    and changes its tensors only once the round is committed, so after an error they are as they
+    were. KeyboardInterrupt during a call takes this rank out of the run.
+    """
+
+    def __init__(self, _session: Session) -> None:
+        self._session = _session
+        self._stager = Stager()
+        self._lock = threading.Lock()
+        weakref.finalize(self, _close_when_dropped, _session, self._lock)
+
+    @property
+    def rank(self) -> int:
+        return self._session.rank
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The live ranks, sorted, as of the last round."""
+        return self._session.last.members
+
+    def average(self, tensors: Iterable[Tensor], weight: float = 1.0, wire: Wire = "f32") -> Round:
+        """Replace `tensors` by the sum of weight x tensor over the sum of the weights.
+
+        A rank with weight 0 sends nothing and still gets the result. So does a rank whose tensors
+        hold NaN or infinity: it is named in `rejected`. With no mass at all, nothing changes.
+        `wire="bf16"` halves the bytes that f32 tensors take between hosts.
+        """
+        return self._average(tensors, weight, wire)
+
+    def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
+        """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
+        _check_choice("op", op, get_args(ReduceOp))
+        return self._in_place(op, tensors, _PLAIN)
+
+    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
+        """Replace `tensors` by the root's, bit for bit."""
+        root = checked_rank(root, "root")
+        return self._in_place("broadcast", tensors, Stake(0, 1.0, root == self.rank), root=root)
+
+    def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
+        """A new tensor for each rank that took part, on the device of `tensor`."""
+        with self._lock:
+            schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
+            reply = self._run(Call("all_gather", schema), _PLAIN, source)
+            dtype, shape = source.layout.specs[0]
+            if reply.result is None:
+                return {rank: like(np.empty(shape, dtype), tensor) for rank in reply.outcome.ranks}
+            rows = dict(zip(reply.order, reply.result.reshape(len(reply.order), -1), strict=True))
+            return {
+                rank: like(rows[rank].copy().view(dtype).reshape(shape), tensor)
+                for rank in sorted(rows)
+            }
+
+    def barrier(self) -> None:
+        """Return once every live rank has called this."""
+        self._in_place("barrier", [], _PLAIN)
+
+    def admit(self) -> Round:
+        """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
+        return self._in_place("admit", [], _PLAIN)
+
+    def close(self) -> None:
+        """Leave the run. From another thread, this makes a waiting collective fail."""
+        _close(self._session, self._lock, clean=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        _close(self._session, self._lock, clean)
+
+    def __repr__(self) -> str:
+        return f"<flodl_py.Group rank={self.rank} members={self.members}>"
+
+    def _average(
+        self,
+        tensors: Iterable[Tensor],
+        weight: float,
+        wire: Wire,
+        *,
+        note: bytes = b"",
+        grace_s: float | None = None,
+    ) -> Round:
+        """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
+        _check_choice("wire", wire, get_args(Wire))
+        weight = checked_weight(weight)
+        if len(note) > MAX_NOTE_BYTES:
+            raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
+        stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
+        return self._in_place("average", tensors, stake, wire=wire)
+
+    def _sit_out(self) -> None:
+        """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""
+        with self._lock:
+            self._session.sit_out()
+
+    def _in_place(
+        self, op: Op, tensors: Iterable[Tensor], stake: Stake, wire: Wire = "f32", root: int = 0
+    ) -> Round:
+        tensors = as_list(tensors)
+        receives = not (op == "broadcast" and stake.contributes)
+        with self._lock:
+            schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
+            check_domain(op, packed.layout)
+            reply = self._run(Call(op, schema, wire, root), stake, packed)
+            if reply.result is not None:
+                packed.write(reply.result)
+                self._stager.write_back(tensors)
+        outcome = reply.outcome
+        return Round(outcome.number, outcome.mass, outcome.ranks, outcome.rejected, outcome.notes)
+
+    def _run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+        stake = replace(stake, number=self._session.last.number + 1)
+        reply = self._session.run(Offer(WORLD, call, stake), source)
+        if reply.outcome.failure:
+            raise reply.outcome.failure.error()
+        return reply

@@ -1,0 +1,169 @@
+"""A rank's connection to its relay, and the rounds that run over it."""
+
+import contextlib
+import os
+import subprocess
+from dataclasses import dataclass
+from typing import Protocol
+
+from flodl_py._limits import Sizing
+from flodl_py.client.forks import disown_in_children
+from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.reduce.packing import Packed
+from flodl_py.wire import messages as m
+from flodl_py.wire.actions import unexpected
+from flodl_py.wire.address import Address
+from flodl_py.wire.blocking import BlockingChannel
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.process import this_process
+from flodl_py.wire.records import WORLD, Claim, Failure, Outcome
+from flodl_py.wire.salt import Salt
+from flodl_py.wire.shared_memory import Mailbox, Segment
+from flodl_py.wire.turn import Inbox, Turn
+
+
+class MissedRoundsError(FlodlError):
+    """Rounds went by while this rank sat out. The next one waits for it."""
+
+
+@dataclass
+class Reply:
+    outcome: Outcome
+    result: Bytes | None = None  # good until the next call; None leaves the tensors alone
+    order: tuple[int, ...] = ()  # whose payloads a gathered result holds
+
+
+class Session(Protocol):
+    rank: int
+    last: Outcome
+
+    def open(self) -> None: ...
+    def run(self, offer: m.Offer, source: Packed) -> Reply: ...
+    def sit_out(self) -> None: ...
+    def interrupt(self) -> None: ...
+    def close(self, *, clean: bool) -> None: ...
+
+
+def closed_error() -> ConnectionLostError:
+    return ConnectionLostError("This group is closed. Call flodl_py.connect() for a new one.")
+
+
+class RelaySession:
+    rank: int
+    last: Outcome
+
+    def __init__(self, relay: Address, salt: Salt, claim: Claim, *, share_memory: bool) -> None:
+        self._relay = relay
+        self._salt = salt
+        self._claim = claim
+        self._share_memory = share_memory
+        self._channel = BlockingChannel(relay, Deadlines.from_environment())
+        self._sizing = Sizing()
+        self._inbox = Inbox()
+        self._mailbox: Mailbox | None = None
+        self._ring: Bytes | None = None
+        self._results: Segment | None = None
+        self._voucher: subprocess.Popen[bytes] | None = None
+        self._ended: Failure | None = None
+        self._pid = os.getpid()
+        disown_in_children(self)
+
+    def open(self) -> None:
+        """Returns once this rank is a member of a run."""
+        try:
+            self._channel.connect(self._salt)
+            if self._share_memory:
+                with contextlib.suppress(OSError):
+                    self._mailbox = Mailbox()
+            mailbox = self._mailbox.name if self._mailbox else None
+            self._channel.send(m.Hello(self._claim, mailbox, this_process()))
+            while not isinstance(message := self._channel.receive()[0], m.Admitted):
+                if isinstance(message, m.Attached):
+                    self._attach(message)
+                elif not isinstance(message, m.Heartbeat):
+                    raise unexpected(message)
+        except BaseException as error:
+            self._end(error)
+            raise
+        self.rank, self._seat, self.last = message.rank, message.seat, message.last
+
+    def _attach(self, attached: m.Attached) -> None:
+        if attached.ring is not None:
+            self._ring = self._collect(attached.ring, writable=True).array
+        if attached.needs_voucher:
+            from flodl_py.client.voucher import start_voucher
+
+            self._voucher = start_voucher(self._relay, self._salt, attached.seat)
+
+    def _collect(self, key: int, *, writable: bool) -> Segment:
+        if self._mailbox is None:
+            raise ProtocolError("The relay named shared memory, but none was asked for.")
+        return self._mailbox.collect(key, writable=writable)
+
+    def run(self, offer: m.Offer, source: Packed) -> Reply:
+        if self._ended:
+            raise self._ended.error()
+        channel = self._channel
+        turn = Turn(offer, source, self._inbox, self._ring, self._sizing)
+        try:
+            channel.send(offer)
+            while turn.end is None:
+                for block, payload in turn.blocks():
+                    channel.send(block, payload)
+                turn.receive(*channel.receive())
+            if isinstance(turn.end, m.Done):
+                self.last = turn.end.outcome
+                return Reply(self.last, self._result(turn.end), turn.end.order)
+        except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
+            self._end(error)
+            raise
+        first, self.last = offer.stake.number, turn.end.last
+        raise MissedRoundsError(f"Rounds {first} to {self.last.number} ran without this rank.")
+
+    def _result(self, done: m.Done) -> Bytes | None:
+        if not done.nbytes:
+            return None
+        if done.segment is None:
+            return self._inbox.array[: done.nbytes]
+        if self._results is None or self._results.key != done.segment:
+            self._results = self._collect(done.segment, writable=False)
+        return self._results.array[: done.nbytes]
+
+    def sit_out(self) -> None:
+        if self._ended:
+            raise self._ended.error()
+        try:
+            self._channel.send(m.SitOut(WORLD, self._seat))
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def interrupt(self) -> None:
+        if os.getpid() == self._pid:
+            self._channel.socket.interrupt()
+
+    def close(self, *, clean: bool) -> None:
+        if not self._ended and hasattr(self, "rank") and os.getpid() == self._pid:
+            self._channel.send_last(m.Leave(clean))
+        self._end(closed_error())
+
+    def disown(self) -> None:
+        self._voucher = None
+        self._end(ConnectionLostError("This group belongs to the process that forked this one."))
+
+    def _end(self, error: BaseException) -> None:
+        if not isinstance(error, FlodlError):
+            error = ConnectionLostError(
+                f"This rank left the run when {type(error).__name__} interrupted a round. "
+                "Call flodl_py.connect() again."
+            )
+        self._ended = self._ended or Failure.of(error)
+        self._channel.socket.close()
+        if self._mailbox:
+            self._mailbox.close()
+        if self._voucher and os.getpid() == self._pid:
+            self._voucher.kill()
+            self._voucher.wait()
+        self._ring = self._results = self._voucher = None
+        self._inbox = Inbox()

@@ -1,0 +1,54 @@
+"""A world of one, so that a script also runs with no daemon at all."""
+
+from flodl_py._limits import MIB
+from flodl_py.client.session import Reply, closed_error
+from flodl_py.errors import ConfigError
+from flodl_py.reduce.fold import all_finite
+from flodl_py.reduce.packing import Packed
+from flodl_py.wire.messages import Offer
+from flodl_py.wire.records import WORLD, Outcome
+
+
+class SoloSession:
+    def __init__(self) -> None:
+        self.rank = 0
+        self.last = Outcome("solo", WORLD, 0, (0,))
+        self._closed = False
+
+    def open(self) -> None:
+        """A world of one has formed already."""
+
+    def run(self, offer: Offer, source: Packed) -> Reply:
+        call, stake = offer.call, offer.stake
+        if self._closed:
+            raise closed_error()
+        if call.root != self.rank:
+            raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
+        rejected = call.op == "average" and stake.contributes and not _is_finite(source)
+        self.last = Outcome(
+            self.last.run,
+            WORLD,
+            stake.number,
+            members=(0,),
+            ranks=() if rejected else (0,),
+            mass=0.0 if rejected else stake.weight,
+            rejected=(0,) if rejected else (),
+            notes={0: stake.note} if stake.note else {},
+        )
+        if call.op == "all_gather" and source.layout.nbytes:
+            return Reply(self.last, source.read(0, source.layout.nbytes), (0,))
+        return Reply(self.last)
+
+    def sit_out(self) -> None:
+        """No round runs without the only rank."""
+
+    def interrupt(self) -> None:
+        """No call ever waits."""
+
+    def close(self, *, clean: bool) -> None:
+        self._closed = True
+
+
+def _is_finite(source: Packed) -> bool:
+    chunks = source.layout.chunks(MIB)
+    return all(all_finite(source.read(start, stop).view(dtype)) for start, stop, dtype in chunks)

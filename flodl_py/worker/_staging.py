@@ -1,0 +1,154 @@
+"""Brings torch tensors into host memory for a round, and takes the result back to them."""
+
+import os
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from flodl_py._logs import get_logger
+from flodl_py._memory import available_bytes
+from flodl_py.errors import ConfigError
+from flodl_py.reduce.dtypes import BY_NAME, Array, DType
+from flodl_py.worker._streams import device_stream, on_side_stream
+
+_ALIGNMENT = 64
+# Locked pages push others into swap. Six copies a rank leave room for the staging itself, the
+# three that a training window touches every time, and two for the runtime.
+_HEADROOM_FACTOR = 6
+
+_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): dtype for name, dtype in BY_NAME.items()}
+_TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in _DTYPES.items()}
+# numpy lacks these, so their bits cross as integers of the same width.
+_CARRIERS = {
+    torch.bfloat16: torch.int16,
+    torch.float8_e4m3fn: torch.uint8,
+    torch.float8_e5m2: torch.uint8,
+}
+
+
+def pinning_is_affordable(staging_bytes: int, local_ranks: int, available: int) -> bool:
+    """Each rank budgets for its whole host, since all of them read `available` at once."""
+    return available > staging_bytes * max(local_ranks, 1) * _HEADROOM_FACTOR
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A numpy view of a CPU tensor."""
+    tensor = tensor.detach()
+    if (carrier := _CARRIERS.get(tensor.dtype)) is None:
+        return tensor.numpy()
+    return tensor.view(carrier).numpy().view(_DTYPES[tensor.dtype])
+
+
+def as_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
+    """A tensor of the array's dtype: a view of it, or a copy on the device of `like`."""
+    dtype = _TORCH_DTYPES[array.dtype]
+    tensor = torch.from_numpy(array.view(_DTYPES[_CARRIERS.get(dtype, dtype)])).view(dtype)
+    return tensor if like is None else tensor.to(like.device)
+
+
+def check_tensor(index: int, tensor: torch.Tensor, *, in_place: bool) -> None:
+    if tensor.dtype not in _DTYPES:
+        raise ConfigError(f"Tensor {index} has dtype {tensor.dtype}, which a round cannot carry.")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise ConfigError(f"Tensor {index} must be dense and hold data. Try .to_dense().")
+    if in_place and not tensor.is_contiguous():
+        sizes = zip(tensor.shape, tensor.stride(), strict=True)
+        if any(size > 1 and not stride for size, stride in sizes):
+            raise ConfigError(f"Tensor {index} is expanded, so it cannot be written. Use .clone().")
+
+
+def _needs_staging(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
+
+
+class Staging:
+    """Host buffers that are reused between rounds, and pinned where the machine can afford it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, torch.Tensor] = {}
+        self._uploads: list[torch.cuda.Event] = []
+        self._available = available_bytes()  # as of now, before the run's own memory has grown
+        self._noticed = False
+
+    def arrays(self, tensors: Sequence[torch.Tensor], *, fetch: bool) -> list[Array]:
+        """Each tensor in host memory: itself if it is there, else a place in the staging.
+
+        The staging holds the tensors' values only if `fetch`, and is good until the next call.
+        """
+        places = self._places(tensors)
+        if fetch:
+            for event in self._copy([(place, tensors[i]) for i, place in places.items()]):
+                event.synchronize()
+        return [as_array(places.get(index, tensor)) for index, tensor in enumerate(tensors)]
+
+    def write_back(self, tensors: Sequence[torch.Tensor]) -> None:
+        """After the arrays of `tensors` were written. Uploads go on while the caller does."""
+        places = self._places(tensors)
+        self._uploads = self._copy([(tensors[i], place) for i, place in places.items()])
+        torch.autograd.graph.increment_version(tensors)  # autograd cannot see numpy's writes
+
+    def slot(self, key: Hashable, nbytes: int) -> torch.Tensor:
+        """`nbytes` of host memory: the same as at the last call with this key, if that fits."""
+        while self._uploads:
+            self._uploads.pop().synchronize()  # they still read the staging
+        if key not in self._buffers or len(self._buffers[key]) < nbytes:
+            self._buffers.pop(key, None)
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                self._buffers[key] = self._allocate(nbytes)
+        return self._buffers[key][:nbytes]
+
+    def _places(self, tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        offsets, nbytes = {}, 0
+        for index, tensor in enumerate(tensors):
+            if _needs_staging(tensor):
+                offsets[index] = nbytes
+                nbytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if not offsets:
+            return {}
+        buffer = self.slot("round", nbytes)
+        return {
+            i: buffer[start : start + tensors[i].nbytes]
+            .view(tensors[i].dtype)
+            .view(tensors[i].shape)
+            for i, start in offsets.items()
+        }
+
+    def _allocate(self, nbytes: int) -> torch.Tensor:
+        total = nbytes + sum(map(len, self._buffers.values()))
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        if not torch.cuda.is_available():
+            why = "there is no CUDA device"
+        elif not pinning_is_affordable(
+            total, int(ranks) if ranks.isdecimal() else 1, self._available
+        ):
+            why = f"{self._available} bytes of memory are too few to lock {total} of them a rank"
+        else:
+            try:
+                return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            except RuntimeError as error:
+                why = str(error).partition("\n")[0]  # a C++ backtrace follows
+        if not self._noticed:
+            self._noticed = True
+            get_logger("worker").warning("staging is pageable, so device copies block", why=why)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.cuda.Event]:
+        """Copy each (target, source). CUDA copies are only queued, and end with these events."""
+        queued: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        events = []
+        with torch.inference_mode():
+            for target, source in pairs:
+                if target.is_cuda or source.is_cuda:
+                    device = target.device if target.is_cuda else source.device
+                    queued.setdefault(device, []).append((target, source))
+                else:
+                    target.copy_(source)
+            for device, copies in queued.items():
+                stream = device_stream(device)
+                with on_side_stream(stream, (t for pair in copies for t in pair if t.is_cuda)):
+                    for target, source in copies:
+                        target.copy_(source, non_blocking=True)
+                events.append(stream.record_event())
+                torch.cuda.current_stream(device).wait_event(events[-1])
+        return events
