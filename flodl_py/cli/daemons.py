@@ -1,0 +1,93 @@
+"""`flodl controller` and `flodl relay` as processes."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import resource
+import socket
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from flodl_py._limits import MIB
+from flodl_py._logs import get_logger
+from flodl_py.cli.settings import ControllerSettings, RelaySettings
+from flodl_py.cli.signals import stop_signal
+from flodl_py.controller.daemon import running_controller
+from flodl_py.controller.machine import Rules
+from flodl_py.controller.state_folder import StateFolder
+from flodl_py.relay.daemon import running_relay
+from flodl_py.wire.address import listen, local_address
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.salt import find_salt, read_or_create_salt, require_salt
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def run_controller(settings: ControllerSettings) -> None:
+    rules = Rules(settings.world_size, settings.max_wait_s, Deadlines.from_environment())
+    salt = find_salt(settings.salt_file)
+    folder = StateFolder(settings.state) if settings.state else None
+    sock = listen(settings.listen, "--listen")
+    if salt is None:
+        path = folder.path / "salt" if folder else _salt_path(local_address(sock).port)
+        salt = read_or_create_salt(path)
+        get_logger("controller").info(
+            "no salt was given: copy this file to each host and set FLODL_SALT_FILE", path=str(path)
+        )
+    _serve("controller", sock, running_controller(sock, salt, rules, folder))
+
+
+def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
+    deadlines = Deadlines.from_environment()
+    salt = require_salt(configured_file=settings.salt_file)
+    if inherited_socket is None:
+        sock = listen(settings.listen, "--listen")
+    else:
+        sock = socket.socket(fileno=inherited_socket)
+    _serve("relay", sock, running_relay(sock, settings.controller, settings.name, salt, deadlines))
+
+
+def _salt_path(port: int) -> Path:
+    """One for each port, so that two runs on a host never mix."""
+    home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(home) / "flodl" / f"salt-{port}"
+
+
+def _serve(
+    role: str, sock: socket.socket, daemon: AbstractAsyncContextManager[asyncio.Future[None]]
+) -> None:
+    log = get_logger(role)
+    address = str(local_address(sock))
+
+    async def until_stopped() -> None:
+        stopped = stop_signal()
+        async with daemon as crashed:
+            log.info("listening", address=address)
+            reasons: list[asyncio.Future[Any]] = [stopped, crashed]
+            await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
+            if crashed.done():
+                crashed.result()
+        log.info("stopped")
+
+    _keep_freed_chunks()
+    _allow_all_descriptors()
+    uvloop.run(until_stopped())
+
+
+def _keep_freed_chunks() -> None:
+    """By default glibc hands chunk-sized buffers back to the kernel, to fault in again at once."""
+    with contextlib.suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+
+
+def _allow_all_descriptors() -> None:
+    """The usual soft limit of 1024 is below the number of hosts that a run may have."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,127 @@
+"""The `flodl` command. Each command imports what it needs only when it runs."""
+
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flodl_py.cli.inspect import inspect
+from flodl_py.errors import ConfigError, FlodlError
+
+app = typer.Typer(
+    help="Train one model across unequal, unreliable machines.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # its tracebacks show locals, and one of those is the salt
+    rich_markup_mode=None,
+)
+
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="TOML with these options; flags beat it.")
+]
+_MaxWait = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="Evict a live rank that is this late. Default: never."),
+]
+
+
+def _address(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="HOST:PORT", help=text)
+    return option
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"flodl-py {version('flodl-py')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG...]")] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option("-n", metavar="RANKS", help="On this host. Default: one per GPU, else one."),
+    ] = None,
+    controller: Annotated[
+        str | None, _address("Join this controller's run. Default: a run on this host alone.")
+    ] = None,
+    max_restarts: Annotated[
+        int, typer.Option(metavar="N", help="Start a rank that fails again, up to N times.")
+    ] = 0,
+    max_wait: _MaxWait = None,
+) -> None:
+    """Start a relay and RANKS copies of SCRIPT on this host."""
+    from flodl_py.cli.launcher import launch
+    from flodl_py.cli.settings import launch_settings
+
+    settings = launch_settings(script, arguments or [], ranks, controller, max_restarts, max_wait)
+    raise typer.Exit(launch(settings))
+
+
+@app.command()
+def controller(
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", help="A run forms when this many ranks have joined.")
+    ] = None,
+    listen: Annotated[str | None, _address("Default: 0.0.0.0:1337.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Lets a run outlive this process.")
+    ] = None,
+    max_wait: _MaxWait = None,
+    config: _Config = None,
+) -> None:
+    """Run the daemon that owns membership and commits rounds."""
+    _keep_blas_on_one_thread()
+    from flodl_py.cli.daemons import run_controller
+    from flodl_py.cli.settings import controller_settings
+
+    run_controller(controller_settings(world_size, listen, state, max_wait, config))
+
+
+@app.command()
+def relay(
+    controller: Annotated[str | None, _address("Default: FLODL_CONTROLLER.")] = None,
+    listen: Annotated[
+        str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="For logs. Default: the host's name.")] = None,
+    config: _Config = None,
+    listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`
+) -> None:
+    """Run the daemon that folds this host's ranks."""
+    _keep_blas_on_one_thread()
+    from flodl_py.cli.daemons import run_relay
+    from flodl_py.cli.settings import relay_settings
+
+    run_relay(relay_settings(controller, listen, name, config), listen_fd)
+
+
+app.command()(inspect)
+
+
+def _keep_blas_on_one_thread() -> None:
+    """A chunk is too small to share out, and spinning threads would take the ranks' cores."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def main() -> None:
+    try:
+        app(prog_name="flodl")
+    except FlodlError as error:
+        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        print(f"flodl: {text}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,50 @@
+"""Passes a child's output on a line at a time, with a prefix that says whose it is."""
+
+import contextlib
+import os
+import re
+import threading
+from typing import IO
+
+_LINE = re.compile(rb"([^\r\n]*)(\r\n|\n|\r)")
+_MAX_LINE_BYTES = 1 << 20
+_ERASE_LINE = b"\x1b[K"
+_lock = threading.Lock()  # stdout and stderr are often one terminal
+
+
+def forward(source: IO[bytes], target: int, prefix: bytes) -> None:
+    """Until `source` ends. A progress bar redraws on a terminal, and gives lines in a file."""
+    terminal = os.isatty(target)
+    pending = b""
+    drawn = b""  # the last line, if it ended in a carriage return
+
+    def render(line: re.Match[bytes]) -> bytes:
+        nonlocal drawn
+        text, redraws = line[1], line[2] == b"\r"
+        if not text and redraws:
+            return b""
+        if not text and drawn:  # the newline that keeps a bar's last state
+            drawn = b""
+            return b"\n" if terminal else b""
+        drawn = text if redraws else b""
+        if terminal:
+            return prefix + text + _ERASE_LINE + (b"\r" if redraws else b"\n")
+        return prefix + text + b"\n"
+
+    with source:
+        while data := os.read(source.fileno(), 1 << 16):
+            pending += data
+            end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+            if not end and len(pending) >= _MAX_LINE_BYTES:
+                pending += b"\n"
+                end = len(pending)
+            _write(target, b"".join(map(render, _LINE.finditer(pending, 0, end))))
+            pending = pending[end:]
+    if pending:
+        _write(target, prefix + pending + b"\n")
+
+
+def _write(target: int, data: bytes) -> None:
+    with _lock, contextlib.suppress(OSError):  # a reader that has gone is no reason to stop a run
+        while data:
+            data = data[os.write(target, data) :]

@@ -1,0 +1,176 @@
+"""Each command's settings, checked. A flag beats the environment, which beats the file."""
+
+import math
+import os
+import socket
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from flodl_py._limits import MAX_RANKS
+from flodl_py.errors import ConfigError
+from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
+from flodl_py.wire.textfile import read_text
+
+_MAX_NAME_LENGTH = 255
+
+
+class _ControllerFile(msgspec.Struct):
+    world_size: int | None = None
+    listen: str | None = None
+    state: str | None = None
+    max_wait: float | None = None
+    salt_file: str | None = None
+
+
+class _RelayFile(msgspec.Struct):
+    controller: str | None = None
+    listen: str | None = None
+    name: str | None = None
+    salt_file: str | None = None
+
+
+_File = TypeVar("_File", _ControllerFile, _RelayFile)
+
+
+@dataclass(frozen=True)
+class ControllerSettings:
+    world_size: int
+    listen: Address
+    state: Path | None
+    max_wait_s: float | None
+    salt_file: Path | None
+
+
+@dataclass(frozen=True)
+class RelaySettings:
+    controller: Address
+    listen: Address
+    name: str
+    salt_file: Path | None
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    command: list[str]  # the script and its arguments
+    ranks: int | None
+    controller: Address | None
+    max_restarts: int
+    max_wait_s: float | None
+
+
+def controller_settings(
+    world_size: int | None,
+    listen: str | None,
+    state: Path | None,
+    max_wait: float | None,
+    config: Path | None,
+) -> ControllerSettings:
+    file = _load(config, _ControllerFile)
+    world_size = file.world_size if world_size is None else world_size
+    if world_size is None:
+        raise ConfigError("Say how many ranks form a run, with --world-size N.")
+    where = _address({"--listen": listen, f"listen in {config}": file.listen}, listening=True)
+    return ControllerSettings(
+        _rank_count(world_size, "The world size"),
+        where or Address("0.0.0.0", CONTROLLER_PORT),
+        state or _beside(config, file.state),
+        _max_wait(file.max_wait if max_wait is None else max_wait),
+        _beside(config, file.salt_file),
+    )
+
+
+def relay_settings(
+    controller: str | None, listen: str | None, name: str | None, config: Path | None
+) -> RelaySettings:
+    file = _load(config, _RelayFile)
+    target = _address(
+        {"--controller": controller}
+        | _variable("FLODL_CONTROLLER")
+        | {f"controller in {config}": file.controller}
+    )
+    if target is None:
+        raise ConfigError("Say where the controller is, with --controller or FLODL_CONTROLLER.")
+    where = _address(
+        {"--listen": listen} | _variable("FLODL_RELAY") | {f"listen in {config}": file.listen},
+        listening=True,
+    )
+    name = name or file.name or socket.gethostname()
+    if len(name) > _MAX_NAME_LENGTH:
+        raise ConfigError(f"A relay's name holds {_MAX_NAME_LENGTH} characters, not {len(name)}.")
+    name = name.encode(errors="replace").decode()  # the system's bytes need not be UTF-8
+    return RelaySettings(
+        target, where or default_relay_address(target), name, _beside(config, file.salt_file)
+    )
+
+
+def launch_settings(
+    script: Path,
+    arguments: list[str],
+    ranks: int | None,
+    controller: str | None,
+    max_restarts: int,
+    max_wait: float | None,
+) -> LaunchSettings:
+    if not script.exists():
+        raise ConfigError(f"There is no script at {script}. Options go before the script's name.")
+    if max_restarts < 0:
+        raise ConfigError(f"--max-restarts must not be negative, but is {max_restarts}.")
+    target = _address({"--controller": controller} | _variable("FLODL_CONTROLLER"))
+    if target and max_wait is not None:
+        raise ConfigError(f"Give --max-wait to the controller at {target}: it decides for the run.")
+    return LaunchSettings(
+        [str(script), *arguments],
+        None if ranks is None else _rank_count(ranks, "-n"),
+        target,
+        max_restarts,
+        _max_wait(max_wait),
+    )
+
+
+def _load(path: Path | None, kind: type[_File]) -> _File:
+    if path is None:
+        return kind()
+    try:
+        table = tomllib.loads(read_text(path, "config file"))
+        values = {key.replace("-", "_"): value for key, value in table.items()}
+        if unknown := [key for key in values if key not in kind.__struct_fields__]:
+            known = ", ".join(kind.__struct_fields__)
+            raise ConfigError(f"{path} has the unknown key {unknown[0]!r}. The keys are {known}.")
+        if len(values) < len(table):
+            raise ConfigError(f"{path} has one key twice, spelled with - and with _.")
+        return msgspec.convert(values, kind)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{path} is not a valid config: {error}.".replace("`$.", "`")) from None
+
+
+def _variable(name: str) -> dict[str, str | None]:
+    return {name: os.environ.get(name, "").strip() or None}
+
+
+def _address(sources: dict[str, str | None], *, listening: bool = False) -> Address | None:
+    """From the first source that gives one."""
+    for source, text in sources.items():
+        if text is not None:
+            return parse_address(text, source, listening=listening)
+    return None
+
+
+def _beside(config: Path | None, text: str | None) -> Path | None:
+    """A path in a config file does not depend on where the daemon is started."""
+    return config.parent / Path(text).expanduser() if config and text else None
+
+
+def _rank_count(count: int, what: str) -> int:
+    if not 1 <= count <= MAX_RANKS:
+        raise ConfigError(f"{what} must be from 1 to {MAX_RANKS}, but is {count}.")
+    return count
+
+
+def _max_wait(seconds: float | None) -> float | None:
+    if seconds is not None and not (math.isfinite(seconds) and seconds > 0):
+        raise ConfigError(f"--max-wait must be a positive number of seconds, but is {seconds}.")
+    return seconds
