@@ -15,6 +15,7 @@ the interpreter, numpy and any mapped pages of the file.
 """
 
 import importlib.util
+import os
 import statistics
 import subprocess
 import sys
@@ -73,6 +74,8 @@ def write_checkpoint(path: Path, count: int, side: int) -> dict[str, Any]:
     words = np.arange(count * side * side, dtype=np.uint32).reshape(count, side, side)
     tensors = {f"layers.{i}.weight": matrix.view(np.float32) for i, matrix in enumerate(words)}
     save_file(tensors, path)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # or the write-back competes with the timed loads
     return tensors
 
 

@@ -10,6 +10,7 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -25,6 +26,7 @@ MAX_THREADS = 4  # each holds a window and up to two copies of it: under 100 MiB
 WINDOW_BYTES = 8 << 20  # the most of a file that one thread has mapped
 PIECE_BYTES = 16 << 20  # a larger result is shared among the threads
 MIN_THREADED_BYTES = 256 << 10  # for less, passing the GIL around costs more than the copy
+HUGE_PAGE_BYTES = 2 << 20
 LONG_RUN_BYTES = 128 << 10  # from here on, a system call costs little beside its copy
 
 Array: TypeAlias = NDArray[Any]
@@ -66,7 +68,7 @@ class Part:
 
 def read_parts(parts: Sequence[Part]) -> list[Array]:
     """Large reads run on a few threads, which spend their time outside the GIL."""
-    arrays = [np.empty(part.shape, part.dtype) for part in parts]
+    arrays = [_allocate(part) for part in parts]
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1), "flodl-read")
     try:
         running = []
@@ -80,6 +82,17 @@ def read_parts(parts: Sequence[Part]) -> list[Array]:
     finally:
         pool.shutdown(cancel_futures=True)
     return arrays
+
+
+def _allocate(part: Part) -> Array:
+    # Linux aligns a mapping of whole huge pages. malloc's header spoils that, and faulting in the
+    # ends 4 KiB at a time then takes a quarter of a load.
+    if part.nbytes and part.nbytes % HUGE_PAGE_BYTES == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory = mmap.mmap(-1, part.nbytes, mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            return np.frombuffer(memory, part.dtype).reshape(part.shape)
+    return np.empty(part.shape, part.dtype)
 
 
 def _pieces(part: Part, out: Array) -> Iterator[tuple[Part, Array]]:

@@ -215,6 +215,14 @@ def test_long_runs_are_read_without_touching_their_neighbours(save, monkeypatch,
     assert sum(counts) == part.nbytes
 
 
+def test_a_part_of_whole_huge_pages_is_an_ordinary_array(save):
+    tensor = np.arange(_reader.HUGE_PAGE_BYTES // 2, dtype=np.uint32).reshape(1024, -1)
+    part = load(save({"w": tensor}), PlacementPlan(1, 2, Shard(1, 1, 2)))["w"]
+    part += 1
+    assert part.flags.c_contiguous
+    np.testing.assert_array_equal(part, tensor[:, 512:] + 1, strict=True)
+
+
 def test_loading_does_not_import_torch(model):
     script = (
         "import sys; from flodl_py.placement import *;"
