@@ -23,8 +23,8 @@ _log = logging.getLogger("flodl_py.worker")
 class Accelerator:
     """Runs kernels on a CUDA device or, under `prefer_gpu`, on the CPU if none can be used.
 
-    `device` is a CUDA index, by default the current one. Arguments are tensors on any device or
-    numpy arrays, and new results are tensors on `self.device`. Every kernel takes:
+    `device` is a CUDA index, by default LOCAL_RANK's, else the current one. Arguments are tensors
+    on any device or numpy arrays, and new results are tensors on `self.device`. Every kernel takes:
 
     - `out`: a buffer for the result. If it is larger, its start is used and the rest untouched.
     - `non_blocking`: only queue the work. Leave its arguments and results to this accelerator's

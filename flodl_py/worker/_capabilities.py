@@ -1,5 +1,6 @@
 """What torch and this machine offer, and why the GPU is not used when it is not."""
 
+import os
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -49,7 +50,7 @@ class Capabilities:
 
 
 def probe(index: int | None = None) -> Capabilities:
-    """Report on CUDA device `index` (default: the current one), and list all usable devices.
+    """Report on CUDA device `index` (default: this rank's), and list all usable devices.
 
     No context is created and no kernel is tried, so a launcher holds no device memory afterwards.
     """
@@ -62,9 +63,17 @@ def probe(index: int | None = None) -> Capabilities:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()  # type: ignore[no-untyped-call]
         report = replace(report, runtime_available=True, minimum_compute_capability=_floor())
-        return _probe_devices(report, torch.cuda.current_device() if index is None else index)
+        return _probe_devices(report, default_index() if index is None else index)
     except Exception as error:  # torch raises several unrelated types for a broken driver
         return failed(report, classify(error), str(error))
+
+
+def default_index() -> int:
+    """The device that a launcher gave this rank, else the current one. Extra ranks share."""
+    local_rank = os.environ.get("LOCAL_RANK", "").strip()
+    if local_rank.isdecimal():
+        return int(local_rank) % max(torch.cuda.device_count(), 1)
+    return torch.cuda.current_device()
 
 
 def _probe_devices(report: Capabilities, index: int) -> Capabilities:

@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from flodl_py.worker._capabilities import Capabilities, FallbackReason, classify, failed, probe
+from flodl_py.worker._capabilities import (
+    Capabilities,
+    FallbackReason,
+    classify,
+    default_index,
+    failed,
+    probe,
+)
 from flodl_py.worker._executor import Executor
 from flodl_py.worker._spiking import poisson_call
 from flodl_py.worker._streams import device_stream
@@ -18,7 +25,7 @@ def start(index: int | None) -> tuple[Capabilities, Executor]:
     if report.fallback is not None:
         return report, cpu
     try:
-        index = torch.cuda.current_device() if index is None else index
+        index = default_index() if index is None else index
         device = torch.device("cuda", index)
         gpu = Executor(device, device_stream(device))
         if sample_results(gpu) == sample_results(cpu):

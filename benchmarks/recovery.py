@@ -1,0 +1,87 @@
+"""How long the survivors wait for their next round after each kind of failure.
+
+Four ranks on two hosts average 1 MiB without pause, with the default deadlines. The clock runs from
+the signal (or from starting the controller again) until every survivor has finished a round that
+has no victim in it. Every result is checked.
+"""
+
+import contextlib
+import signal
+import statistics
+import sys
+import tempfile
+import time
+
+from benchmarks.report import Table, ms
+from flodl_py.wire.deadlines import Deadlines
+from tests.harness.cluster import Cluster
+
+TRIALS = 3
+LOOP = """
+import time
+x, rounds = np.empty(1 << 18, np.float32), []
+told = []
+signal.signal(signal.SIGUSR1, lambda *_: told.append(True))
+while True:
+    x[:] = g.rank
+    started = time.monotonic()
+    done = g.average([x], weight=2 if told else 1)
+    rounds.append((time.monotonic(), done.ranks))
+    if len(rounds) == 50:
+        print("running", flush=True)
+    if done.mass > len(done.ranks):
+        break
+    assert (x == np.float32(sum(done.ranks) / len(done.ranks))).all()
+    if len(rounds) > 50 and (len(done.ranks) < 4 or rounds[-1][0] - started > 1):
+        print("recovered", flush=True)
+rounds
+"""
+
+
+def recovery_seconds(victim: str, number: signal.Signals) -> float:
+    with (
+        tempfile.TemporaryDirectory() as state,
+        contextlib.closing(Cluster([2, 2], flags=["--state", state])) as cluster,
+    ):
+        ranks = cluster.start().remotes()
+        for rank in ranks:
+            rank.begin(LOOP)
+        ranks[0].wait_for_text("running")
+        victims, survivors = {
+            "rank": (ranks[3:], ranks[:3]),
+            "relay": (cluster.relays[1:], ranks[:2]),
+            "host": ([cluster.relays[1], *ranks[2:]], ranks[:2]),
+            "controller": ([cluster.controller], ranks),
+        }[victim]
+        struck = time.monotonic()
+        for process in victims:
+            process.signal(number)
+        if victim == "controller":
+            time.sleep(2)  # the outage
+            struck = time.monotonic()
+            cluster.start_controller()
+        for rank in survivors:
+            rank.wait_for_text("recovered")
+        ranks[0].signal(signal.SIGUSR1)
+        return max(
+            min(end for end, who in rank.finish() if end > struck and len(who) == len(survivors))
+            - struck
+            for rank in survivors
+        )
+
+
+if __name__ == "__main__":
+    table = Table("Failure", "Median", f"Worst of {TRIALS}", "Target")
+    frozen_s = Deadlines().silence_s + 1
+    for name, victim, number, target_s in (
+        ("kill -9 of a rank", "rank", signal.SIGKILL, 0.25),
+        ("kill -9 of a relay", "relay", signal.SIGKILL, 0.25),
+        ("kill -9 of a whole host", "host", signal.SIGKILL, 0.25),
+        ("a frozen rank", "rank", signal.SIGSTOP, frozen_s),
+        ("a frozen host", "host", signal.SIGSTOP, frozen_s),
+        ("the controller, from its restart", "controller", signal.SIGKILL, 3),
+    ):
+        trials = [recovery_seconds(victim, number) for _ in range(TRIALS)]
+        cells = (ms(statistics.median(trials)), ms(max(trials)), ms(target_s))
+        table.row(name, *cells, met=max(trials) <= target_s)
+    sys.exit(table.missed)

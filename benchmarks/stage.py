@@ -1,0 +1,75 @@
+"""Starts daemons and benchmark ranks, on loopback or in namespaces."""
+
+import contextlib
+import json
+import secrets
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tests.harness.namespaces import Network
+from tests.harness.processes import FLODL, Process
+
+MIB = 1 << 20
+RANK = [sys.executable, "-m", "benchmarks.rank"]
+LONGEST_S = 900
+
+
+def case(engine: str, rounds: int, nbytes: int = 0, shapes: Sequence[Any] = ()) -> dict[str, Any]:
+    return {"engine": engine, "rounds": rounds, "shapes": shapes or [[nbytes // 4]]}
+
+
+def medians(reports: Sequence[dict[str, Any]]) -> list[float]:
+    """For each case, the median over the rounds of the slowest rank's time."""
+    by_case = zip(*(report["seconds"] for report in reports), strict=True)
+    return [statistics.median(map(max, zip(*ranks, strict=True))) for ranks in by_case]
+
+
+@dataclass
+class Stage:
+    controller: Process
+    relays: list[Process]
+    ranks: list[Process]
+
+    def medians(self) -> list[float]:
+        return medians([rank.wait_for("timed", seconds=LONGEST_S) for rank in self.ranks])
+
+
+@contextlib.contextmanager
+def staged(
+    ranks_on: Sequence[int],
+    cases: Sequence[dict[str, Any]],
+    *,
+    transport: str = "auto",
+    network: Network | None = None,
+) -> Iterator[Stage]:
+    """The controller runs on the first host."""
+    with contextlib.ExitStack() as stack:
+        shared = {
+            "FLODL_SALT": secrets.token_hex(16),
+            "FLODL_TRANSPORT": transport,
+            "WORLD_SIZE": str(sum(ranks_on)),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_STORE": f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/store",
+            "GLOO_SOCKET_IFNAME": "eth0" if network else "lo",
+        }
+
+        def start(host: int, command: list[Any], **env: str) -> Process:
+            process = Process([*(network.on(host) if network else ()), *command], shared | env)
+            stack.callback(process.kill)
+            return process
+
+        listen = f"{network.addresses[0] if network else '127.0.0.1'}:0"
+        flags = ["--world-size", sum(ranks_on), "--listen", listen]
+        stage = Stage(start(0, [*FLODL, "controller", *flags]), [], [])
+        flags = ["--controller", stage.controller.wait_for("listening")["address"]]
+        for host, count in enumerate(ranks_on):
+            stage.relays.append(start(host, [*FLODL, "relay", *flags, "--listen", "127.0.0.1:0"]))
+            relay = stage.relays[-1].wait_for("listening")["address"]
+            for _ in range(count):
+                own = {"RANK": str(len(stage.ranks)), "FLODL_RELAY": relay}
+                stage.ranks.append(start(host, [*RANK, json.dumps(cases)], **own))
+        yield stage

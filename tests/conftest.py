@@ -1,0 +1,36 @@
+import os
+
+import hypothesis
+import pytest
+import uvloop
+
+from tests.harness.cluster import Cluster
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+_LAUNCHER_PREFIXES = ("FLODL_", "SLURM_", "OMPI_")
+_LAUNCHER_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+for name in list(os.environ):
+    if name.startswith(_LAUNCHER_PREFIXES) or name in _LAUNCHER_NAMES:
+        del os.environ[name]
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+def cluster():
+    """Call it for a `Cluster` that is torn down with the test."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Cluster(*arguments, **options))
+        return started[-1].start()
+
+    yield start
+    for each in started:
+        each.close()
+    for each in started:
+        each.assert_no_internal_errors()

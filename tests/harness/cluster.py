@@ -1,0 +1,118 @@
+"""A controller and relays as real processes on loopback."""
+
+import secrets
+import threading
+from concurrent.futures import Future
+
+import flodl_py
+from tests.harness.processes import FLODL, PATIENCE_S, Process
+from tests.harness.proxy import Proxy
+from tests.harness.remote import Remote, everywhere
+
+
+def in_background(call, *arguments, **options):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(call(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def each(items, call):
+    """`call(item)` for all items at once, as ranks do."""
+    futures = [in_background(call, item) for item in items]
+    return [future.result(PATIENCE_S) for future in futures]
+
+
+def errors_of(items, call):
+    futures = [in_background(call, item) for item in items]
+    return [future.exception(PATIENCE_S) for future in futures]
+
+
+class Cluster:
+    def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=()):
+        """`ranks_on` counts the ranks that each host has when the run forms."""
+        self.homes = [host for host, count in enumerate(ranks_on) for _ in range(count)]
+        self.salt = secrets.token_hex(16)
+        self.env = {"FLODL_SALT": self.salt, "FLODL_NET_TIMEOUT_SCALE": str(scale)}
+        self.address = "127.0.0.1:0"
+        self.relays = [None] * len(ranks_on)
+        self.relay_addresses = ["127.0.0.1:0"] * len(ranks_on)
+        self.proxies = []  # between each relay and the controller
+        self._flags = flags
+        self._proxied = proxied
+        self._relay_prefix = relay_prefix
+        self._processes = []
+        self._closeable = []
+
+    def start(self):
+        self.start_controller()
+        if self._proxied:
+            self.proxies = [self.own(Proxy(self.address)) for _ in self.relays]
+        each(range(len(self.relays)), self.start_relay)
+        return self
+
+    def own(self, resource):
+        (self._processes if isinstance(resource, Process) else self._closeable).append(resource)
+        return resource
+
+    def start_controller(self):
+        flags = ["--world-size", len(self.homes), "--listen", self.address, *self._flags]
+        self.controller = self.own(Process([*FLODL, "controller", *flags], self.env))
+        self.address = self.controller.wait_for("listening")["address"]
+
+    def start_relay(self, host):
+        target = self.proxies[host].address if self.proxies else self.address
+        flags = [
+            "--controller",
+            target,
+            "--listen",
+            self.relay_addresses[host],
+            "--name",
+            f"h{host}",
+        ]
+        relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env))
+        self.relays[host] = relay
+        self.relay_addresses[host] = relay.wait_for("listening")["address"]
+        relay.wait_for("controller connected")
+
+    def relay_of(self, rank):
+        return self.relay_addresses[self.homes[rank]]
+
+    def connect(self, rank=None, host=None, **options):
+        """A rank in this process."""
+        relay = self.relay_of(rank) if host is None else self.relay_addresses[host]
+        return self.own(flodl_py.connect(relay, rank, self.salt, **options))
+
+    def connect_all(self, **options):
+        return each(range(len(self.homes)), lambda rank: self.connect(rank, **options))
+
+    def flodl_client(self, rank):
+        connect = flodl_py.CpuReduceClient.connect
+        return self.own(connect(self.relay_of(rank), rank, len(self.homes), self.salt))
+
+    def remote(self, rank, env=None, prefix=()):
+        """A process for this rank, not yet connected."""
+        own = {"FLODL_RELAY": self.relay_of(rank), "RANK": str(rank)}
+        return self.own(Remote(self.env | own | (env or {}), prefix))
+
+    def remotes(self, env=None):
+        """A process for every rank, each with its group in `g`."""
+        remotes = [self.remote(rank, env) for rank in range(len(self.homes))]
+        everywhere(remotes, "g = flodl_py.connect()")
+        return remotes
+
+    def assert_no_internal_errors(self):
+        for process in self._processes:
+            assert not [line for line in process.lines if "Traceback" in line], process.lines
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for resource in self._closeable:
+            resource.close()

@@ -1,0 +1,49 @@
+"""Many seeds, and a count of how often they reached each recovery path."""
+
+from collections import Counter
+
+from tests.simulation.world import World
+
+# Each path, by the event that the code logs there and words from the reason that it gives.
+RECOVERY_PATHS = {
+    "retry without a lost rank": ("retrying the round", "is gone"),
+    "retry after a reconnect": ("retrying the round", "reconnected"),
+    "retry without a NaN": ("retrying the round", "NaN"),
+    "retry with headroom": ("retrying the round", "overflowed"),
+    "retry outside shared memory": ("retrying the round", "gave it up"),
+    "a rank sends its payload again": ("payload sent again", ""),
+    "a held result is committed despite a loss": ("attempt salvaged", "is gone"),
+    "a held result is committed after a reconnect": ("attempt salvaged", "reconnected"),
+    "a restarted controller takes up a run": ("run resumed", ""),
+    "a restarted controller learns a commit": ("outcome recovered", ""),
+    "a silent link is replaced": ("silent link replaced", ""),
+    "a dead host is dropped": ("relay gone", "was lost"),
+    "a silent host is dropped": ("relay gone", "was silent"),
+    "a host misses a restart": ("relay gone", "did not come back"),
+    "a stopped rank is evicted": ("rank evicted", "was stopped"),
+    "a late rank is named": ("waiting for late ranks", ""),
+    "a late rank is evicted": ("rank lost", "--max-wait"),
+    "a loss is found on reconnecting": ("rank lost", "its relay lost it"),
+    "an evicted rank is told": ("rank raised evicted", ""),
+    "a rank loses its relay": ("rank lost its relay", ""),
+    "a rank leaves": ("rank left", ""),
+    "a rank is admitted": ("rank admitted", ""),
+    "a rank is told what it missed": ("rank missed rounds", ""),
+    "a broadcast fails": ("round raised peer", ""),
+    "a schema mismatch": ("round raised schema", ""),
+    "a run ends and another forms": ("run ended", ""),
+}
+
+
+def run_seeds(seeds):
+    events = Counter()
+    for seed in seeds:
+        try:
+            events.update(World(seed).run())
+        except Exception as error:
+            error.add_note(f"Repeat with: python -m tests.simulation {seed} {seed + 1}")
+            raise
+    return {
+        path: sum(n for (name, why), n in events.items() if name == event and words in (why or ""))
+        for path, (event, words) in RECOVERY_PATHS.items()
+    }

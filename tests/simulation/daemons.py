@@ -1,0 +1,162 @@
+"""The real controller and relay machines, under adapters that run in virtual time."""
+
+import errno
+import math
+
+import numpy as np
+
+from flodl_py._limits import Sizing
+from flodl_py.controller.machine import Controller, Rules
+from flodl_py.controller.snapshot import Store
+from flodl_py.relay.machine import Relay
+from flodl_py.relay.seat import Share
+from flodl_py.wire.actions import Close, Event, Send
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.messages import Hello, Result
+from flodl_py.wire.shared_memory import Segment
+from tests.simulation.network import Process, connect
+
+SIZING = Sizing(
+    block_bytes=32,
+    ring_blocks=2,
+    chunk_bytes=32,
+    min_chunk_bytes=16,
+    host_window_bytes=64,
+    total_window_bytes=128,
+)
+DEADLINES = Deadlines(heartbeat_s=1.0, redial_s=2.0, late_notice_s=2.0)
+HOST_LATENCY_S = 0.004
+LOOPBACK_LATENCY_S = 0.001
+
+
+class Daemon(Process):
+    def __init__(self, world):
+        super().__init__(world)
+        self.fuse = math.inf  # it is killed after this many more actions, even within a broadcast
+        self._tick_due = math.inf
+
+    def on_message(self, end, message, payload):
+        self.machine.heard(end, self.world.clock.now)
+        self.machine.receive(end, message, payload, self.world.clock.now)
+        self.flush()
+
+    def on_close(self, end):
+        self.machine.closed(end, "its connection closed", self.world.clock.now)
+        self.flush()
+
+    def tick(self, due):
+        if due == self._tick_due:
+            self._tick_due = math.inf
+            self.before_tick()
+            self.machine.tick(self.world.clock.now)
+            self.flush()
+
+    def before_tick(self):
+        pass
+
+    def flush(self):
+        outbox = self.machine.outbox
+        while outbox:
+            self.fuse -= 1
+            if self.fuse < 0:
+                self.kill()
+                return
+            self.perform(outbox.popleft())
+        if self.machine.deadline < self._tick_due:
+            due = self._tick_due = self.machine.deadline
+            self.world.clock.at(due, self.run, self.tick, due)
+
+    def perform(self, action):
+        match action:
+            case Send(peer, message, payload):
+                # Encryption copies a payload at once, but a signed frame only refers to it.
+                if payload is not None:
+                    copy = payload.copy()
+                    payload = (payload, copy) if isinstance(message, Result) else copy
+                peer.send(message, payload)
+            case Close(peer):
+                peer.close()
+            case Event(_, name, fields):
+                self.world.reach(name, fields.get("why"))
+            case Store(snapshot):
+                self.world.disk = snapshot
+            case Share(peer, segment):
+                peer.other.process.mailbox[segment.key] = segment
+
+
+class ControllerProcess(Daemon):
+    def __init__(self, world):
+        super().__init__(world)
+        rules = Rules(len(world.slots), world.max_wait_s, DEADLINES, SIZING)
+        self.machine = Controller(
+            rules, world.disk, world.clock.now, lambda: world.new_id("run"), lambda _: 0.0
+        )
+        self.flush()
+
+    def kill(self, *, silently=False):
+        super().kill(silently=silently)
+        self.world.on_death(self)
+
+
+class _FillingSegment(Segment):
+    def reserve(self, start, stop):
+        if stop > SIZING.block_bytes:
+            raise OSError(errno.ENOSPC, "filled up in mid-round")
+
+
+class RelayProcess(Daemon):
+    def __init__(self, world, host):
+        super().__init__(world)
+        self.host = host
+        self._dialing = False
+        self.machine = Relay(
+            world.new_id("host"), host.name, DEADLINES, SIZING, self._create_shared, world.clock.now
+        )
+        self._dial()
+        self.flush()
+
+    def _create_shared(self, nbytes):
+        kind = _FillingSegment if self.host.small_shm else Segment
+        return kind(np.full(nbytes, 0xEE, np.uint8), self.world.new_id("segment"))
+
+    def on_message(self, end, message, payload):
+        if not isinstance(message, Hello):
+            super().on_message(end, message, payload)
+            return
+        ring, now = end.other.process.ring, self.world.clock.now
+        seat = self.machine.attach(end, message.claim, ring, ring is not None, now)
+        self.machine.watch(seat, True, now)
+        self.flush()
+
+    def on_close(self, end):
+        super().on_close(end)
+        self._dial()
+
+    def before_tick(self):
+        for seat in self.machine.seats.values():
+            if not seat.peer.other.process.frozen:
+                self.machine.heard(seat.peer, self.world.clock.now)
+        self._dial()
+
+    def _dial(self):
+        if not self._dialing and self.machine.uplink.wants_dial(self.world.clock.now):
+            self._dialing = True
+            self.later(3 * HOST_LATENCY_S, self._answered)
+
+    def _answered(self):
+        controller, now = self.world.controller, self.world.clock.now
+        reachable = all(route.up_at <= now for route in self.host.routes)
+        wanted = self.machine.uplink.wants_dial(now)
+        if wanted and not (reachable and controller.alive and not controller.frozen):
+            self.later(0.5, self._answered)
+            return
+        self._dialing = False
+        if wanted:
+            if self.machine.uplink.peer is not None:
+                self.world.reach("silent link replaced")
+            self.machine.link(connect(self, controller, HOST_LATENCY_S, self.host.routes), now)
+            self.flush()
+
+    def kill(self, *, silently=False):
+        super().kill(silently=silently)
+        self.world.on_death(self)

@@ -1,0 +1,97 @@
+"""A rank that runs one round after another, through the client's own `Turn`."""
+
+import numpy as np
+
+from flodl_py.reduce.layout import layout_of
+from flodl_py.reduce.packing import Packed
+from flodl_py.wire import messages as m
+from flodl_py.wire.records import WORLD, Claim
+from flodl_py.wire.turn import Inbox, Turn
+from tests.simulation.daemons import LOOPBACK_LATENCY_S, SIZING
+from tests.simulation.network import Process, connect
+
+
+class RankProcess(Process):
+    def __init__(self, world, slot):
+        super().__init__(world)
+        self.slot = slot
+        self.rank = slot.rank
+        self.ring = np.zeros(SIZING.ring_bytes, np.uint8) if slot.shares_memory else None
+        self.mailbox = {}
+        self.last = None
+        self.next_whim = None  # "leave", "sit out" or "dawdle", at the end of this round
+        self._inbox = Inbox()
+        self._turn = None
+        self._link = connect(self, slot.host.relay, LOOPBACK_LATENCY_S)
+        self._link.send(m.Hello(Claim(self.rank)))
+
+    def on_message(self, _, message, payload):
+        if isinstance(message, m.Refused):
+            self.world.reach(f"rank raised {message.failure.kind}")
+            self.world.on_error(message.failure)
+            self.kill()
+        elif isinstance(message, m.Admitted):
+            assert self.last is None
+            self.last, self._seat = message.last, message.seat
+            self._offer()
+        elif not isinstance(message, m.Heartbeat):
+            self._take(message, payload)
+
+    def on_close(self, _):
+        self.world.reach("rank lost its relay")
+        self.kill()
+
+    def kill(self, *, silently=False):
+        super().kill(silently=silently)
+        self.world.on_death(self)
+
+    def _offer(self):
+        call, stake, values = self.world.workload.offer(self.rank, self.last.number + 1)
+        offer = m.Offer(WORLD, call, stake)
+        source = Packed([values], layout_of(call.schema))
+        self._turn = Turn(offer, source, self._inbox, self.ring, SIZING)
+        self._link.send(offer)
+        self._send_blocks()
+
+    def _send_blocks(self):
+        for block, payload in self._turn.blocks():
+            if block.sweep:
+                self.world.reach("payload sent again")
+            self._link.send(block, payload)
+
+    def _take(self, message, payload):
+        if payload is not None:
+            payload, as_signed = payload
+            assert np.array_equal(payload, as_signed), "a buffer was reused while it was being sent"
+        self._turn.receive(message, payload)
+        self._send_blocks()
+        if isinstance(message, m.Missed):
+            assert message.last.number > self.last.number
+            self._go_on(message.last)
+        elif isinstance(message, m.Done):
+            self._apply(message)
+
+    def _apply(self, done):
+        outcome = done.outcome
+        assert (outcome.run, outcome.number) == (self.last.run, self.last.number + 1)
+        assert outcome.includes(self.rank)
+        result = None
+        if done.nbytes:
+            memory = self._inbox if done.segment is None else self.mailbox[done.segment]
+            result = memory.array[: done.nbytes].copy().view(np.float32)
+        self.world.record(self, outcome, done.order, result)
+        self._go_on(outcome)
+
+    def _go_on(self, last):
+        self.last, self._turn = last, None
+        whim, self.next_whim = self.next_whim, None
+        random = self.world.random
+        if whim == "leave":
+            self._link.send(m.Leave())
+            self._link.close()
+            self.kill()
+            return
+        if whim == "sit out":
+            self._link.send(m.SitOut(WORLD, self._seat))
+        pause_s = {None: 0.0, "sit out": 0.8, "dawdle": 8.0}[whim]
+        self.later(self.world.think_s + 0.01 * random.random() + pause_s, self._offer)

@@ -1,0 +1,36 @@
+import pytest
+
+from flodl_py.controller.rounds import Rounds
+from flodl_py.relay.results import ResultBuffer
+from tests.simulation.campaign import run_seeds
+from tests.simulation.world import World
+
+
+def test_a_thousand_seeds_stay_correct_and_reach_every_recovery_path():
+    counts = run_seeds(range(1000))
+    assert [path for path, count in counts.items() if not count] == []
+
+
+def test_a_seed_repeats_exactly():
+    first, second = World(7), World(7)
+    assert first.run() == second.run()
+    assert first.clock.now == second.clock.now
+
+
+def test_it_catches_a_controller_that_forgets_held_results(monkeypatch):
+    resume = Rounds.resume
+    monkeypatch.setattr(Rounds, "resume", lambda self, host, held: resume(self, host, None))
+    with pytest.raises(AssertionError, match="different results"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
+    take = ResultBuffer.take
+
+    def take_regardless(self, nbytes, *, shared):
+        self.readers.clear()
+        return take(self, nbytes, shared=shared)
+
+    monkeypatch.setattr(ResultBuffer, "take", take_regardless)
+    with pytest.raises(AssertionError, match=r"different results|was reused"):
+        run_seeds(range(1000))

@@ -1,0 +1,123 @@
+"""One seeded run: faults strike in mid-round, and every result is checked as a rank applies it."""
+
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from flodl_py.controller.snapshot import Snapshot
+from flodl_py.wire.messages import Heartbeat
+from tests.simulation import faults
+from tests.simulation.daemons import ControllerProcess, RelayProcess
+from tests.simulation.network import Clock, Route
+from tests.simulation.rank import RankProcess
+from tests.simulation.workload import Workload
+
+_RECOVERY_LIMIT_S = 90.0
+
+
+@dataclass
+class Host:
+    name: str
+    small_shm: bool
+    routes: tuple = field(default_factory=lambda: (Route(), Route()))
+    relay: RelayProcess = None
+
+
+@dataclass
+class Slot:
+    """A place for a rank, which is started again whenever its process ends."""
+
+    rank: int
+    host: Host
+    shares_memory: bool
+    process: RankProcess = None
+
+
+class World:
+    def __init__(self, seed):
+        rng = self.random = random.Random(seed)
+        self.clock = Clock()
+        self.reached = Counter()
+        self.disk = Snapshot()
+        # With only faults that the deadlines cover, nobody may be lost or see an error.
+        self.gentle = rng.random() < 0.2
+        self.max_wait_s = 4.0 if not self.gentle and rng.random() < 0.15 else None
+        self.hosts = [Host(f"h{i}", rng.random() < 0.05) for i in range(rng.choice((1, 2, 2, 3)))]
+        homes = self.hosts + rng.choices(self.hosts, k=rng.randint(0, 2))
+        self.slots = [Slot(rank, host, rng.random() < 0.7) for rank, host in enumerate(homes)]
+        self.workload = Workload(seed, len(self.slots), with_grace=rng.random() < 0.2)
+        self.calm_at = 0.0  # when the last fault will have ended
+        self._ids = itertools.count(1)
+        self._results = {}
+        self._faults_left = rng.randint(2, 5)
+        self._deliveries_to_fault = rng.randint(1, 80)
+        self._recovered = set()
+        self.controller = ControllerProcess(self)
+        for host in self.hosts:
+            host.relay = RelayProcess(self, host)
+        for slot in self.slots:
+            slot.process = RankProcess(self, slot)
+
+    @property
+    def think_s(self):
+        """Long while a fault runs its course, so that few rounds are spent on waiting it out."""
+        return min(max(self.calm_at - self.clock.now, 0.0) / 2, 1.5)
+
+    def new_id(self, kind):
+        return next(self._ids) if kind == "segment" else f"{kind}{next(self._ids)}"
+
+    def reach(self, name, why=None):
+        self.reached[name, why] += 1
+
+    def note_delivery(self, message):
+        if self._faults_left and not isinstance(message, Heartbeat):
+            self._deliveries_to_fault -= 1
+            if self._deliveries_to_fault == 0:
+                self._faults_left -= 1
+                self._deliveries_to_fault = self.random.choice((1, 3, 9, 27, 60))
+                self._deliveries_to_fault += self.random.randrange(self._deliveries_to_fault)
+                self.clock.after(0.0, faults.strike, self)
+
+    def disturb(self, seconds):
+        self.calm_at = max(self.calm_at, self.clock.now + seconds)
+        self._recovered.clear()
+        return seconds
+
+    def on_error(self, failure):
+        assert not self.gentle, failure.text
+
+    def on_death(self, process):
+        self.clock.after(self.disturb(self.random.choice((0.01, 0.3, 2.0))), self._restart, process)
+
+    def _restart(self, process):
+        if isinstance(process, ControllerProcess):
+            self.controller = ControllerProcess(self)
+        elif isinstance(process, RelayProcess):
+            process.host.relay = RelayProcess(self, process.host)
+        elif process.slot.host.relay.alive:
+            process.slot.process = RankProcess(self, process.slot)
+        else:
+            self.on_death(process)
+
+    def record(self, rank, outcome, order, result):
+        key, workload = (outcome.run, outcome.number), self.workload
+        if outcome.failure:
+            self.reach(f"round raised {outcome.failure.kind}")
+        elif workload.op(outcome.number) == "broadcast" and rank.rank == workload.root(key[1]):
+            result = workload.values(rank.rank, outcome.number)  # the root keeps its own
+        seen = (outcome, order, None if result is None else result.tobytes())
+        if key not in self._results and not outcome.failure:
+            workload.check(outcome, order, result)
+        assert self._results.setdefault(key, seen) == seen, "two ranks saw different results"
+        assert not self.gentle or len(outcome.members) == len(self.slots)
+        whole = len(outcome.members) == len(self.slots) and not outcome.absent
+        if whole and outcome.attempt and self.clock.now >= self.calm_at:
+            self._recovered.add(rank.rank)
+
+    def run(self):
+        """Until the faults are over and every rank has completed a round with all the others."""
+        while self._faults_left or len(self._recovered) < len(self.slots):
+            self.clock.step()
+            assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"
+        return self.reached
