@@ -1,7 +1,7 @@
 """What the socket transport's HMAC passes and socket copies cost with nothing else.
 
 Each of four processes signs and sends a payload in 1 MiB blocks. A hub verifies each block, and
-signs and sends one back, which is verified too. The hub has a thread for each, so it uses all cores.
+signs and sends one back, which is verified too. The hub has a thread each, to use all cores.
 """
 
 import multiprocessing

@@ -21,13 +21,11 @@ MAX_UNVERIFIED_BYTES = 16 * GIB  # four of flodl's largest frames; never over ha
 class Sizing:
     """How a payload is cut up. The simulator shrinks these to reach every path with few bytes."""
 
-    block_bytes: int = MIB  # from rank to relay
-    ring_blocks: int = 4  # small enough that the rings of a host stay in the last-level cache
+    block_bytes: int = MIB  # on the socket from a rank, and the chunk of a round on one host
+    feed_blocks: int = 4  # that a rank may send ahead of the fold
+    eager_bytes: int = 128 * KIB  # up to here, a socket copy is quicker than a turn in the ring
+    ring_bytes: int = 12 * MIB  # of the host's fold; it should fit the last-level cache
     chunk_bytes: int = 512 * KIB  # between hosts; divides a block
     min_chunk_bytes: int = 64 * KIB
     host_window_bytes: int = 16 * MIB  # fills 1 Gbit/s over a 100 ms round trip
     total_window_bytes: int = 32 * MIB  # of all hosts together, which bounds an owner's memory
-
-    @property
-    def ring_bytes(self) -> int:
-        return self.block_bytes * self.ring_blocks

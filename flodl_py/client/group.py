@@ -19,8 +19,7 @@ from flodl_py.client.tensors import Stager, Tensor, as_list, like
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.ops import Op, ReduceOp, Wire, check_domain
 from flodl_py.reduce.packing import Packed
-from flodl_py.wire.messages import Offer
-from flodl_py.wire.records import WORLD, Call, Stake
+from flodl_py.wire.records import Call, Stake
 
 _PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
 
@@ -197,7 +196,7 @@ class Group:
 
     def _run(self, call: Call, stake: Stake, source: Packed) -> Reply:
         stake = replace(stake, number=self._session.last.number + 1)
-        reply = self._session.run(Offer(WORLD, call, stake), source)
+        reply = self._session.run(call, stake, source)
         if reply.outcome.failure:
             raise reply.outcome.failure.error()
         return reply

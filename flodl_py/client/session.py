@@ -17,7 +17,7 @@ from flodl_py.wire.address import Address
 from flodl_py.wire.blocking import BlockingChannel
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.process import this_process
-from flodl_py.wire.records import WORLD, Claim, Failure, Outcome
+from flodl_py.wire.records import WORLD, Call, Claim, Failure, Outcome, Stake
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import Mailbox, Segment
 from flodl_py.wire.turn import Inbox, Turn
@@ -39,7 +39,7 @@ class Session(Protocol):
     last: Outcome
 
     def open(self) -> None: ...
-    def run(self, offer: m.Offer, source: Packed) -> Reply: ...
+    def run(self, call: Call, stake: Stake, source: Packed) -> Reply: ...
     def sit_out(self) -> None: ...
     def interrupt(self) -> None: ...
     def close(self, *, clean: bool) -> None: ...
@@ -62,8 +62,7 @@ class RelaySession:
         self._sizing = Sizing()
         self._inbox = Inbox()
         self._mailbox: Mailbox | None = None
-        self._ring: Bytes | None = None
-        self._results: Segment | None = None
+        self._mapped: dict[bool, Segment] = {}  # the ring, which is writable, and the result
         self._voucher: subprocess.Popen[bytes] | None = None
         self._ended: Failure | None = None
         self._pid = os.getpid()
@@ -89,28 +88,32 @@ class RelaySession:
         self.rank, self._seat, self.last = message.rank, message.seat, message.last
 
     def _attach(self, attached: m.Attached) -> None:
-        if attached.ring is not None:
-            self._ring = self._collect(attached.ring, writable=True).array
+        if self._mailbox and not attached.shares_memory:
+            self._mailbox.close()
+            self._mailbox = None
         if attached.needs_voucher:
             from flodl_py.client.voucher import start_voucher
 
             self._voucher = start_voucher(self._relay, self._salt, attached.seat)
 
-    def _collect(self, key: int, *, writable: bool) -> Segment:
+    def _map(self, key: int, *, writable: bool = True) -> Bytes:
         if self._mailbox is None:
             raise ProtocolError("The relay named shared memory, but none was asked for.")
-        return self._mailbox.collect(key, writable=writable)
+        if writable not in self._mapped or self._mapped[writable].key != key:
+            self._mapped[writable] = self._mailbox.collect(key, writable=writable)
+        return self._mapped[writable].array
 
-    def run(self, offer: m.Offer, source: Packed) -> Reply:
+    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
         if self._ended:
             raise self._ended.error()
         channel = self._channel
-        turn = Turn(offer, source, self._inbox, self._ring, self._sizing)
+        eager = self._mailbox is None or source.layout.nbytes <= self._sizing.eager_bytes
+        offer = m.Offer(WORLD, call, stake, eager)
+        turn = Turn(offer, source, self._inbox, self._sizing, self._map)
         try:
-            channel.send(offer)
             while turn.end is None:
-                for block, payload in turn.blocks():
-                    channel.send(block, payload)
+                for message, payload in turn.outgoing():
+                    channel.send(message, payload)
                 turn.receive(*channel.receive())
             if isinstance(turn.end, m.Done):
                 self.last = turn.end.outcome
@@ -118,7 +121,7 @@ class RelaySession:
         except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
             self._end(error)
             raise
-        first, self.last = offer.stake.number, turn.end.last
+        first, self.last = stake.number, turn.end.last
         raise MissedRoundsError(f"Rounds {first} to {self.last.number} ran without this rank.")
 
     def _result(self, done: m.Done) -> Bytes | None:
@@ -126,9 +129,7 @@ class RelaySession:
             return None
         if done.segment is None:
             return self._inbox.array[: done.nbytes]
-        if self._results is None or self._results.key != done.segment:
-            self._results = self._collect(done.segment, writable=False)
-        return self._results.array[: done.nbytes]
+        return self._map(done.segment, writable=False)[: done.nbytes]
 
     def sit_out(self) -> None:
         if self._ended:
@@ -165,5 +166,6 @@ class RelaySession:
         if self._voucher and os.getpid() == self._pid:
             self._voucher.kill()
             self._voucher.wait()
-        self._ring = self._results = self._voucher = None
+        self._voucher = None
+        self._mapped = {}
         self._inbox = Inbox()

@@ -5,8 +5,7 @@ from flodl_py.client.session import Reply, closed_error
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.fold import all_finite
 from flodl_py.reduce.packing import Packed
-from flodl_py.wire.messages import Offer
-from flodl_py.wire.records import WORLD, Outcome
+from flodl_py.wire.records import WORLD, Call, Outcome, Stake
 
 
 class SoloSession:
@@ -18,8 +17,7 @@ class SoloSession:
     def open(self) -> None:
         """A world of one has formed already."""
 
-    def run(self, offer: Offer, source: Packed) -> Reply:
-        call, stake = offer.call, offer.stake
+    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
         if self._closed:
             raise closed_error()
         if call.root != self.rank:

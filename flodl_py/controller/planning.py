@@ -33,7 +33,7 @@ def make_plan(
         for host, ranks in ranks_on.items()
     )
     one_host = len(shares) == 1  # it owns every chunk, and no payload leaves it
-    chunk_bytes, window_chunks = _cut(sizing, len(shares))
+    chunk_bytes, window_chunks = (sizing.block_bytes, 1) if one_host else _cut(sizing, len(shares))
     if call.op == "all_gather":  # a chunk's result is as large as all its contributions
         chunk_bytes = max(chunk_bytes >> (len(scales) - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
     # flodl ranks get their reply as bf16 even on one host, and all ranks must get the same bits.
@@ -47,6 +47,8 @@ def make_plan(
         window_chunks=window_chunks,
         divisor=divisor,
         narrow_result=narrow and call.wire == "bf16",
+        # On one host a retry is cheap, so the culprit is looked for only once a sum has gone wrong.
+        screens_ranks=call.op == "average" and (headroom or not one_host),
         outcome=Outcome(
             attempt.run,
             attempt.group,

@@ -14,10 +14,9 @@ from flodl_py.controller.objections import find_objection
 from flodl_py.controller.planning import make_plan
 from flodl_py.controller.roster import Roster
 from flodl_py.reduce.dtypes import Bytes
-from flodl_py.reduce.fold import NotFiniteError
+from flodl_py.reduce.fold import SumOverflowError
 from flodl_py.reduce.owner import ChunkOwner
 from flodl_py.wire.actions import Outbox
-from flodl_py.wire.geometry import chunks_of, fold_of
 from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
 from flodl_py.wire.records import CONTROLLER, AttemptId, Call, Failure, Outcome, Plan, Stake
 
@@ -73,7 +72,7 @@ class Rounds:
             return False
         try:
             result = attempt.owner.add(host, part.index, payload)
-        except NotFiniteError:
+        except SumOverflowError:
             self.abort(Abort(part.attempt, overflow=True))
             return True
         if result is not None:
@@ -93,7 +92,7 @@ class Rounds:
         if abort.rejected:
             self._break(f"NaN or infinity from ranks {list(abort.rejected)}")
         else:
-            self._break("the sum overflowed" if abort.overflow else "a relay gave it up")
+            self._break("the sum is not finite" if abort.overflow else "a relay gave it up")
 
     def learn(self, outcome: Outcome) -> None:
         """A relay heard this from an earlier incarnation."""
@@ -185,7 +184,7 @@ class Rounds:
         self._attempt = _Attempt(plan)
         if CONTROLLER in plan.owners:
             contributors = {share.host: len(share.scales) for share in plan.shares}
-            self._attempt.owner = ChunkOwner(fold_of(plan), chunks_of(plan), contributors)
+            self._attempt.owner = ChunkOwner(plan.fold(), plan.chunks(), contributors)
         for share in plan.shares:
             context.hosts.send(share.host, Start(plan))
 

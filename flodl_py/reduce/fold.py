@@ -16,11 +16,8 @@ from flodl_py.reduce.ops import UFUNCS, Op, Wire
 _SAFE_DIVISORS = (1e-15, 1e30)  # dividing what passed `_is_modest` by these stays within f32
 
 
-class NotFiniteError(ArithmeticError):
-    """An average met NaN or infinity in these inputs. With none named, the sum overflowed."""
-
-    def __init__(self, positions: Sequence[int] = ()) -> None:
-        self.positions = positions
+class SumOverflowError(ArithmeticError):
+    """The sum of an average is not finite. If the ranks were screened, it overflowed."""
 
 
 def _is_modest(values: Array) -> bool:
@@ -38,6 +35,7 @@ class Fold:
     wire: Wire = "f32"
     divisor: float = 1.0
     narrow_result: bool = False
+    screens_ranks: bool = False  # for NaN and infinity, as each one is added
 
     @property
     def concatenates(self) -> bool:
@@ -61,19 +59,27 @@ class Fold:
         dtype = self.input_dtype(dtype)
         return BF16 if self.narrow_result and dtype == F32 else dtype
 
-    @np.errstate(all="ignore")
-    def host_part(self, inputs: Sequence[Array], scales: Sequence[float], dtype: DType) -> Array:
-        """The fold of a host's ranks, not yet divided. It may be one of the inputs."""
-        total = self._combine(inputs, scales, self.sum_dtype(dtype))
-        # One screen of the sum stands for one of every input.
-        if self.op == "average" and not _is_modest(total) and not all_finite(total):
-            raise NotFiniteError([i for i, values in enumerate(inputs) if not all_finite(values)])
-        return total
+    def add(self, values: Array, scale: float, total: Array, *, first: bool) -> bool:
+        """Fold one rank's values into its host's `total`, unless an average must reject them.
+
+        Call with numpy's floating-point warnings off.
+        """
+        values = convert(values, total.dtype)
+        if first or self.concatenates:
+            if scale == 1.0:
+                total[:] = values
+            else:
+                np.multiply(values, total.dtype.type(scale), out=total)
+        else:
+            term = values if scale == 1.0 else values * total.dtype.type(scale)
+            UFUNCS[self.op](total, term, out=total)
+        # Screening the sum is cheaper than screening the values, because it is now in cache.
+        return not self.screens_ranks or _is_modest(total) or all_finite(values)
 
     @np.errstate(all="ignore")
     def finish(self, parts: Sequence[Array], dtype: DType, out: Array) -> None:
         """Fold the hosts' parts into `out`, which has the result's dtype."""
-        total = self._combine(parts, [1.0] * len(parts), self.sum_dtype(dtype))
+        total = self._combine(parts, self.sum_dtype(dtype))
         if self.op != "average":
             convert_into(total, out)
             return
@@ -90,22 +96,14 @@ class Fold:
             limit = largest(out.dtype)
             convert_into(mean.clip(-limit, limit, out=mean), out)
         else:
-            raise NotFiniteError
+            raise SumOverflowError
 
-    def _combine(self, inputs: Sequence[Array], scales: Sequence[float], dtype: DType) -> Array:
-        if self.concatenates:
-            return inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
-        ufunc = UFUNCS[self.op]
-        total: Array | None = None
-        total_is_ours = False  # inputs are never written to: a retry may need them
-        for values, scale in zip(inputs, scales, strict=True):
-            term = convert(values, dtype)
-            if scale != 1.0:
-                term = np.multiply(term, dtype.type(scale), out=None if term is values else term)
-            if total is None:
-                total, total_is_ours = term, term is not values
-            else:
-                total = ufunc(total, term, out=total if total_is_ours else None)
-                total_is_ours = True
-        assert total is not None
+    def _combine(self, parts: Sequence[Array], dtype: DType) -> Array:
+        if self.concatenates and len(parts) > 1:
+            return np.concatenate(parts)
+        first = total = convert(parts[0], dtype)
+        for part in parts[1:]:
+            total = UFUNCS[self.op](
+                total, convert(part, dtype), out=None if total is first else total
+            )
         return total

@@ -91,6 +91,11 @@ def layout_of(schema: bytes) -> Layout:
     return layout
 
 
+@lru_cache(maxsize=16)
+def chunks_of(schema: bytes, chunk_bytes: int) -> tuple[Chunk, ...]:
+    return tuple(layout_of(schema).chunks(chunk_bytes))
+
+
 def check_round_size(nbytes: int) -> None:
     if nbytes > MAX_ROUND_BYTES:
         raise ConfigError(

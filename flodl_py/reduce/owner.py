@@ -27,7 +27,7 @@ class ChunkOwner:
         return size // chunk.dtype.itemsize if contributors else 0
 
     def add(self, host: str, index: int, payload: Bytes | None) -> Bytes | None:
-        """The chunk's result, if this was its last part. May raise NotFiniteError."""
+        """The chunk's result, if this was its last part. May raise SumOverflowError."""
         if host not in self._contributors or index >= len(self._chunks):
             raise ProtocolError(f"A part of chunk {index} is not in the plan.")
         chunk = self._chunks[index]

@@ -2,10 +2,11 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from flodl_py._limits import MIB
 from flodl_py.reduce.dtypes import U8, Array, Bytes
 from flodl_py.reduce.layout import Layout
 
@@ -28,6 +29,13 @@ def copy_flat_range(source: Array, first: int, out: Array) -> None:
         copy_flat_range(source[row + rows], 0, out[rows * row_size :])
 
 
+def _copy(source: Bytes, target: Bytes) -> None:
+    if len(source) < MIB:
+        target[:] = source
+    else:  # out of cache, numpy's vector loop is a fifth faster than glibc's memcpy
+        np.bitwise_or(source, 0, out=target)
+
+
 class Packed:
     """An array may be strided, and its dtype may differ from the one that the layout gives it."""
 
@@ -39,33 +47,29 @@ class Packed:
             for array, (dtype, _) in zip(arrays, layout.specs, strict=True)
         ]
 
-    def read(self, start: int, stop: int) -> Bytes:
-        """These bytes of the payload: a view where they lie in one array as they are."""
-        index = self.layout.order[bisect_right(self.layout.stops, start)]
-        span, raw = self.layout.spans[index], self._raw[index]
-        if raw is not None and stop <= span.stop:
-            return raw[start - span.start : stop - span.start]
-        out = np.empty(stop - start, U8)
-        self.read_into(start, out)
-        return out
-
-    def read_into(self, start: int, out: Bytes) -> None:
+    def pieces(self, start: int, stop: int) -> Iterator[Bytes]:
+        """These bytes of the payload, a piece for each array. Most are views, and not copies."""
         layout = self.layout
         position = bisect_right(layout.stops, start)
-        done, size = 0, len(out)
-        while done < size:
+        while start < stop:
             index = layout.order[position]
             position += 1
             first, last = layout.spans[index]
-            skip = start + done - first
-            count = min(last - first - skip, size - done)
+            end = min(last, stop)
+            if end == start:
+                continue
             if (raw := self._raw[index]) is not None:
-                out[done : done + count] = raw[skip : skip + count]
-            elif count:
+                yield raw[start - first : end - first]
+            else:
                 dtype = layout.specs[index].dtype
-                target = out[done : done + count].view(dtype)
-                copy_flat_range(self.arrays[index], skip // dtype.itemsize, target)
-            done += count
+                values = np.empty((end - start) // dtype.itemsize, dtype)
+                copy_flat_range(self.arrays[index], (start - first) // dtype.itemsize, values)
+                yield values.view(U8)
+            start = end
+
+    def read(self, start: int, stop: int) -> Bytes:
+        first, *rest = self.pieces(start, stop)
+        return np.concatenate([first, *rest]) if rest else first
 
     def write(self, payload: Bytes) -> None:
         """Copy a whole payload into the arrays."""
@@ -73,7 +77,7 @@ class Packed:
             zip(self._raw, self.layout.spans, strict=True)
         ):
             if raw is not None:
-                raw[:] = payload[start:stop]
+                _copy(payload[start:stop], raw)
             else:
                 dtype, shape = self.layout.specs[index]
                 self.arrays[index][...] = payload[start:stop].view(dtype).reshape(shape)

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from flodl_py.errors import ProtocolError
-from flodl_py.reduce.codecs import convert, convert_into
+from flodl_py.reduce.codecs import convert_into
 from flodl_py.reduce.dtypes import U8, Array, Bytes
-from flodl_py.reduce.fold import NotFiniteError
+from flodl_py.reduce.fold import SumOverflowError
 from flodl_py.reduce.layout import Chunk, layout_of
-from flodl_py.relay.results import ResultBuffer
+from flodl_py.relay.buffers import Buffer
+from flodl_py.relay.host_fold import HostFold
 from flodl_py.relay.seat import Seat
 from flodl_py.wire.actions import Outbox
-from flodl_py.wire.geometry import chunks_of, fold_of
 from flodl_py.wire.messages import Abort, Held, Message, Part, Result
 from flodl_py.wire.records import HostShare, Plan
 from flodl_py.wire.shared_memory import Segment
 
-SendUp = Callable[[Message, Bytes | None], None]
+_NO_RESULT = Segment(np.empty(0, U8))
 
 
 class HostAttempt:
@@ -26,25 +26,23 @@ class HostAttempt:
         plan: Plan,
         share: HostShare,
         seats: Mapping[int, Seat],
-        results: ResultBuffer,
+        host_fold: HostFold | None,  # None if the round has no payload
+        results: Buffer,
         outbox: Outbox,
-        send_up: SendUp,
+        send_up: Callable[[Message, Bytes | None], None],
     ) -> None:
         self.plan = plan
+        self.host_fold = host_fold
         self.held = False
-        self.folded = 0
-        self._share = share
+        self._host = share.host
         self._results = results
         self._outbox = outbox
         self._send_up = send_up
-        self._fold = fold_of(plan)
-        self._chunks = chunks_of(plan)
+        self._fold = plan.fold()
+        self._chunks = plan.chunks()
         self._missing = set(range(len(self._chunks)))
+        self._taken = 0  # chunks that have gone to their owners
         self._aborted = False
-        self._scales = list(share.scales.values())
-        self._feeds = [
-            (seats[rank], pending.feed) for rank in share.scales if (pending := seats[rank].pending)
-        ]
         self._stride = layout_of(plan.call.schema).nbytes
         self._copies = len(plan.contributors) if self._fold.concatenates else 1
         self.nbytes = self._stride * self._copies if self._chunks else 0
@@ -54,37 +52,21 @@ class HostAttempt:
             for rank in share.ranks
             if self.nbytes and not (plan.call.op == "broadcast" and rank == plan.call.root)
         ]
-        self.segment = Segment(np.empty(0, U8))
+        self.segment = _NO_RESULT
         if self.nbytes:
             self.segment = results.take(self.nbytes, shared=any(s.can_map for s in self.receivers))
         self._streamed = [s for s in self.receivers if not (s.can_map and self.segment.key)]
-        results.readers.update(seat.number for seat in self._streamed)
-        for seat, feed in self._feeds:
-            if want := feed.rewind():
-                outbox.send(seat.peer, want)
+        results.users.update(seat.number for seat in self._streamed)
 
     def advance(self) -> None:
-        """Fold every chunk whose blocks are here, as far as the window allows."""
-        while self._may_fold():
-            chunk = self._chunks[self.folded]
-            dtype = self._fold.input_dtype(chunk.dtype)
-            inputs = []
-            for _, feed in self._feeds:
-                if (block := feed.view(chunk.start, chunk.stop)) is None:
-                    return
-                inputs.append(block.view(dtype))
+        """Fold and pass on every chunk that the ranks and the window allow."""
+        if self.host_fold and not self._aborted:
             try:
-                self._fold_chunk(chunk, inputs)
-            except NotFiniteError as error:
-                ranks = list(self._share.scales)
-                rejected = tuple(ranks[position] for position in error.positions)
-                self._abort(Abort(self.plan.id, rejected, overflow=not rejected))
-                return
-            self.folded += 1
-            # Only now: a part can be a view of the ring, and must go out before it is refilled.
-            for seat, feed in self._feeds:
-                if want := feed.release(chunk.stop):
-                    self._outbox.send(seat.peer, want)
+                self._pass_on_chunks(self.host_fold)
+            except SumOverflowError:
+                self._abort(Abort(self.plan.id, overflow=True))
+            if self.host_fold.rejected is not None and not self._aborted:
+                self._abort(Abort(self.plan.id, (self.host_fold.rejected,)))
         if not (self._missing or self.held or self._aborted):
             self.held = True
             self._send_up(Held(self.plan.id), None)
@@ -101,22 +83,30 @@ class HostAttempt:
             self.advance()
 
     def starved_by(self) -> list[Seat]:
-        """The ranks whose next block is all that holds this host back."""
-        if not self._may_fold():
-            return []
-        start, stop, _ = self._chunks[self.folded]
-        return [seat for seat, feed in self._feeds if feed.view(start, stop) is None]
+        return (
+            self.host_fold.starved_by(self._taken) if self.host_fold and not self._aborted else []
+        )
 
-    def _may_fold(self) -> bool:
-        in_flight = self.folded - (len(self._chunks) - len(self._missing))
-        more = self.folded < len(self._chunks)
-        return more and in_flight < self.plan.window_chunks and not self._aborted
+    @np.errstate(all="ignore")
+    def _pass_on_chunks(self, host_fold: HostFold) -> None:
+        while self._taken < len(self._chunks):
+            before, folded = self._taken, host_fold.advance(self._taken)
+            while self._taken < folded and self._window_is_open():
+                self._pass_on(self._taken, host_fold.part(self._taken))
+                self._taken += 1
+            if self._taken == before:
+                return
 
-    def _fold_chunk(self, chunk: Chunk, inputs: list[Array]) -> None:
-        fold, index = self._fold, self.folded
-        part = fold.host_part(inputs, self._scales, chunk.dtype) if inputs else None
-        if self.plan.owner(index) != self._share.host:
-            payload = None if part is None else convert(part, fold.part_dtype(chunk.dtype)).view(U8)
+    def _window_is_open(self) -> bool:
+        in_flight = self._taken - (len(self._chunks) - len(self._missing))
+        return in_flight < self.plan.window_chunks and not self._aborted
+
+    def _pass_on(self, index: int, part: Array | None) -> None:
+        fold, chunk = self._fold, self._chunks[index]
+        if self.plan.owner(index) != self._host:
+            payload = None
+            if part is not None:  # copied, since its slot may be reused before it is sent
+                payload = part.astype(fold.part_dtype(chunk.dtype)).view(U8)
             self._send_up(Part(self.plan.id, index), payload)
         elif self._reserve(chunk):
             assert part is not None  # a host owns chunks only in a round of its own ranks

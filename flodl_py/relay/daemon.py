@@ -47,7 +47,6 @@ class _Daemon:
         )
         self._ranks: set[NativeRank | FlodlRank] = set()
         self._link_in_doubt = asyncio.Event()
-        self._told_no_sharing = False
 
     def serve(self, connection: Connection) -> Parser[None]:
         self._gate.enter(connection)
@@ -69,7 +68,7 @@ class _Daemon:
         first, _ = yield from connection.framing.read()
         self._gate.leave(connection)
         if isinstance(first, Hello):
-            rank = NativeRank(connection, first, self.relay, self.driver, self._no_sharing)
+            rank = NativeRank(connection, first, self.relay, self.driver)
             self._track(rank, connection)
             yield from self.driver.serve(connection, rank)
         if isinstance(first, Vouch):
@@ -85,11 +84,6 @@ class _Daemon:
     def _share(self, action: Action) -> None:
         assert isinstance(action, Share)
         cast(NativeRank | FlodlRank, action.peer).share(action.segment)
-
-    def _no_sharing(self, error: OSError) -> None:
-        if not self._told_no_sharing:
-            self._told_no_sharing = True
-            self.log.warning("no shared memory, so payloads go over the socket", why=error.strerror)
 
     def _check(self) -> None:
         now = self.driver.now()

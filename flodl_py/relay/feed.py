@@ -1,4 +1,4 @@
-"""The few blocks of one rank's payload that the relay has at hand."""
+"""The few blocks that the relay has at hand of a payload that comes over the socket."""
 
 from flodl_py._limits import Sizing
 from flodl_py.errors import ProtocolError
@@ -7,11 +7,11 @@ from flodl_py.wire.messages import Block, Want
 
 
 class Feed:
-    def __init__(self, nbytes: int, ring: Bytes | None, sizing: Sizing) -> None:
+    def __init__(self, nbytes: int, sizing: Sizing, *, started: bool) -> None:
+        self.started = started
         self._nbytes = nbytes
-        self._ring = ring
         self._block_bytes = sizing.block_bytes
-        self._window = sizing.ring_blocks
+        self._window = sizing.feed_blocks
         self._total = -(-nbytes // sizing.block_bytes)
         self._sweep = 0
         self._first = 0
@@ -24,9 +24,6 @@ class Feed:
         if block.index != expected or expected >= min(self._total, self._first + self._window):
             raise ProtocolError(f"Block {block.index} of {self._total} was not asked for.")
         size = min(self._block_bytes, self._nbytes - block.index * self._block_bytes)
-        if payload is None and self._ring is not None:
-            slot = block.index % self._window * self._block_bytes
-            payload = self._ring[slot : slot + size]
         if payload is None or len(payload) != size:
             raise ProtocolError(f"Block {block.index} must have {size} bytes.")
         self._blocks.append(payload)
@@ -47,10 +44,11 @@ class Feed:
         self._first = first
         return Want(self._sweep, first + self._window)
 
-    def rewind(self) -> Want | None:
-        """For a new attempt. The rank's tensors are untouched, so it can send them again."""
-        if not self._first:
+    def start(self) -> Want | None:
+        """For each attempt. The rank's tensors are untouched, so it can send them again."""
+        if self.started and not self._first:
             return None
+        self.started = True
         self._sweep += 1
         self._first = 0
         self._blocks = []

@@ -124,19 +124,18 @@ class FlodlRank:
         self._attached = True
         self._refund()
         service.gate.leave(self._connection)
-        service.relay.attach(self, self._claim, None, True, service.driver.now())
+        service.relay.attach(self, self._claim, True, service.driver.now())
         service.driver.flush()
 
     def _offer(self) -> None:
         if self._round and self._last_number is not None:
             offer = self._round.offer(self._last_number + 1)
-            self._turn = Turn(offer, self._round.source, self._inbox, None, Sizing())
-            self._service.driver.receive(self, offer)
-            self._send_blocks()
+            self._turn = Turn(offer, self._round.source, self._inbox, Sizing())
+            self._pass_on()
 
-    def _send_blocks(self) -> None:
-        for block, payload in self._turn.blocks() if self._turn else ():
-            self._service.driver.receive(self, block, payload)
+    def _pass_on(self) -> None:
+        for message, payload in self._turn.outgoing() if self._turn else ():
+            self._service.driver.receive(self, message, payload)
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:
         # Through the loop, so that a large frame is folded between other work.
@@ -162,7 +161,7 @@ class FlodlRank:
                     raise failure.error()
                 case _ if self._turn:
                     self._turn.receive(message, payload)
-                    self._send_blocks()
+                    self._pass_on()
         except FlodlError as error:  # the protocol cannot carry it, so the log must
             self._connection.refuse(error)
 

@@ -1,17 +1,17 @@
 """One group's rounds on one host: offers go up together, and an outcome answers them."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
+from flodl_py._limits import Sizing
 from flodl_py.errors import ProtocolError
 from flodl_py.relay.attempt import HostAttempt
-from flodl_py.relay.results import ResultBuffer
+from flodl_py.relay.buffers import Buffer, SharedMemory
+from flodl_py.relay.host_fold import HostFold
 from flodl_py.relay.seat import Seat, Share
 from flodl_py.relay.uplink import Uplink
 from flodl_py.wire.actions import Outbox
 from flodl_py.wire.messages import Done, Offers
 from flodl_py.wire.records import Call, Outcome, Plan, Stake
-from flodl_py.wire.shared_memory import Segment
 
 
 class HostGroup:
@@ -21,12 +21,15 @@ class HostGroup:
         last: Outcome,
         uplink: Uplink,
         outbox: Outbox,
-        create_shared: Callable[[int], Segment],
+        memory: SharedMemory,
+        sizing: Sizing,
     ) -> None:
         self.last = last
         self.seats: dict[int, Seat] = {}  # by rank
         self.attempt: HostAttempt | None = None
-        self.results = ResultBuffer(create_shared, outbox)
+        self.results = Buffer(memory)
+        self._ring = Buffer(memory)
+        self._sizing = sizing
         self._host = host
         self._uplink = uplink
         self._outbox = outbox
@@ -74,9 +77,20 @@ class HostGroup:
         share = next(share for share in plan.shares if share.host == self._host)
         # If a rank has just gone, the controller is about to hear of it and plan again.
         if all(rank in self.seats for rank in share.ranks):
+            fold = None
+            if plan.chunks():
+                fold = HostFold(plan, share, self.seats, self._ring, self._sizing, self._outbox)
             self.attempt = HostAttempt(
-                plan, share, self.seats, self.results, self._outbox, self._uplink.send
+                plan, share, self.seats, fold, self.results, self._outbox, self._uplink.send
             )
+            self.attempt.advance()
+
+    def added(self, seat: Seat, finite: bool) -> None:
+        seat.unanswered -= 1
+        if not seat.unanswered:
+            self._ring.users.discard(seat.number)
+        if self.attempt and self.attempt.host_fold:
+            self.attempt.host_fold.added(seat, finite)
             self.attempt.advance()
 
     def decide(self, outcome: Outcome) -> None:
@@ -99,10 +113,10 @@ class HostGroup:
             raise ProtocolError(f"Round {outcome.number} was committed without this host's word.")
         if seat not in attempt.receivers:
             return Done(outcome)
-        self.results.readers.add(seat.number)
+        self.results.users.add(seat.number)
         key = attempt.segment.key if seat.can_map else None
-        if key is not None and seat.mapped_key != key:
-            seat.mapped_key = key
+        if key is not None and seat.result_key != key:
+            seat.result_key = key
             self._outbox.append(Share(seat.peer, attempt.segment))
         gathers = attempt.plan.call.op == "all_gather"
         return Done(

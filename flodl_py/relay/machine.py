@@ -8,6 +8,7 @@ from flodl_py.errors import ProtocolError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.layout import layout_of
 from flodl_py.reduce.ops import check_domain
+from flodl_py.relay.buffers import SharedMemory
 from flodl_py.relay.feed import Feed
 from flodl_py.relay.host_group import HostGroup
 from flodl_py.relay.seat import Pending, Seat
@@ -34,13 +35,13 @@ class Relay:
         self.outbox = Outbox()
         self.deadline = now
         self.uplink = Uplink(self.outbox, deadlines, now)
+        self.memory = SharedMemory(create_shared, self.outbox)
         self.welcome: m.Welcome | None = None
         self.seats: dict[int, Seat] = {}  # by number
         self._host = host
         self._name = name
         self._deadlines = deadlines
         self._sizing = sizing
-        self._create_shared = create_shared
         self._by_peer: dict[Peer, Seat] = {}
         self._groups: dict[int, HostGroup] = {}
         self._seats_given = 0
@@ -48,12 +49,10 @@ class Relay:
         self._nagger = Nagger(deadlines.late_notice_s)
         self._starved: tuple[object, float] = (None, now)  # at which chunk, and since when
 
-    def attach(
-        self, peer: Peer, claim: Claim, ring: Bytes | None, can_map: bool, now: float
-    ) -> Seat:
+    def attach(self, peer: Peer, claim: Claim, can_map: bool, now: float) -> Seat:
         """A rank has proved the salt."""
         self._seats_given += 1
-        seat = Seat(self._seats_given, peer, claim, ring, can_map, now)
+        seat = Seat(self._seats_given, peer, claim, can_map, now)
         self.seats[seat.number] = self._by_peer[peer] = seat
         self.uplink.send(m.Join(seat.number, claim))
         return seat
@@ -139,14 +138,18 @@ class Relay:
                     seat.pending.feed.add(message, payload)
                     if attempt := self._groups[seat.pending.offer.group].attempt:
                         attempt.advance()
-            case m.Offer(group_id, call, stake):
+            case m.Added(finite) if seat.unanswered:
+                self._groups[WORLD].added(seat, finite)
+            case m.Offer(group_id, call, stake, eager):
                 group = self._open_turn(seat, group_id, message)
                 layout = layout_of(call.schema)
                 check_domain(call.op, layout)
                 if stake.number > group.last.number + 1:
                     raise ProtocolError(f"Round {stake.number} cannot follow {group.last.number}.")
                 nbytes = layout.nbytes if stake.contributes else 0
-                seat.pending = Pending(message, Feed(nbytes, seat.ring, self._sizing))
+                seat.pending = Pending(message, Feed(nbytes, self._sizing, started=eager))
+                if payload is not None:
+                    seat.pending.feed.add(m.Block(0, 0), payload)
                 seat.sitting_out = False
                 group.report_if_ready()
             case m.SitOut(group_id):
@@ -156,7 +159,7 @@ class Relay:
                 group.report_if_ready()
             case m.Leave(clean):
                 for group in self._groups.values():
-                    group.results.readers.discard(seat.number)
+                    group.results.users.discard(seat.number)
                 self._remove(seat, "it left" if clean else "it left with an error", clean=clean)
                 self.outbox.append(Close(seat.peer))
             case _:
@@ -167,7 +170,7 @@ class Relay:
         if seat.rank is None or seat.pending or group_id not in self._groups:
             raise unexpected(message)
         group = self._groups[group_id]
-        group.results.readers.discard(seat.number)
+        group.results.users.discard(seat.number)
         return group
 
     def _from_controller(self, message: m.Message, payload: Bytes | None, now: float) -> None:
@@ -211,7 +214,7 @@ class Relay:
     def _admit(self, seat: Seat, rank: int, last: Outcome) -> None:
         group = self._group_of(last)
         if group is None:
-            group = HostGroup(self._host, last, self.uplink, self.outbox, self._create_shared)
+            group = HostGroup(self._host, last, self.uplink, self.outbox, self.memory, self._sizing)
             self._groups[last.group] = group
         group.decide(last)
         seat.rank = rank
@@ -227,9 +230,10 @@ class Relay:
 
     def _chase_the_late(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
-        if not (group.attempt and (late := group.attempt.starved_by())):
+        attempt = group.attempt
+        if not (attempt and attempt.host_fold and (late := attempt.starved_by())):
             return
-        place = (group.attempt.plan.id, group.attempt.folded)
+        place = (attempt.plan.id, attempt.host_fold.progress)
         if self._starved[0] != place:
             self._starved = (place, now)
         since = self._starved[1]

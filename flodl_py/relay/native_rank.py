@@ -1,8 +1,5 @@
 """A native rank's connection: its shared memory, and who keeps an eye on its process."""
 
-from collections.abc import Callable
-
-from flodl_py._limits import Sizing
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.relay.machine import Relay
 from flodl_py.wire.actions import unexpected
@@ -11,44 +8,28 @@ from flodl_py.wire.driver import Driver
 from flodl_py.wire.messages import Attached, Heartbeat, Hello, Leave, Message
 from flodl_py.wire.parsing import Parser
 from flodl_py.wire.process import find_process, state_of
-from flodl_py.wire.shared_memory import Courier, Segment, create_segment
+from flodl_py.wire.shared_memory import Courier, Segment
 
 
 class NativeRank:
-    def __init__(
-        self,
-        connection: Connection,
-        hello: Hello,
-        relay: Relay,
-        driver: Driver,
-        on_no_sharing: Callable[[OSError], None],
-    ) -> None:
+    def __init__(self, connection: Connection, hello: Hello, relay: Relay, driver: Driver) -> None:
         self._connection = connection
         self._relay = relay
         self._driver = driver
         self._courier: Courier | None = None
         self._process = find_process(hello.process)
-        ring = None
         if hello.mailbox is not None:
             try:
-                ring = self._share_ring(hello.mailbox)
+                courier = self._courier = Courier(hello.mailbox)
+                connection.on_closed.append(lambda _: courier.close())
             except OSError as error:
-                on_no_sharing(error)
+                relay.memory.notice(error)
         connection.linger_s = None  # a stopped rank must still find out why, whenever it wakes
-        array, key = (ring.array, ring.key) if ring else (None, None)
-        self._seat = relay.attach(self, hello.claim, array, ring is not None, driver.now())
-        relay.watch(self._seat, self._process is not None, driver.now())
+        seat = self._seat = relay.attach(self, hello.claim, self._courier is not None, driver.now())
+        relay.watch(seat, self._process is not None, driver.now())
         driver.watch(connection, self)
-        connection.send(Attached(self._seat.number, key, self._process is None))
+        connection.send(Attached(seat.number, seat.can_map, needs_voucher=self._process is None))
         driver.flush()
-
-    def _share_ring(self, mailbox: str) -> Segment:
-        courier = self._courier = Courier(mailbox)
-        self._connection.on_closed.append(lambda _: courier.close())
-        ring = create_segment(Sizing().ring_bytes)
-        ring.reserve(0, len(ring.array))
-        courier.deliver(ring)
-        return ring
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:
         self._connection.send(message, payload)

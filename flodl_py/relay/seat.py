@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from flodl_py.reduce.dtypes import Bytes
 from flodl_py.relay.feed import Feed
 from flodl_py.wire.actions import Action, Peer
 from flodl_py.wire.messages import Offer
@@ -24,13 +23,14 @@ class Seat:
     number: int
     peer: Peer
     claim: Claim
-    ring: Bytes | None
-    can_map: bool  # shared results
+    can_map: bool  # shared memory
     attached_at: float
     rank: int | None = None  # once it is admitted
     pending: Pending | None = None
     sitting_out: bool = False
-    mapped_key: int | None = None
+    ring_key: int | None = None  # of the segments that it has been handed
+    result_key: int | None = None
+    unanswered: int = 0  # `Add` messages
     lost_at: float | None = None  # set while something watches its process
 
 

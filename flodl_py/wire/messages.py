@@ -59,13 +59,20 @@ class Offer(Message, frozen=True):
     group: Count
     call: Call
     stake: Stake
+    eager: bool = True  # block 0 is in this frame, and more follow without being asked for
 
 
 class Block(Message, frozen=True):
-    """The next block of the payload: in this frame, or else in the rank's ring."""
+    """The next block of the payload."""
 
     sweep: Count
     index: Count
+
+
+class Added(Message, frozen=True):
+    """Answers the oldest `Add` that has had no answer."""
+
+    finite: bool
 
 
 class SitOut(Message, frozen=True):
@@ -80,7 +87,7 @@ class SitOut(Message, frozen=True):
 
 class Attached(Message, frozen=True):
     seat: Count
-    ring: int | None  # the key of the segment in the mailbox
+    shares_memory: bool
     needs_voucher: bool
 
 
@@ -88,6 +95,19 @@ class Want(Message, frozen=True):
     """Send the blocks below `stop`. A new `sweep` starts again at block 0."""
 
     sweep: Count
+    stop: Count
+
+
+class Add(Message, frozen=True):
+    """Add the chunks from `start` to `stop` into the host's fold, in shared memory."""
+
+    ring: int  # the segment's key
+    chunk_bytes: int
+    slot_bytes: int
+    position: Count  # among the host's contributors
+    scale: float
+    screen: bool
+    start: Count
     stop: Count
 
 
@@ -223,8 +243,8 @@ class Retire(Message, frozen=True):
 
 AnyMessage: TypeAlias = (
     Heartbeat | Refused | Leave
-    | Hello | Vouch | Offer | Block | SitOut
-    | Attached | Want | Result | Done
+    | Hello | Vouch | Offer | Block | Added | SitOut
+    | Attached | Want | Add | Result | Done
     | HostHello | Join | Left | Offers | Part | Held | Abort
     | Welcome | Admitted | Dismiss | Start | Reduced | Decided | Missed
     | Lease | Leased | Retire

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from flodl_py import errors
 from flodl_py._limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
+from flodl_py.reduce.fold import Fold
+from flodl_py.reduce.layout import Chunk, chunks_of
 from flodl_py.reduce.ops import Op, Wire
 
 Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
@@ -130,7 +132,17 @@ class Plan(Struct, frozen=True, array_like=True):
     window_chunks: int  # how far a host's parts may run ahead of its results
     divisor: float
     narrow_result: bool  # round the result to the wire's type
+    screens_ranks: bool
     outcome: Outcome  # what a commit will announce
+
+    def fold(self) -> Fold:
+        call = self.call
+        return Fold(call.op, call.wire, self.divisor, self.narrow_result, self.screens_ranks)
+
+    def chunks(self) -> tuple[Chunk, ...]:
+        """None at all if nobody contributes."""
+        anyone = any(share.scales for share in self.shares)
+        return chunks_of(self.call.schema, self.chunk_bytes) if anyone else ()
 
     def owner(self, chunk_index: int) -> str:
         return self.owners[chunk_index % len(self.owners)]

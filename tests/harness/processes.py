@@ -77,7 +77,8 @@ class Process:
     def _wait(self, find, what, seconds=PATIENCE_S):
         with self._changed:
             self._changed.wait_for(lambda: find() or self._ended, seconds)
-            assert (found := find()), f"no {what} in:\n" + "\n".join(self.lines[-40:])
+            found = find()
+            assert found, f"no {what} in:\n" + "\n".join(self.lines[-40:])
             return found
 
     def events(self, event, **fields):

@@ -9,7 +9,7 @@ RECOVERY_PATHS = {
     "retry without a lost rank": ("retrying the round", "is gone"),
     "retry after a reconnect": ("retrying the round", "reconnected"),
     "retry without a NaN": ("retrying the round", "NaN"),
-    "retry with headroom": ("retrying the round", "overflowed"),
+    "retry with headroom": ("retrying the round", "not finite"),
     "retry outside shared memory": ("retrying the round", "gave it up"),
     "a rank sends its payload again": ("payload sent again", ""),
     "a held result is committed despite a loss": ("attempt salvaged", "is gone"),

@@ -18,7 +18,9 @@ from tests.simulation.network import Process, connect
 
 SIZING = Sizing(
     block_bytes=32,
-    ring_blocks=2,
+    feed_blocks=2,
+    eager_bytes=16,
+    ring_bytes=96,
     chunk_bytes=32,
     min_chunk_bytes=16,
     host_window_bytes=64,
@@ -123,8 +125,8 @@ class RelayProcess(Daemon):
         if not isinstance(message, Hello):
             super().on_message(end, message, payload)
             return
-        ring, now = end.other.process.ring, self.world.clock.now
-        seat = self.machine.attach(end, message.claim, ring, ring is not None, now)
+        now = self.world.clock.now
+        seat = self.machine.attach(end, message.claim, end.other.process.slot.shares_memory, now)
         self.machine.watch(seat, True, now)
         self.flush()
 

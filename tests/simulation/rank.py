@@ -16,7 +16,6 @@ class RankProcess(Process):
         super().__init__(world)
         self.slot = slot
         self.rank = slot.rank
-        self.ring = np.zeros(SIZING.ring_bytes, np.uint8) if slot.shares_memory else None
         self.mailbox = {}
         self.last = None
         self.next_whim = None  # "leave", "sit out" or "dawdle", at the end of this round
@@ -47,24 +46,24 @@ class RankProcess(Process):
 
     def _offer(self):
         call, stake, values = self.world.workload.offer(self.rank, self.last.number + 1)
-        offer = m.Offer(WORLD, call, stake)
+        eager = not self.slot.shares_memory or values.nbytes <= SIZING.eager_bytes
+        offer = m.Offer(WORLD, call, stake, eager)
         source = Packed([values], layout_of(call.schema))
-        self._turn = Turn(offer, source, self._inbox, self.ring, SIZING)
-        self._link.send(offer)
-        self._send_blocks()
+        self._turn = Turn(offer, source, self._inbox, SIZING, lambda key: self.mailbox[key].array)
+        self._send()
 
-    def _send_blocks(self):
-        for block, payload in self._turn.blocks():
-            if block.sweep:
+    def _send(self):
+        for message, payload in self._turn.outgoing():
+            if isinstance(message, m.Block) and message.sweep:
                 self.world.reach("payload sent again")
-            self._link.send(block, payload)
+            self._link.send(message, payload)
 
     def _take(self, message, payload):
         if payload is not None:
             payload, as_signed = payload
             assert np.array_equal(payload, as_signed), "a buffer was reused while it was being sent"
         self._turn.receive(message, payload)
-        self._send_blocks()
+        self._send()
         if isinstance(message, m.Missed):
             assert message.last.number > self.last.number
             self._go_on(message.last)

@@ -1,7 +1,7 @@
 import pytest
 
 from flodl_py.controller.rounds import Rounds
-from flodl_py.relay.results import ResultBuffer
+from flodl_py.relay.buffers import Buffer
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
 
@@ -25,12 +25,12 @@ def test_it_catches_a_controller_that_forgets_held_results(monkeypatch):
 
 
 def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
-    take = ResultBuffer.take
+    take = Buffer.take
 
     def take_regardless(self, nbytes, *, shared):
-        self.readers.clear()
+        self.users.clear()
         return take(self, nbytes, shared=shared)
 
-    monkeypatch.setattr(ResultBuffer, "take", take_regardless)
-    with pytest.raises(AssertionError, match=r"different results|was reused"):
+    monkeypatch.setattr(Buffer, "take", take_regardless)
+    with pytest.raises(AssertionError, match=r"different results|was reused|wrong"):
         run_seeds(range(1000))

@@ -37,7 +37,7 @@ class Workload:
 
     def values(self, rank, number):
         op = self.op(number)
-        size = 0 if op in ("admit", "barrier") else (3, 3, 12, 28)[self._roll(4, "size", number)]
+        size = 0 if op in ("admit", "barrier") else (3, 6, 12, 40)[self._roll(4, "size", number)]
         size += size and not self._roll(80, "mismatch", rank, number)
         values = ((np.arange(size) * (rank + 3) + number * 7) % 100 + 100).astype(np.float32)
         if op == "average" and not self._roll(12, "huge", number):
@@ -77,4 +77,4 @@ class Workload:
         else:
             total = sum(w * values for w, values in zip(weights, inputs, strict=True) if w)
             exact = total / outcome.mass if op == "average" else total
-            assert np.array_equal(result, exact.astype(np.float32))
+            assert np.array_equal(result, exact.astype(np.float32)), "the result is wrong"
