@@ -92,7 +92,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--steps", type=positive, default=1000, help="for each rank")
+    parser.add_argument("--steps", type=positive, default=800, help="for each rank")
     parser.add_argument("--batch-size", type=positive, default=16)
     parser.add_argument("--sync-every", type=positive, default=20, metavar="STEPS")
     parser.add_argument("--wire", choices=["f32", "bf16"], default="f32")

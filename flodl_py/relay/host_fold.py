@@ -122,9 +122,17 @@ class HostFold:
             if seat.ring_key != key:
                 seat.ring_key = key
                 self._outbox.append(Share(seat.peer, self._segment))
-            sizes = (self._plan.chunk_bytes, self._ring.slot_bytes)
-            turn = (position, contributor.scale, self._plan.screens_ranks)
-            self._outbox.send(seat.peer, Add(key, *sizes, *turn, start, stop))
+            add = Add(
+                ring=key,
+                chunk_bytes=self._plan.chunk_bytes,
+                slot_bytes=self._ring.slot_bytes,
+                position=position,
+                scale=contributor.scale,
+                screen=self._plan.screens_ranks,
+                start=start,
+                stop=stop,
+            )
+            self._outbox.send(seat.peer, add)
             self._buffer.users.add(seat.number)
             seat.unanswered += 1
             contributor.asked.append(stop)

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.harness.processes import Process
+from tests.harness.processes import PATIENCE_S, Process
 
 _INTERPRETER = """
 import ast, json, os, signal, sys
@@ -34,6 +34,7 @@ class Remote(Process):
     def __init__(self, env, prefix=()):
         super().__init__([*prefix, sys.executable, "-c", _INTERPRETER], env)
         self._replies = 0
+        self.patience_s = PATIENCE_S
 
     def begin(self, code):
         self.popen.stdin.write(json.dumps(code) + "\n")
@@ -42,7 +43,7 @@ class Remote(Process):
     def finish(self):
         """The value of the last expression of the oldest code that is still unanswered."""
         self._replies += 1
-        reply = self.wait_for("reply", self._replies)
+        reply = self.wait_for("reply", self._replies, self.patience_s)
         if "error" in reply:
             raise RemoteError(f"{reply['error']}: {reply['text']}")
         return reply["value"]

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test test-slow lint bench soak simulate
+
+demo: $(INSTALLED)
+	$(BIN)/flodl run -n 3 examples/train_lm.py
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Every benchmark runs even if one misses a target, and the status says whether any did.
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	@status=0; for name in averaging memory recovery ternary placement; do \
+		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak --seconds 600 --faults 300
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulation 0 50000
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[torch,dev]'
+	touch $@

@@ -1,0 +1,102 @@
+import signal
+
+import numpy as np
+import pytest
+
+from flodl_py import DeadlineError, EvictedError
+from tests.harness.cluster import each, errors_of, in_background
+
+
+def count_up(group, size=1):
+    values = np.ones(size, np.int64)
+    done = group.all_reduce([values])
+    return done.number, done.ranks, set(values)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
+def test_the_round_in_flight_completes_once_and_numbering_goes_on(cluster, tmp_path, number):
+    started = cluster([2, 1], flags=["--state", tmp_path], proxied=True)
+    groups, link = started.connect_all(), started.proxies[1].down
+    each(groups, count_up)
+    link.hold_after(3_000_000)
+    calls = [in_background(count_up, group, 2_000_000) for group in groups]
+    assert link.tripped.wait(60)
+    started.controller.signal(number)
+    started.controller.wait()
+    link.release()
+    if number == signal.SIGKILL:  # an outage of twice the silence deadline
+        started.relays[0].wait_for("waiting for the controller")
+    started.start_controller()
+    assert [call.result(60) for call in calls] == [(2, (0, 1, 2), {3})] * 3
+    assert each(groups, count_up) == [(3, (0, 1, 2), {3})] * 3
+
+
+def test_a_commit_that_one_host_missed_is_repeated_and_not_run_again(cluster, tmp_path):
+    started = cluster([1, 1], flags=["--state", tmp_path], proxied=True, scale=2)
+    groups, link = started.connect_all(), started.proxies[1]
+    values = [np.full(100_000, 1.0 + rank) for rank in range(2)]
+    link.down.hold_after(values[0].nbytes // 2)
+    calls = [in_background(group.all_reduce, [values[group.rank]]) for group in groups]
+    assert link.down.tripped.wait(60)
+    link.up.after(0, lambda held: link.down.hold() or held)  # so that its `Held` gets no answer
+    link.down.release()
+    assert calls[0].result(60).ranks == (0, 1)
+    started.controller.kill()
+    link.cut()
+    link.down.release()
+    started.start_controller()
+    assert calls[1].result(60) == calls[0].result()
+    assert set(values[0]) == set(values[1]) == {3}
+
+
+def test_a_host_that_dies_during_the_outage_is_dropped_after_it(cluster, tmp_path):
+    started = cluster([1, 1], flags=["--state", tmp_path], scale=0.4)
+    survivor, _ = started.connect_all()
+    started.controller.kill()
+    started.relays[1].kill()
+    started.start_controller()
+    assert count_up(survivor) == (1, (0,), {1})
+
+
+def test_a_frozen_controller_evicts_nobody_for_its_own_silence(cluster):
+    started = cluster([1, 1], scale=0.4)
+    groups = started.connect_all()
+    started.controller.signal(signal.SIGSTOP)
+    calls = [in_background(count_up, group) for group in groups]
+    started.relays[0].wait_for("waiting for the controller")
+    started.controller.signal(signal.SIGCONT)
+    assert [call.result(60) for call in calls] == [(1, (0, 1), {2})] * 2
+
+
+def test_without_state_the_ranks_are_told_and_can_form_a_new_run(cluster):
+    started = cluster([1, 1])
+    groups = started.connect_all()
+    started.controller.kill()
+    started.start_controller()
+    for error in errors_of(groups, count_up):
+        assert isinstance(error, EvictedError)
+        assert "--state" in str(error)
+    assert each(started.connect_all(), count_up) == [(1, (0, 1), {2})] * 2
+
+
+def test_ranks_give_up_on_a_controller_that_never_returns_and_the_relay_stays(cluster):
+    started = cluster([1], scale=0.1)
+    group = started.connect(0)
+    started.controller.kill()
+    with pytest.raises(DeadlineError, match="no controller for 12 s"):
+        count_up(group)
+    assert started.relays[0].popen.poll() is None
+
+
+def test_a_run_goes_on_when_its_state_cannot_be_written(cluster, tmp_path):
+    started = cluster([2], flags=["--state", tmp_path])
+    survivor, leaver = started.connect_all()
+    (tmp_path / "controller.draft").symlink_to("/dev/full")
+    leaver.close()
+    assert count_up(survivor) == (1, (0,), {1})
+    assert not (tmp_path / "controller.json").exists()  # it would name a rank that has gone
+    (tmp_path / "controller.draft").unlink()
+    started.controller.wait_for("the state is stored again")
+    started.controller.kill()
+    started.start_controller()
+    assert count_up(survivor) == (2, (0,), {1})

@@ -1,0 +1,96 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from flodl_py import ProtocolError
+from flodl_py.reduce.codecs import convert
+from flodl_py.reduce.dtypes import BF16, F32, FLOATS, U8
+from flodl_py.reduce.fold import Fold, SumOverflowError
+from flodl_py.reduce.layout import Chunk
+from flodl_py.reduce.owner import ChunkOwner
+from flodl_py.reduce.ring import SumRing
+from flodl_py.reduce.scaling import scale_weights
+
+
+@given(hnp.arrays(np.uint32, 64))
+def test_bf16_rounds_to_the_nearest_and_ties_to_even(bits):
+    bits[::4] = bits[::4] & 0xFFFF0000 | 0x8000  # ties
+    values = bits.view(F32)
+    with np.errstate(all="ignore"):
+        narrowed = convert(values, BF16)
+        widened = convert(narrowed, F32)
+        exact = values.astype(np.float64)
+        step = np.ldexp(1.0, np.maximum(np.frexp(exact)[1], -125) - 8)
+        expected = (np.rint(exact / step) * step).astype(F32)
+    assert np.array_equal(widened, expected, equal_nan=True)
+
+
+def test_widening_is_exact_for_every_bf16():
+    every = np.arange(1 << 16, dtype=np.uint16)
+    assert np.array_equal(convert(every.view(BF16), F32).view(np.uint32), every.astype("u4") << 16)
+
+
+@np.errstate(all="ignore")
+def attempt(inputs, weights, hosts, wire, headroom):
+    """One chunk through the ring of each host and then through its owner."""
+    dtype = inputs[0].dtype
+    scales, divisor = scale_weights(dict(enumerate(weights)), (), headroom=headroom)
+    fold = Fold("average", wire, divisor, wire == "bf16", screens_ranks=True)
+    chunks = [Chunk(0, inputs[0].nbytes, dtype)]
+    ranks_on = {str(host): range(host, len(inputs), hosts) for host in range(hosts)}
+    owner = ChunkOwner(fold, chunks, {host: len(ranks) for host, ranks in ranks_on.items()})
+    for host, ranks in reversed(ranks_on.items()):
+        ring = SumRing(np.empty(1024, U8), 1024, fold, chunks)
+        for position, rank in enumerate(ranks):
+            assert ring.add(0, np.array_split(inputs[rank].view(U8), 2), position, scales[rank])
+        part = ring.part(0, len(ranks)).astype(fold.part_dtype(dtype)).view(U8) if ranks else None
+        result = owner.add(host, 0, part)
+    return result.view(fold.result_dtype(dtype))
+
+
+@pytest.mark.parametrize("wire", ["f32", "bf16"])
+@pytest.mark.parametrize("dtype", sorted(FLOATS, key=str), ids=str)
+@given(st.data())
+def test_the_mean_matches_float64_over_the_whole_range(dtype, wire, data):
+    info = ml_dtypes.finfo(dtype)
+    weights = data.draw(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=6))
+    weights = np.array(weights) * data.draw(st.sampled_from([1e-300, 1.0, 1e300]))
+    size = data.draw(st.sampled_from([float(info.smallest_normal), 1.0, float(info.max)]))
+    unit = data.draw(hnp.arrays(np.float64, (len(weights), 8), elements=st.floats(-1, 1)))
+    inputs = list((unit * size).astype(dtype))
+    hosts = data.draw(st.integers(1, 3))
+    try:
+        mean = attempt(inputs, weights, hosts, wire, headroom=False)
+    except SumOverflowError:
+        mean = attempt(inputs, weights, hosts, wire, headroom=True)
+    exact = weights / weights.sum() @ (np.array(inputs).astype(np.float64) / size)
+    lossy = wire == "bf16" and dtype != np.float64
+    tolerance = float(info.eps) * (1 if dtype.itemsize < 4 else 8) + (2**-6 if lossy else 0)
+    assert np.abs(mean.astype(np.float64) / size - exact).max() <= tolerance
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_the_screen_tells_large_values_from_bad_ones(bad):
+    fold, total = Fold("average", screens_ranks=True), np.empty(2, F32)
+    with np.errstate(all="ignore"):
+        assert fold.add(np.array([3e38, -3e38], F32), 1.0, total, first=True)
+        assert fold.add(np.array([3e38, 0], F32), 1.0, total, first=False)
+        assert not fold.add(np.array([0, bad], F32), 0.0, total, first=False)
+
+
+def test_the_order_of_arrival_does_not_change_the_bits():
+    parts = {"a": 1e8, "b": 1.0, "c": -1e8}
+    for arrival in ("abc", "cab", "bca"):
+        owner = ChunkOwner(Fold("sum"), [Chunk(0, 4, F32)], dict.fromkeys(parts, 1))
+        *_, result = (owner.add(h, 0, np.array([parts[h]], F32).view(U8)) for h in arrival)
+        assert result.view(F32)[0] == 0  # (a + b) + c, where (a + c) + b would be 1
+
+
+@pytest.mark.parametrize(("host", "index", "size"), [("x", 0, 4), ("a", 1, 4), ("a", 0, 8)])
+def test_an_owner_refuses_a_part_that_is_not_in_the_plan(host, index, size):
+    owner = ChunkOwner(Fold("sum"), [Chunk(0, 4, F32)], {"a": 1})
+    with pytest.raises(ProtocolError):
+        owner.add(host, index, np.zeros(size, U8))
