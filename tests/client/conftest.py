@@ -14,7 +14,7 @@ TOPOLOGIES = {
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
 def groups(request):
-    """Three ranks. They last for a module, so each test also shows that the last left them usable."""
+    """Three ranks for a whole module, so each test also shows that the last left them usable."""
     ranks_on, transport = TOPOLOGIES[request.param]
     with contextlib.closing(Cluster(ranks_on, scale=4)) as cluster:
         with pytest.MonkeyPatch.context() as patch:

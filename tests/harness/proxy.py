@@ -13,6 +13,7 @@ def split_address(address):
 class Direction:
     def __init__(self):
         self.seen = bytearray()
+        self.recording = True
         self.flowing = threading.Event()
         self.flowing.set()
         self.tripped = threading.Event()
@@ -38,7 +39,8 @@ class Direction:
 
     def carry(self, data, target):
         start = len(self.seen)
-        self.seen += data
+        if self.recording:
+            self.seen += data
         if self._trap and self._trap[0] < len(self.seen):
             (position, action), self._trap = self._trap, None
             cut = max(position - start, 0)

@@ -1,0 +1,11 @@
+import argparse
+
+from tests.soak.run import soak
+
+parser = argparse.ArgumentParser(description="Run real processes under a stream of faults.")
+parser.add_argument("--seconds", type=float, required=True)
+parser.add_argument("--faults", type=int, required=True, help="at least this many")
+parser.add_argument("--seed", type=int, default=0)
+options = parser.parse_args()
+for name, value in soak(options.seconds, options.faults, options.seed).items():
+    print(f"{name}: {value}")

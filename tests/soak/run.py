@@ -1,0 +1,184 @@
+"""Real daemons and ranks under bursts of faults: no wrong result, no hang and no leak."""
+
+import contextlib
+import operator
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+
+import psutil
+
+from tests.harness.cluster import Cluster
+from tests.harness.processes import Process, wait_until
+
+SCALE = 0.3
+SILENCE_S = 5 * SCALE
+HANG_S = 30
+# Host 0 and its ranks are never killed, so that whatever they leak has the whole run to show.
+RANKS_ON = [2, 2, 1]
+
+
+class Soak:
+    def __init__(self, cluster, seed):
+        self.cluster = cluster
+        self.random = random.Random(seed)
+        self.faults = Counter()
+        self.results = {}
+        self.slowest_recovery_s = 0.0
+        self.spare_controller = False
+        self._repairs = []  # (when, call)
+        for proxy in cluster.proxies:
+            proxy.up.recording = proxy.down.recording = False
+        self.ranks = [self._start_rank(rank) for rank in range(sum(RANKS_ON))]
+        self._all_ranks = list(self.ranks)
+        self._recover()
+
+    def _start_rank(self, rank):
+        own = {"FLODL_RELAY": self.cluster.relay_of(rank), "RANK": str(rank)}
+        own |= {"FLODL_TRANSPORT": "socket" if rank % 2 else "auto", "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", "tests.soak.rank"]
+        return self.cluster.own(Process(command, self.cluster.env | own))
+
+    def _host(self, host):
+        ranks = (r for r, home in zip(self.ranks, self.cluster.homes, strict=True) if home == host)
+        return [self.cluster.relays[host], *ranks]
+
+    def _for_a_while(self, begin, end):
+        begin()
+        seconds = SILENCE_S * self.random.choice((0.1, 0.1, 0.5, 1.3))
+        self._repairs.append((time.monotonic() + seconds, end))
+
+    def _freeze(self, processes):
+        self._for_a_while(
+            lambda: [process.signal(signal.SIGSTOP) for process in processes],
+            lambda: [process.signal(signal.SIGCONT) for process in processes],
+        )
+
+    def _kill(self, processes):
+        for process in processes:
+            process.kill()
+
+    def _strike(self):
+        rng, cluster = self.random, self.cluster
+        host, mortal = rng.randrange(len(RANKS_ON)), rng.randrange(1, len(RANKS_ON))
+        proxy = cluster.proxies[host]
+        way = rng.choice((proxy.up, proxy.down))
+        faults = {
+            "kill a rank": lambda: self._kill([rng.choice(self._host(mortal)[1:])]),
+            "kill a relay": lambda: self._kill([cluster.relays[mortal]]),
+            "kill a host": lambda: self._kill(self._host(mortal)),
+            "kill the controller": lambda: self._kill([cluster.controller]),
+            "freeze a rank": lambda: self._freeze([rng.choice(self.ranks)]),
+            "freeze a relay": lambda: self._freeze([cluster.relays[host]]),
+            "freeze a host": lambda: self._freeze(self._host(host)),
+            "freeze the controller": lambda: self._freeze([cluster.controller]),
+            "block a link one way": lambda: self._for_a_while(way.hold, way.release),
+            "reset a link": proxy.cut,
+            "leave and rejoin": lambda: rng.choice(self.ranks).signal(signal.SIGUSR1),
+        }
+        if self.spare_controller:
+            del faults["kill the controller"]
+        name = rng.choice(list(faults))
+        faults[name]()
+        self.faults[name] += 1
+
+    def burst(self):
+        for _ in range(self.random.choice((1, 1, 2, 3))):
+            time.sleep(self.random.random() * 0.1)  # to land anywhere in a round, or in a recovery
+            self._strike()
+        while self._repairs:
+            self._repairs.sort(key=lambda repair: -repair[0])
+            when, repair = self._repairs.pop()
+            time.sleep(max(when - time.monotonic(), 0))
+            repair()
+        self._recover()
+
+    def _recover(self):
+        cluster, started = self.cluster, time.monotonic()
+        if _was_killed(cluster.controller):
+            cluster.start_controller()
+        for rank, process in enumerate(self.ranks):
+            if _was_killed(process):
+                self.ranks[rank] = self._start_rank(rank)
+                self._all_ranks.append(self.ranks[rank])
+        for host, relay in enumerate(cluster.relays):
+            if _was_killed(relay):
+                cluster.start_relay(host)
+        self._compare_reports()
+        whole = set()
+        wait_until(
+            lambda: whole.update(self._compare_reports()) or whole.issuperset(self.ranks),
+            f"all ranks are in one round again, after {self.faults.total()} faults",
+            HANG_S,
+        )
+        self.slowest_recovery_s = max(self.slowest_recovery_s, time.monotonic() - started)
+
+    def _compare_reports(self):
+        """Returns the processes that have since reported a round of all ranks."""
+        whole = set()
+        for process in self._all_ranks:
+            _was_killed(process)
+            while process.records:
+                report = process.records.pop(0)
+                if report["event"] == "round":
+                    result = (report["ranks"], report["digest"])
+                    first = self.results.setdefault((report["run"], report["number"]), result)
+                    assert first == result, f"two results for one round: {first} and {report}"
+                    if len(report["ranks"]) == len(self.ranks):
+                        whole.add(process)
+        return whole
+
+    def usage(self):
+        """MiB, threads and descriptors: the least of a few looks, since rounds come and go."""
+        processes = [self.cluster.controller, *self._host(0)]
+        watched = [psutil.Process(process.pid) for process in processes]
+        looks = []
+        for _ in range(10):
+            self._recover()
+            looks.append(
+                [(p.memory_info().rss >> 20, p.num_threads(), p.num_fds()) for p in watched]
+            )
+        return [tuple(map(min, zip(*each, strict=True))) for each in zip(*looks, strict=True)]
+
+
+def _was_killed(process):
+    status = process.popen.poll()
+    assert status in (None, -signal.SIGKILL), "\n".join(["it exited:", *process.lines[-30:]])
+    return status is not None
+
+
+def soak(seconds, least_faults, seed=0):
+    """Runs for `seconds`, and longer if that is needed to reach `least_faults`."""
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as state:
+        cluster = Cluster(RANKS_ON, flags=["--state", state], scale=SCALE, proxied=True)
+        with contextlib.closing(cluster):
+            run = Soak(cluster.start(), seed)
+            for _ in range(5):  # until every buffer has been used
+                run.burst()
+            before = run.usage()
+            while (
+                elapsed := time.monotonic() - started
+            ) < seconds or run.faults.total() < least_faults:
+                # One controller lasts for the final third, so that its leaks show too.
+                run.spare_controller = elapsed > seconds * 2 / 3
+                run.burst()
+            after = run.usage()
+    cluster.assert_no_internal_errors()
+    for (mib, threads, descriptors), late in zip(before, after, strict=True):
+        # A rank's own arrays for one large round are 84 MB. A leaked segment holds descriptors.
+        limits = (mib + 96, threads, descriptors + 4)
+        assert all(map(operator.le, late, limits)), f"{before} grew to {after}"
+    return {
+        "seconds": round(elapsed),
+        "faults": run.faults.total(),
+        "by kind": dict(run.faults),
+        "rounds": len(run.results),
+        "runs": len({name for name, _ in run.results}),
+        "slowest recovery, in seconds": round(run.slowest_recovery_s, 1),
+        "MiB, threads and descriptors of the controller, a relay and two ranks": before,
+        "the same at the end": after,
+    }
