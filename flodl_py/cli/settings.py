@@ -140,6 +140,10 @@ def _load(path: Path | None, kind: type[_File]) -> _File:
         if unknown := [key for key in values if key not in kind.__struct_fields__]:
             known = ", ".join(kind.__struct_fields__)
             raise ConfigError(f"{path} has the unknown key {unknown[0]!r}. The keys are {known}.")
+        if empty := [key for key, value in values.items() if value == ""]:
+            raise ConfigError(
+                f"{path} leaves {empty[0]} empty. Give it a value, or remove the key."
+            )
         if len(values) < len(table):
             raise ConfigError(f"{path} has one key twice, spelled with - and with _.")
         return msgspec.convert(values, kind)

@@ -121,6 +121,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     [
         ("world_size = 2\nwrold = 1", "unknown key 'wrold'"),
         ('world_size = "two"', "world_size"),
+        ('world_size = 2\nstate = ""', "leaves state empty"),
         ("world_size = 0", "from 1 to 4096"),
         ("world_size = 2\nmax_wait = -1", "positive"),
         ('world_size = 2\nlisten = "1337"', "listen in .* must be HOST:PORT"),
