@@ -1,7 +1,7 @@
 """Plans written in TOML. One file describes every rank."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
@@ -92,15 +92,25 @@ class _PlanFile(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_plan(path: PathLike, rank: int, world_size: int) -> PlacementPlan:
     """The plan that a TOML file gives `rank`."""
+    return next(read_plans(path, [rank], world_size))
+
+
+def read_plans(path: PathLike, ranks: Iterable[int], world_size: int) -> Iterator[PlacementPlan]:
+    """Each rank's plan from one reading of the file, which may be a pipe."""
     path = as_path(path, PlacementError)
     text = read_text(path, PlacementError)
     with about(path):
         document = _parse(text)
-        plan = PlacementPlan(rank, world_size, _WHOLE.get(document.default or ""))
-        placed: set[str] = set()
-        for number, table in enumerate(document.rule, 1):
-            with about(f"rule {number} ({table.get('match', 'no match')!r:.200})"):
-                _apply(_as_rule(table), plan, placed)
+        for rank in ranks:
+            yield _plan_for(document, rank, world_size)
+
+
+def _plan_for(document: _PlanFile, rank: int, world_size: int) -> PlacementPlan:
+    plan = PlacementPlan(rank, world_size, _WHOLE.get(document.default or ""))
+    placed: set[str] = set()
+    for number, table in enumerate(document.rule, 1):
+        with about(f"rule {number} ({table.get('match', 'no match')!r:.200})"):
+            _apply(_as_rule(table), plan, placed)
     return plan
 
 

@@ -11,7 +11,7 @@ from flodl_py.placement._errors import printable
 from flodl_py.placement._load import locate
 from flodl_py.placement._placements import Shape
 from flodl_py.placement._plan import PlacementPlan
-from flodl_py.placement._plan_file import read_plan
+from flodl_py.placement._plan_file import read_plans
 from flodl_py.placement._reader import Part
 
 _POSITIONS_SHOWN = 4
@@ -44,7 +44,7 @@ def build_report(path: Path, plan_file: Path | None, world_size: int) -> Report:
     rows = [Row(tensor.name, tensor.dtype_code, tensor.shape, tensor.nbytes) for tensor in stored]
     shares = []
     if plan_file is not None:
-        plans = (read_plan(plan_file, rank, world_size) for rank in range(world_size))
+        plans = read_plans(plan_file, range(world_size), world_size)
         shares = [_share(checkpoint, plan, rows) for plan in plans]
     return Report(printable(str(checkpoint.path)), sum(row.bytes for row in rows), rows, shares)
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -109,3 +110,12 @@ def test_bad_arguments_raise_the_packages_errors(model, plan):
     ]:
         with pytest.raises(FlodlError, match=message):
             run(*arguments)
+
+
+def test_a_plan_from_a_pipe_serves_every_rank(model, plan):
+    reading, writing = os.pipe()
+    with os.fdopen(reading):
+        with os.fdopen(writing, "w") as pipe:
+            pipe.write(PLAN)
+        piped = run(model, "--plan", f"/dev/fd/{reading}", "--world-size", 2)
+    assert piped == run(model, "--plan", plan, "--world-size", 2)
