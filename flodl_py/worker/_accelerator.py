@@ -1,11 +1,11 @@
 """The accelerator: one device, chosen by a policy, and the kernels that run on it."""
 
-import logging
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
+from flodl_py._logs import get_logger
 from flodl_py.errors import ConfigError
 from flodl_py.worker._arguments import Array, integer
 from flodl_py.worker._capabilities import Capabilities, Fallback
@@ -16,8 +16,6 @@ from flodl_py.worker._sat import best_call, extract_call
 from flodl_py.worker._spiking import poisson_call, stdp_call
 from flodl_py.worker._startup import start
 from flodl_py.worker._ternary import product_call
-
-_log = logging.getLogger("flodl_py.worker")
 
 
 class Accelerator:
@@ -45,7 +43,11 @@ class Accelerator:
         if fallback := self.fallback:
             if policy == "require_gpu":
                 raise GpuUnavailableError(fallback.reason, fallback.detail)
-            _log.warning("No usable GPU (%s), using the CPU: %s", fallback.reason, fallback.detail)
+            get_logger("worker").warning(
+                "no usable GPU, so using the CPU",
+                reason=fallback.reason.value,
+                detail=fallback.detail,
+            )
 
     @property
     def capabilities(self) -> Capabilities:
@@ -187,7 +189,7 @@ class Accelerator:
         try:
             self._executor.synchronize()
         except KernelError as error:
-            _log.warning("While closing the accelerator: %s", error)
+            get_logger("worker").warning("failure while closing the accelerator", error=str(error))
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from flodl_py.errors import ConfigError
+from flodl_py.worker._errors import as_kernel_error
 
 Array: TypeAlias = torch.Tensor | npt.NDArray[Any]
 Dtypes: TypeAlias = tuple[torch.dtype, ...]
@@ -91,7 +92,8 @@ def output(
 ) -> torch.Tensor:
     """Where a result goes: a new tensor, all of `buffer`, or the start of a larger `buffer`."""
     if buffer is None:
-        return torch.empty(shape, dtype=dtypes[0], device=device)
+        with as_kernel_error(f"allocating a result of shape {_show(shape)}"):
+            return torch.empty(shape, dtype=dtypes[0], device=device)
     tensor = writable(name, buffer, dtypes)
     if tensor.shape == shape:
         return tensor

@@ -23,7 +23,7 @@ _BARE_VALUE = r"""(?: [^\s,;&)\]}"']++ | [,;&)\]}"']++ (?! \s | $ | [\w-]++ ["']
 _SECRET = re.compile(
     rf"""
     (?P<lead> authorization [ \t]* [=:] [ \t]* (?: token | negotiate ) [ \t]+
-            | {_SECRET_KEY} (?: \\?["'] )? [ \t]* (?: = | :(?!:) ) (?: \s++ (?=["']) | [ \t]* )
+            | {_SECRET_KEY} (?: \\?["'] )? [ \t]* (?: =>? | :(?!:)=? ) (?: \s++ (?=["']) | [ \t]* )
             | (?<![\w-]) --[\w-]*? {_SECRET_KEY} (?: [ \t]+ | ["'],[ ]* ) (?![ \t]|--)
             | (?<![\w-]) (?= {_SCHEME} ) )
     {_VALUE.format(scheme=_SCHEME, bare=_BARE_VALUE)}

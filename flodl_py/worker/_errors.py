@@ -1,7 +1,11 @@
 """Errors of the worker. Their messages are sanitised."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from flodl_py.errors import FlodlError
 from flodl_py.worker._capabilities import FallbackReason
+from flodl_py.worker._diagnostics import sanitize_diagnostic
 
 _HINTS = {
     FallbackReason.CUDA_FEATURE_NOT_BUILT: "Install a CUDA build of torch",
@@ -29,3 +33,12 @@ class GpuUnavailableError(FlodlError):
 
 class KernelError(FlodlError):
     """torch or the device failed while running valid arguments. Outputs may be partly written."""
+
+
+@contextmanager
+def as_kernel_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Not chained: a traceback would print the original message, unsanitised.
+        raise KernelError(f"{name} failed: {sanitize_diagnostic(str(error).strip())}") from None

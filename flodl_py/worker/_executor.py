@@ -1,14 +1,12 @@
 """Run checked calls on one device: placement of arguments, stream order and errors."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from flodl_py.worker._arguments import Call
-from flodl_py.worker._diagnostics import sanitize_diagnostic
-from flodl_py.worker._errors import KernelError
+from flodl_py.worker._errors import KernelError, as_kernel_error
 from flodl_py.worker._streams import on_side_stream
 
 
@@ -22,7 +20,7 @@ class Executor:
     def run(self, call: Call, non_blocking: bool = False) -> tuple[Tensor, ...]:
         """Return the call's outputs, which are complete unless `non_blocking`."""
         try:
-            with _as_kernel_error(call.name):
+            with as_kernel_error(call.name):
                 self._enqueue(call)
         except BaseException:
             # Let what was queued finish, so that the caller can reuse its buffers.
@@ -35,7 +33,7 @@ class Executor:
 
     def synchronize(self, name: str = "queued work") -> None:
         if self.stream is not None:
-            with _as_kernel_error(name):
+            with as_kernel_error(name):
                 self.stream.synchronize()
 
     def _enqueue(self, call: Call) -> None:
@@ -66,12 +64,3 @@ class Executor:
             return tensor
         stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         return stand_in.copy_(tensor) if load else stand_in
-
-
-@contextmanager
-def _as_kernel_error(name: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # Not chained: a traceback would print the original message, unsanitised.
-        raise KernelError(f"{name} failed: {sanitize_diagnostic(str(error).strip())}") from None

@@ -32,7 +32,15 @@ def on_side_stream(stream: torch.cuda.Stream, tensors: Iterable[torch.Tensor]) -
     stream.wait_stream(torch.cuda.current_stream(stream.device))
     for tensor in tensors:
         tensor.record_stream(stream)
-    with torch.cuda.stream(stream):
+    with _made_current(stream):
+        yield
+
+
+@contextmanager
+def _made_current(stream: torch.cuda.Stream) -> Iterator[None]:
+    # On its own, `torch.cuda.stream` leaves by selecting the previous device, which creates a
+    # context there: every rank of a host would hold memory on GPU 0. The device guard does not.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
@@ -44,7 +52,7 @@ def on_callers_streams(call: Callable[[], T], tensors: Iterable[object]) -> Call
     def run() -> T:
         with ExitStack() as stack:
             for stream in streams:
-                stack.enter_context(torch.cuda.stream(stream))
+                stack.enter_context(_made_current(stream))
             return call()
 
     return run

@@ -1,5 +1,6 @@
 """Which backend is chosen and why, against a stand-in for torch's view of the driver."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -63,12 +64,13 @@ BROKEN_MACHINES = [
 
 
 @pytest.mark.parametrize(("reason", "facts"), BROKEN_MACHINES)
-def test_prefer_gpu_falls_back_says_why_and_still_computes(machine, caplog, reason, facts):
+def test_prefer_gpu_falls_back_says_why_and_still_computes(machine, capsys, reason, facts):
     machine(**facts)
     acc = Accelerator()
     assert (acc.backend, acc.device.type, acc.fallback.reason) == ("cpu", "cpu", reason)
     assert acc.capabilities.usable_devices == ()
-    assert reason in caplog.text and acc.fallback.detail in caplog.text and reason in repr(acc)
+    log = capsys.readouterr().err
+    assert reason in log and acc.fallback.detail in log and reason in repr(acc)
     assert acc.poisson_encode(torch.tensor([0.0, 1.0]), 1).tolist() == [0, 1]
 
 
@@ -84,7 +86,7 @@ def test_require_gpu_fails_closed(machine, reason, facts):
 
 @pytest.mark.parametrize("policy", ["prefer_gpu", "require_gpu"])
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
-def test_a_healthy_gpu_is_used(machine, caplog, policy, capability):
+def test_a_healthy_gpu_is_used(machine, capsys, policy, capability):
     machine(devices=(capability,))
     acc = Accelerator(policy)
     report = acc.capabilities
@@ -92,7 +94,7 @@ def test_a_healthy_gpu_is_used(machine, caplog, policy, capability):
     assert report.cuda_built and report.runtime_available and report.device_available
     assert report.kernels_available
     assert (report.compute_capability, report.minimum_compute_capability) == (capability, (7, 5))
-    assert not caplog.records
+    assert not capsys.readouterr().err
 
 
 def test_a_good_start_outranks_an_earlier_failure(machine):
@@ -110,7 +112,7 @@ def test_a_typed_failure_outranks_the_probed_facts(machine):
     assert (report.runtime_available, report.device_available) == (True, False)
 
 
-def test_the_detail_is_sanitised_everywhere(machine, caplog):
+def test_the_detail_is_sanitised_everywhere(machine, capsys):
     message = "PTX load failed module=/home/ada/private.ptx InvalidPtx"
     machine(samples=raising(RuntimeError(message)))
     acc = Accelerator()
@@ -118,7 +120,8 @@ def test_the_detail_is_sanitised_everywhere(machine, caplog):
     assert acc.capabilities.kernels_available is False
     with pytest.raises(GpuUnavailableError) as caught:
         Accelerator("require_gpu")
-    assert "private.ptx" not in caplog.text + "".join(traceback.format_exception(caught.value))
+    shown = capsys.readouterr().err + "".join(traceback.format_exception(caught.value))
+    assert "private.ptx" not in shown
 
 
 def test_the_probe_lists_usable_devices_and_runs_nothing(machine):
@@ -154,3 +157,14 @@ def test_importing_without_torch_names_the_extra():
     script = "import sys; sys.modules['torch'] = None; import flodl_py.worker"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ModuleNotFoundError" in result.stderr and "flodl-py[torch]" in result.stderr
+
+
+def test_the_fallback_warning_obeys_the_log_settings(machine, monkeypatch, capsys):
+    machine(built=False)
+    monkeypatch.setenv("FLODL_LOG_FORMAT", "json")
+    monkeypatch.setenv("FLODL_LOG_LEVEL", "warning")
+    Accelerator()
+    assert json.loads(capsys.readouterr().err)["reason"] == "cuda_feature_not_built"
+    monkeypatch.setenv("FLODL_LOG_LEVEL", "error")
+    Accelerator()
+    assert not capsys.readouterr().err

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from flodl_py import ConfigError
-from flodl_py.worker import quantize_ternary, unpack_ternary
+from flodl_py.worker import KernelError, quantize_ternary, unpack_ternary
 
 WEIGHTS = torch.arange(120.0).cos().view(3, 40)
 PACKED, SCALES = quantize_ternary(WEIGHTS, 16)
@@ -197,3 +197,9 @@ def test_several_results_take_a_tuple_of_buffers(acc):
         acc.quantize_ternary(WEIGHTS, out=torch.ones(9))
     scales = torch.empty(3, 1)
     assert acc.quantize_ternary(WEIGHTS, out=(None, scales))[1] is scales
+
+
+def test_a_result_too_large_for_memory_is_a_kernel_error(acc):
+    packed, scales = quantize_ternary(torch.empty(2**28, 0))
+    with pytest.raises(KernelError, match="allocating a result"):
+        acc.ternary_gemm(packed, scales, torch.empty(0, 2**28))

@@ -120,3 +120,8 @@ def test_the_module_itself_does_not_need_torch():
     script = "import runpy, sys; runpy.run_path(sys.argv[1]); print('torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script, _diagnostics.__file__])
     assert printed.strip() == b"False"
+
+
+@pytest.mark.parametrize("sign", ["=>", ":="])
+def test_a_two_character_sign_is_not_taken_for_the_secret(sign):
+    assert sanitize_diagnostic(f"token {sign} abc") == f"token {sign} <redacted>"

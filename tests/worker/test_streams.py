@@ -1,7 +1,7 @@
 """Ordering, failures and closing: against a recording stream anywhere, and for real on a GPU."""
 
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from flodl_py.worker import Accelerator, KernelError, _spiking, quantize_ternary
 from flodl_py.worker._executor import Executor
 from flodl_py.worker._streams import device_stream
 
-QUEUED = ["wait for caller", "record", "record", "enter", "kernel", "leave"]
+QUEUED = ["wait for caller", "record", "record", "device", "enter", "kernel", "leave"]
 
 
 class RecordingStream:
@@ -28,6 +28,10 @@ class RecordingStream:
         self.events.append("synchronize")
         if self.sync_error:
             raise self.sync_error
+
+    def guard(self, device):
+        self.events.append("device")
+        return nullcontext()
 
     @contextmanager
     def current(self):
@@ -47,6 +51,7 @@ class RecordingStream:
 def stream(monkeypatch):
     stream = RecordingStream()
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: "caller")
+    monkeypatch.setattr(torch.cuda, "device", stream.guard)
     monkeypatch.setattr(torch.cuda, "stream", RecordingStream.current)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: s.events.append("record"))
     monkeypatch.setattr(_spiking, "_poisson", stream.kernel)
@@ -95,12 +100,12 @@ def test_a_late_failure_is_raised_by_synchronize(recorded, stream):
         recorded.synchronize()
 
 
-def test_close_waits_once_and_logs_a_failure(recorded, stream, caplog):
+def test_close_waits_once_and_logs_a_failure(recorded, stream, capsys):
     stream.sync_error = RuntimeError("device lost")
     recorded.close()
     recorded.close()
     assert stream.events == ["synchronize"]
-    assert "device lost" in caplog.text
+    assert "device lost" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("body_error", "raised"), [(None, KernelError), (KeyError, KeyError)])
