@@ -11,12 +11,23 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
+
+import psutil
 
 from benchmarks.report import Table, ms
 from flodl_py.wire.deadlines import Deadlines
 from tests.harness.cluster import Cluster
+from tests.harness.processes import FLODL, Process, is_gone, wait_until
 
 TRIALS = 3
+STUBBORN = """
+import signal, time, flodl_py
+group = flodl_py.connect()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print("ready")
+time.sleep(60)
+"""
 LOOP = """
 import time
 x, rounds = np.empty(1 << 18, np.float32), []
@@ -70,18 +81,37 @@ def recovery_seconds(victim: str, number: signal.Signals) -> float:
         )
 
 
+def cleanup_seconds() -> float:
+    """From kill -9 of a launcher until all that it started has gone. Its ranks ignore SIGTERM."""
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        script.write(STUBBORN)
+        script.flush()
+        launcher = Process([*FLODL, "run", "-n", 2, script.name])
+        launcher.wait_for_text("ready", count=2)
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    struck = time.monotonic()
+    launcher.kill()
+    wait_until(lambda: all(map(is_gone, family)), "all have gone")
+    return time.monotonic() - struck
+
+
 if __name__ == "__main__":
     table = Table("Failure", "Median", f"Worst of {TRIALS}", "Target")
     frozen_s = Deadlines().silence_s + 1
-    for name, victim, number, target_s in (
-        ("kill -9 of a rank", "rank", signal.SIGKILL, 0.25),
-        ("kill -9 of a relay", "relay", signal.SIGKILL, 0.25),
-        ("kill -9 of a whole host", "host", signal.SIGKILL, 0.25),
-        ("a frozen rank", "rank", signal.SIGSTOP, frozen_s),
-        ("a frozen host", "host", signal.SIGSTOP, frozen_s),
-        ("the controller, from its restart", "controller", signal.SIGKILL, 3),
+    for name, trial, target_s in (
+        ("kill -9 of a rank", partial(recovery_seconds, "rank", signal.SIGKILL), 0.25),
+        ("kill -9 of a relay", partial(recovery_seconds, "relay", signal.SIGKILL), 0.25),
+        ("kill -9 of a whole host", partial(recovery_seconds, "host", signal.SIGKILL), 0.25),
+        ("a frozen rank", partial(recovery_seconds, "rank", signal.SIGSTOP), frozen_s),
+        ("a frozen host", partial(recovery_seconds, "host", signal.SIGSTOP), frozen_s),
+        (
+            "the controller, from its restart",
+            partial(recovery_seconds, "controller", signal.SIGKILL),
+            3,
+        ),
+        ("kill -9 of a launcher, until its children are gone", cleanup_seconds, 5),
     ):
-        trials = [recovery_seconds(victim, number) for _ in range(TRIALS)]
+        trials = [trial() for _ in range(TRIALS)]
         cells = (ms(statistics.median(trials)), ms(max(trials)), ms(target_s))
         table.row(name, *cells, met=max(trials) <= target_s)
     sys.exit(table.missed)

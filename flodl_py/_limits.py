@@ -8,6 +8,7 @@ GIB = 1 << 30
 
 MAX_ROUND_BYTES = 64 * GIB  # 17 billion f32 parameters
 MAX_TENSORS = 65_536  # the same as flodl's frames
+MAX_DIMENSIONS = 64  # numpy's own limit
 MAX_RANKS = 4096
 MAX_NOTE_BYTES = 2 * KIB  # every rank's note still fits one message
 MAX_SCHEMA_BYTES = 4 * MIB

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from flodl_py.cli import reaper
 from flodl_py.cli.output import forward
 
-_DRAIN_S = 1.0  # a child that left its group can hold a pipe open for ever
+_DRAIN_S = 1.0  # when asked to stop, for whoever reads our output
 
 
 def _in_thread(call: Callable[[], object]) -> asyncio.Event:
@@ -60,13 +60,13 @@ class Children:
             start_new_session=True,
         )
         self._tell_reaper(f"+{process.pid}")
-        forwarded = []
+        forwarded, ended = [], threading.Event()
         if prefix is not None:
             out, err, label = process.stdout, process.stderr, prefix.encode()
             assert out and err
             forwarded = [
-                _in_thread(lambda: forward(out, sys.stdout.fileno(), label)),
-                _in_thread(lambda: forward(err, sys.stderr.fileno(), label)),
+                _in_thread(lambda: forward(out, sys.stdout.fileno(), label, ended)),
+                _in_thread(lambda: forward(err, sys.stderr.fileno(), label, ended)),
             ]
         exited = _in_thread(process.wait)
         waits = [asyncio.create_task(event.wait()) for event in (exited, stop)]
@@ -76,8 +76,9 @@ class Children:
         await _in_thread(lambda: reaper.end_groups([process.pid])).wait()
         await exited.wait()
         self._tell_reaper(f"-{process.pid}")
+        ended.set()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_DRAIN_S):
+            async with asyncio.timeout(_DRAIN_S if stop.is_set() else None):
                 for done in forwarded:
                     await done.wait()
         return process.returncode

@@ -1,6 +1,7 @@
 """A launcher's hold on its rank numbers, kept across restarts of the controller."""
 
 import asyncio
+import contextlib
 
 from flodl_py._logs import get_logger
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
@@ -9,7 +10,7 @@ from flodl_py.wire.address import Address
 from flodl_py.wire.connection import Connection
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.dialing import dial_controller
-from flodl_py.wire.messages import Lease, Leased, Refused, Retire
+from flodl_py.wire.messages import Heartbeat, Lease, Leased, Refused, Retire
 from flodl_py.wire.parsing import Parser
 from flodl_py.wire.salt import Salt
 
@@ -65,8 +66,11 @@ class RankLease:
         closed = asyncio.Event()
         connection.on_closed.append(lambda _: closed.set())
         try:
-            if not connection.closed:
-                await closed.wait()
+            while not connection.closed:
+                connection.send(Heartbeat())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._deadlines.heartbeat_s):
+                        await closed.wait()
         finally:
             connection.abort("the launcher stopped")
 

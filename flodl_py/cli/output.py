@@ -3,17 +3,21 @@
 import contextlib
 import os
 import re
+import select
 import threading
+from collections.abc import Iterator
 from typing import IO
 
 _LINE = re.compile(rb"([^\r\n]*)(\r\n|\n|\r)")
 _MAX_LINE_BYTES = 1 << 20
+_MAX_PIPE_BYTES = 1 << 20  # so one read empties a pipe
+_POLL_MS = 200
 _ERASE_LINE = b"\x1b[K"
 _lock = threading.Lock()  # stdout and stderr are often one terminal
 
 
-def forward(source: IO[bytes], target: int, prefix: bytes) -> None:
-    """Until `source` ends. A progress bar redraws on a terminal, and gives lines in a file."""
+def forward(source: IO[bytes], target: int, prefix: bytes, exited: threading.Event) -> None:
+    """A progress bar redraws on a terminal, and gives lines in a file."""
     terminal = os.isatty(target)
     pending = b""
     drawn = b""  # the last line, if it ended in a carriage return
@@ -32,7 +36,7 @@ def forward(source: IO[bytes], target: int, prefix: bytes) -> None:
         return prefix + text + b"\n"
 
     with source:
-        while data := os.read(source.fileno(), 1 << 16):
+        for data in _reads(source.fileno(), exited):
             pending += data
             end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
             if not end and len(pending) >= _MAX_LINE_BYTES:
@@ -42,6 +46,19 @@ def forward(source: IO[bytes], target: int, prefix: bytes) -> None:
             pending = pending[end:]
     if pending:
         _write(target, prefix + pending + b"\n")
+
+
+def _reads(source: int, exited: threading.Event) -> Iterator[bytes]:
+    """All that the child wrote and no more, since a stray process may hold the pipe open."""
+    poll = select.poll()
+    poll.register(source, select.POLLIN)
+    last = False
+    while not last:
+        last = exited.is_set()
+        if poll.poll(0 if last else _POLL_MS):
+            if not (data := os.read(source, _MAX_PIPE_BYTES)):
+                return
+            yield data
 
 
 def _write(target: int, data: bytes) -> None:

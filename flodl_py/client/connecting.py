@@ -2,7 +2,8 @@
 
 import os
 
-from flodl_py.client.group import Group, checked_rank
+from flodl_py.client.arguments import checked_rank
+from flodl_py.client.group import Group
 from flodl_py.client.session import RelaySession, Session
 from flodl_py.client.solo import SoloSession
 from flodl_py.errors import ConfigError

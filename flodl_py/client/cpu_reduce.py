@@ -1,12 +1,12 @@
 """flodl's own rank client, for programs that are ported from it or run beside it."""
 
-import math
 from collections.abc import Callable, Iterable, MutableSequence
 from typing import Self
 
 import numpy as np
 
 from flodl_py._logs import get_logger
+from flodl_py.client.arguments import checked_number, checked_rank, checked_weight, checked_whole
 from flodl_py.client.flodl_link import FlodlLink
 from flodl_py.client.flodl_profile import Profile
 from flodl_py.client.flodl_tensors import (
@@ -16,7 +16,6 @@ from flodl_py.client.flodl_tensors import (
     scaled_pieces,
     zero_pieces,
 )
-from flodl_py.client.group import checked_rank, checked_weight
 from flodl_py.client.tensors import Stager, Tensor, as_list, is_torch
 from flodl_py.errors import ConfigError, ProtocolError
 from flodl_py.reduce.dtypes import BF16, F32, U8, Array, Bytes
@@ -60,7 +59,7 @@ class CpuReduceClient:
         cls, address: str | tuple[str, int], rank: int, world_size: int, salt: str | bytes
     ) -> Self:
         """Dial the relay on this host. The rank joins the run with its first frame."""
-        check_rank(checked_rank(rank, "rank"), world_size)
+        check_rank(checked_rank(rank, "rank"), checked_whole(world_size, "world_size"))
         text = str(Address(*address)) if isinstance(address, tuple) else address
         link = FlodlLink(parse_address(text, "address"), parse_salt(salt, "salt"))
         link.connect(rank, world_size)
@@ -105,7 +104,7 @@ class CpuReduceClient:
         A model round divides the sum by the mass. If that is 0, nothing was realized: the tensors
         are zeros, and the caller should keep its own. A control round is a plain sum.
         """
-        scale = math.copysign(checked_weight(abs(scale), "The size of scale"), scale)
+        scale = checked_number(scale, "scale")
         return self._reduce(as_list(tensors), scale, _checked_kind(kind), checked_weight(weight))
 
     def all_reduce_weighted(
@@ -119,7 +118,10 @@ class CpuReduceClient:
         return self.all_reduce_weighted(tensors, RoundKind.MODEL, 1.0)[0]
 
     def broadcast_from_root(self, tensors: Iterable[Tensor], root: int) -> list[Tensor]:
-        """The root's tensors, as an f32 sum to which the other ranks stream zeros."""
+        """The root's tensors, as an f32 sum to which the other ranks stream zeros.
+
+        If the root has left the run, the result is zeros: the protocol has no way to say so.
+        """
         if checked_rank(root, "root") >= self._world_size:
             raise ConfigError(f"root must be below the world size {self._world_size}, not {root}.")
         scale = 1.0 if root == self._rank else None

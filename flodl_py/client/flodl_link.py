@@ -43,6 +43,8 @@ class FlodlLink:
         pieces_of: Callable[[int], Iterable[Buffer]],
         read_tensor: frames.TensorReader,
     ) -> tuple[frames.FrameHead, list[Array]]:
+        if self._socket.closed:
+            raise ConnectionLostError("This client is closed. Connect a new one.")
         head.length()  # a frame that cannot be sent leaves the connection usable
         try:
             self._write(frames.encode_frame(head, pieces_of, self._salt))

@@ -1,7 +1,5 @@
 """The collectives, as the caller sees them."""
 
-import math
-import operator
 import sys
 import threading
 import weakref
@@ -13,11 +11,12 @@ from typing import Self, get_args
 import numpy as np
 from msgspec.structs import replace
 
-from flodl_py._limits import MAX_NOTE_BYTES, MAX_RANKS
+from flodl_py._limits import MAX_NOTE_BYTES
+from flodl_py.client.arguments import check_choice, checked_rank, checked_weight
 from flodl_py.client.session import Reply, Session
 from flodl_py.client.tensors import Stager, Tensor, as_list, like
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.ops import Op, ReduceOp, Wire, check_domain
+from flodl_py.reduce.ops import Op, ReduceOp, Wire
 from flodl_py.reduce.packing import Packed
 from flodl_py.wire.records import Call, Stake
 
@@ -33,30 +32,6 @@ class Round:
     ranks: tuple[int, ...]  # whose tensors the result stands for
     rejected: tuple[int, ...]  # who was left out of an average for NaN or infinity
     _notes: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)
-
-
-def checked_weight(weight: float, name: str = "weight") -> float:
-    try:
-        value = math.nan if isinstance(weight, str | bytes) else float(weight)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        value = math.nan
-    if not (math.isfinite(value) and value >= 0):
-        raise ConfigError(f"{name} must be a finite number and not negative, but is {weight!r}.")
-    return value
-
-
-def checked_rank(rank: int, name: str) -> int:
-    try:
-        if 0 <= operator.index(rank) < MAX_RANKS:
-            return operator.index(rank)
-    except TypeError:
-        pass
-    raise ConfigError(f"{name} must be a whole number from 0 to {MAX_RANKS - 1}, but is {rank!r}.")
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
 
 
 def _close(session: Session, lock: threading.Lock, clean: bool) -> None:
@@ -102,13 +77,13 @@ class Group:
 
         A rank with weight 0 sends nothing and still gets the result. So does a rank whose tensors
         hold NaN or infinity: it is named in `rejected`. With no mass at all, nothing changes.
-        `wire="bf16"` halves the bytes that f32 tensors take between hosts.
+        `wire="bf16"` rounds all but f64 to bf16 between hosts, which halves the bytes.
         """
         return self._average(tensors, weight, wire)
 
     def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
-        _check_choice("op", op, get_args(ReduceOp))
+        check_choice("op", op, get_args(ReduceOp))
         return self._in_place(op, tensors, _PLAIN)
 
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
@@ -167,7 +142,7 @@ class Group:
         grace_s: float | None = None,
     ) -> Round:
         """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
-        _check_choice("wire", wire, get_args(Wire))
+        check_choice("wire", wire, get_args(Wire))
         weight = checked_weight(weight)
         if len(note) > MAX_NOTE_BYTES:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
@@ -186,7 +161,6 @@ class Group:
         receives = not (op == "broadcast" and stake.contributes)
         with self._lock:
             schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
-            check_domain(op, packed.layout)
             reply = self._run(Call(op, schema, wire, root), stake, packed)
             if reply.result is not None:
                 packed.write(reply.result)

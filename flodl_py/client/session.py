@@ -88,7 +88,9 @@ class RelaySession:
         self.rank, self._seat, self.last = message.rank, message.seat, message.last
 
     def _attach(self, attached: m.Attached) -> None:
-        if self._mailbox and not attached.shares_memory:
+        if self._mailbox and attached.courier:
+            self._mailbox.accept_only(attached.courier)
+        elif self._mailbox:
             self._mailbox.close()
             self._mailbox = None
         if attached.needs_voucher:

@@ -4,6 +4,7 @@ from flodl_py._limits import MIB
 from flodl_py.client.session import Reply, closed_error
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.fold import all_finite
+from flodl_py.reduce.ops import check_domain
 from flodl_py.reduce.packing import Packed
 from flodl_py.wire.records import WORLD, Call, Outcome, Stake
 
@@ -20,6 +21,7 @@ class SoloSession:
     def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
         if self._closed:
             raise closed_error()
+        check_domain(call.op, source.layout)
         if call.root != self.rank:
             raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
         rejected = call.op == "average" and stake.contributes and not _is_finite(source)

@@ -1,7 +1,7 @@
 """The caller's tensors as numpy arrays. torch is touched only if the caller brought it."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -25,6 +25,8 @@ def is_torch(value: object) -> bool:
 def as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
     if isinstance(tensors, np.ndarray) or is_torch(tensors):
         return [tensors]  # iterating would give its rows
+    if isinstance(tensors, Mapping):
+        raise ConfigError("Expected a list of tensors, but got a mapping. Pass its .values().")
     if not isinstance(tensors, Iterable):
         raise ConfigError(f"Expected a list of tensors, but got {type(tensors).__name__}.")
     return list(tensors)
@@ -38,7 +40,7 @@ def _dtype_name(index: int, array: Array) -> str:
 
 
 def _checked_array(index: int, value: object, in_place: bool) -> Array:
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray | np.generic):  # a scalar is read-only
         raise ConfigError(
             f"Tensor {index} must be a numpy array or a torch tensor, not {type(value).__name__}."
         )

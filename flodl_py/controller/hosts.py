@@ -17,6 +17,8 @@ class Host:
     lost_at: float
     reason: str  # what its loss would be put down to
     peer: Peer | None = None
+    heard_at: float = float("-inf")
+    was_reset: bool = False
     dial: int = -1
     round_trip_s: float = 0.0
 
@@ -26,6 +28,7 @@ class Hosts:
         self.by_id: dict[str, Host] = {}
         self.by_peer: dict[Peer, Host] = {}
         self.detached: set[str] = set()  # without a connection, but not yet lost
+        self.alone_since: float | None = None  # with no host in contact at all
         self._outbox = outbox
         self._deadlines = deadlines
         self._silent = f"was silent for {deadlines.silence_s:g} s"
@@ -38,21 +41,42 @@ class Hosts:
 
     def attach(self, host: Host, peer: Peer, now: float) -> None:
         self._hang_up(host)
-        host.peer, host.reason = peer, self._silent
+        host.peer, host.reason, host.was_reset = peer, self._silent, False
         self.by_peer[peer] = host
         self.detached.discard(host.id)
+        self.alone_since = None
         self.heard(peer, now)
 
     def heard(self, peer: Peer, now: float) -> None:
         if host := self.by_peer.get(peer):
-            host.lost_at = now + self._deadlines.silence_s
+            host.heard_at, host.lost_at = now, now + self._deadlines.silence_s
 
     def detach(self, host: Host, reason: str, now: float) -> None:
         """A dead relay and a reset link look alike, until a live relay dials again."""
         del self.by_peer[host.peer]
-        host.peer, host.reason = None, f"was lost ({reason})"
+        host.peer, host.reason, host.was_reset = None, f"was lost ({reason})", True
         host.lost_at = now + self._deadlines.reset_s + _ROUND_TRIPS_TO_REDIAL * host.round_trip_s
         self.detached.add(host.id)
+
+    def overdue(self, now: float) -> list[Host]:
+        """If no host at all is in contact, the fault is likelier on this side, and none is blamed.
+
+        Each then keeps a deadline's worth of time, to count from when the first one is back.
+        """
+        deadlines = self._deadlines
+        if any(now - host.heard_at < deadlines.redial_s for host in self.by_peer.values()):
+            self.alone_since = None
+        else:
+            self.alone_since = now if self.alone_since is None else self.alone_since
+            for host in self.by_id.values():
+                limit_s, grace_s = (
+                    (deadlines.silence_s, deadlines.redial_s)
+                    if host.was_reset
+                    else (deadlines.patience_s, deadlines.silence_s)
+                )
+                if now - self.alone_since < limit_s:
+                    host.lost_at = max(host.lost_at, now + grace_s)
+        return [host for host in self.by_id.values() if host.lost_at <= now]
 
     def forget(self, host: Host) -> None:
         self._hang_up(host)

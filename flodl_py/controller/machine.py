@@ -76,7 +76,7 @@ class Controller:
             case m.HostHello():
                 self._greet(peer, message, now)
             case m.Lease(count, keep):
-                ranks = self._roster.lease(peer, count, keep)
+                ranks = self._roster.lease(peer, count, keep, now)
                 self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
             case m.Retire(rank):
                 self._roster.retire(peer, rank)
@@ -86,6 +86,7 @@ class Controller:
 
     def heard(self, peer: Peer, now: float) -> None:
         self._hosts.heard(peer, now)
+        self._roster.renew(peer, now)
 
     def closed(self, peer: Peer, reason: str, now: float) -> None:
         self._roster.release(peer)
@@ -95,9 +96,13 @@ class Controller:
 
     def tick(self, now: float) -> None:
         beat_s = self._rules.deadlines.heartbeat_s
-        if now - self.deadline > beat_s:
-            self._hosts.excuse(now - self.deadline, now)
-        for host in [host for host in self._hosts.by_id.values() if host.lost_at <= now]:
+        if (paused_s := now - self.deadline) > beat_s:
+            self._hosts.excuse(paused_s, now)
+            for group in self._groups.values():
+                group.excuse(paused_s, now)
+        for launcher in self._roster.expire_leases(now - self._rules.deadlines.silence_s):
+            self.outbox.append(Close(launcher))
+        for host in self._hosts.overdue(now):
             self._lose_host(host, host.reason)
         self._hosts.beat()
         self._chase_the_late(now)
@@ -227,7 +232,7 @@ class Controller:
 
     def _try_to_form(self) -> None:
         for seat in self._roster.stranded():
-            self._dismiss(seat, "the others finished before it was admitted again")
+            self._dismiss(seat, "the run finished before it was admitted again")
         if not self._roster.can_form():
             return
         admitted = self._roster.form()
@@ -246,9 +251,10 @@ class Controller:
         elif self._nagger.due(self._waiting_since, now):
             joined, needed = len(self._roster.waiting), self._rules.world_size
             self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
-        if self._hosts.detached:
-            return  # their offers may be on the way
         for group in self._groups.values():
+            if self._hosts.detached or self._hosts.alone_since is not None:
+                group.excuse(self._rules.deadlines.heartbeat_s, now)  # offers may be on the way
+                continue
             if group.opened_at is None or not (late := group.awaited()):
                 continue
             waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s

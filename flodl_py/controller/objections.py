@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from flodl_py.controller.roster import Roster
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.layout import check_round_size, layout_of
+from flodl_py.reduce.ops import check_domain
 from flodl_py.wire.records import Call, Failure, Outcome
 
 _SHOWN_RANKS = 16
@@ -29,11 +30,14 @@ def find_objection(calls: Mapping[int, Call], roster: Roster, last: Outcome) -> 
         if call.root in roster.members:
             return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
         return Failure("config", f"The root must be one of {_name(calls)}, but is {call.root}.")
-    if call.op == "all_gather":
-        try:
-            check_round_size(layout_of(call.schema).nbytes * len(calls))
-        except ConfigError as error:
-            return Failure.of(error)
+    try:
+        # Here and not on each rank: one that failed alone would pair its next call with this round.
+        layout = layout_of(call.schema)
+        check_domain(call.op, layout)
+        if call.op == "all_gather":
+            check_round_size(layout.nbytes * len(calls))
+    except ConfigError as error:
+        return Failure.of(error)
     return None
 
 

@@ -32,6 +32,7 @@ class Departure(Struct, frozen=True):
 @dataclass
 class _Lease:
     ranks: set[int]
+    renewed_at: float
     retired: set[int] = field(default_factory=set)
 
 
@@ -45,7 +46,8 @@ class Roster:
         self.waiting: dict[SeatId, Claim] = {}
         self._ranks = {member.seat: rank for rank, member in members.items()}
         self._leases: dict[Peer, _Lease] = {}
-        self._too_late: set[int] = set()  # crashed out of a run that the others then finished
+        self._finished: dict[int, Departure] = {}  # the ranks of the last run, if it ended well
+        self._retired: set[int] = set()  # since that run formed
 
     @property
     def strict(self) -> bool:
@@ -77,7 +79,7 @@ class Roster:
             return Failure("config", f"A run holds at most {MAX_RANKS} ranks.")
         self.waiting[seat] = claim
         if not claim.restarted:
-            self._too_late.clear()
+            self._finished = {}
         return None
 
     def remove(self, seat: SeatId, departure: Departure) -> int | None:
@@ -110,35 +112,50 @@ class Roster:
         never_came = Departure(False, "it exited before the run formed")
         short = len(self.waiting) < self.world_size
         self.departed = dict.fromkeys(self._forfeited() if short else (), never_came)
-        self._too_late.clear()
+        self._finished, self._retired = {}, set()
         return self.admit()
 
     def end_run(self) -> None:
         if any(departure.clean for departure in self.departed.values()):
-            self._too_late = {rank for rank, gone in self.departed.items() if not gone.clean}
+            self._finished = self.departed
         self.departed = {}
 
     def stranded(self) -> list[SeatId]:
         """Restarted ranks that wait for a run which has finished."""
         if len(self.waiting) >= self.world_size:
             return []
+        # Ranks that left cleanly and failed afterwards may all come back, until one exits for good.
+        done_for_good = not self._retired.isdisjoint(self._finished)
+        late = {rank for rank, gone in self._finished.items() if done_for_good or not gone.clean}
         return [
-            seat
-            for seat, claim in self.waiting.items()
-            if claim.restarted and claim.rank in self._too_late
+            seat for seat, claim in self.waiting.items() if claim.restarted and claim.rank in late
         ]
 
-    def lease(self, launcher: Peer, size: int, keep: tuple[int, ...]) -> tuple[int, ...]:
+    def lease(
+        self, launcher: Peer, size: int, keep: tuple[int, ...], now: float
+    ) -> tuple[int, ...]:
         self.release(launcher)
         ranks = keep or tuple(self._free_ranks(size))
         if len(ranks) < size:
             raise ConfigError(f"A run holds at most {MAX_RANKS} ranks.")
-        self._leases[launcher] = _Lease(set(ranks))
+        self._leases[launcher] = _Lease(set(ranks), now)
         return ranks
 
     def retire(self, launcher: Peer, rank: int) -> None:
         if (lease := self._leases.get(launcher)) and rank in lease.ranks:
             lease.retired.add(rank)
+            self._retired.add(rank)
+
+    def renew(self, launcher: Peer, now: float) -> None:
+        if lease := self._leases.get(launcher):
+            lease.renewed_at = now
+
+    def expire_leases(self, before: float) -> list[Peer]:
+        """A host that vanished must leave its numbers to the one that replaces it."""
+        silent = [launcher for launcher, lease in self._leases.items() if lease.renewed_at < before]
+        for launcher in silent:
+            self.release(launcher)
+        return silent
 
     def release(self, launcher: Peer) -> None:
         self._leases.pop(launcher, None)

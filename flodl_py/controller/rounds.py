@@ -112,6 +112,11 @@ class Rounds:
     def awaited(self) -> list[int]:
         return sorted(self._context.roster.members.keys() - self._offers.keys() - self._away)
 
+    def excuse(self, seconds: float, now: float) -> None:
+        """No rank is late for time in which its offer could not have been heard."""
+        if self.opened_at is not None:
+            self.opened_at = min(self.opened_at + seconds, now)
+
     def grace_ends_at(self) -> float:
         graces = [s.grace_s for _, s in self._offers.values() if s.grace_s is not None]
         if self._attempt or self.opened_at is None or not graces:

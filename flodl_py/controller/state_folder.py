@@ -1,5 +1,6 @@
 """The controller's `--state` folder: one owner at a time, and a snapshot that is never torn."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -86,8 +87,9 @@ class StateFolder:
 
     def invalidate(self) -> None:
         """For when a save fails: a stale snapshot could let an evicted rank back in."""
-        self._file.unlink(missing_ok=True)
-        self._sync_names()
+        with contextlib.suppress(FileNotFoundError):
+            self._file.unlink()
+            self._sync_names()
 
     def _sync_names(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)

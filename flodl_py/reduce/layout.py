@@ -11,13 +11,12 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from flodl_py._limits import GIB, MAX_ROUND_BYTES, MAX_SCHEMA_BYTES, MAX_TENSORS
+from flodl_py._limits import GIB, MAX_DIMENSIONS, MAX_ROUND_BYTES, MAX_SCHEMA_BYTES, MAX_TENSORS
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.dtypes import BY_NAME, DType
 
-_MAX_DIMENSIONS = 64  # numpy's own limit
 _Shape = Annotated[
-    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=_MAX_DIMENSIONS)
+    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_DIMENSIONS)
 ]
 _decode = msgspec.msgpack.Decoder(list[tuple[str, _Shape]]).decode
 

@@ -69,6 +69,7 @@ class HostAttempt:
                 self._abort(Abort(self.plan.id, (self.host_fold.rejected,)))
         if not (self._missing or self.held or self._aborted):
             self.held = True
+            self._outbox.log("debug", "result held", round=self.plan.id.number)
             self._send_up(Held(self.plan.id), None)
 
     def reduced(self, index: int, payload: Bytes | None) -> None:

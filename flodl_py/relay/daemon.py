@@ -30,6 +30,9 @@ from flodl_py.wire.parsing import Parser, read
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import create_segment
 
+_FIRST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.25
+
 
 class _Daemon:
     def __init__(self, controller: Address, name: str, salt: Salt, deadlines: Deadlines) -> None:
@@ -112,7 +115,9 @@ class _Daemon:
                 if nagger.due(uplink.heard_at, now()):
                     where = str(self._controller)
                     self.log.warning("waiting for the controller", address=where, why=str(error))
-                await asyncio.sleep(min(self._deadlines.heartbeat_s, 1) * (1 if passing else 4))
+                # Quick at first, since a reset link has only moments to come back.
+                pause_s = min(_FIRST_PAUSE_S + (now() - uplink.heard_at) / 16, _LONGEST_PAUSE_S)
+                await asyncio.sleep(pause_s if passing else 1)
 
     def _serve_controller(self, connection: Connection) -> Parser[None]:
         if self.relay.uplink.wants_dial(self.driver.now()):

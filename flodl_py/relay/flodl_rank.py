@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 
 from flodl_py._limits import Sizing
 from flodl_py.errors import ConfigError, DeadlineError, FlodlError, ProtocolError
@@ -22,10 +23,15 @@ from flodl_py.wire.driver import Driver
 from flodl_py.wire.gate import Gate
 from flodl_py.wire.messages import Admitted, Done, Leave, Message, Missed, Refused
 from flodl_py.wire.parsing import Buffer, Parser, read
+from flodl_py.wire.process import owner_of_socket, state_of
 from flodl_py.wire.records import Claim
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import Segment
 from flodl_py.wire.turn import Inbox, Turn
+
+# About what the Python objects cost that describe a tensor.
+_TENSOR_BYTES = 512
+_DIMENSION_BYTES = 48
 
 
 @dataclass
@@ -45,6 +51,7 @@ class FlodlRank:
         self._connection = connection
         self._service = service
         self._attached = False
+        self._process: asyncio.Future[psutil.Process | None] | None = None
         self._charged = 0
         self._last_number: int | None = None  # known once it is admitted
         self._round: FlodlRound | None = None
@@ -99,7 +106,7 @@ class FlodlRank:
             # Charged as pages are touched, so a length alone takes nobody's room.
             self._charge(len(piece))
             yield from body.fill(piece)
-        self._charge(frames.TENSOR_OVERHEAD_BYTES)
+        self._charge(_TENSOR_BYTES + _DIMENSION_BYTES * len(head.shape))
         return data.view(head.dtype)
 
     def _require_room(self, nbytes: int) -> None:
@@ -124,8 +131,11 @@ class FlodlRank:
         self._attached = True
         self._refund()
         service.gate.leave(self._connection)
-        service.relay.attach(self, self._claim, True, service.driver.now())
+        self._seat = service.relay.attach(self, self._claim, True, service.driver.now())
         service.driver.flush()
+        # It sends no heartbeats and no process id, so its socket is looked up, off the loop.
+        ends = (self._connection.address, self._connection.local_address)
+        self._process = asyncio.get_running_loop().run_in_executor(None, owner_of_socket, *ends)
 
     def _offer(self) -> None:
         if self._round and self._last_number is not None:
@@ -197,6 +207,11 @@ class FlodlRank:
         self._moved_at = self._service.driver.now()
 
     def check(self, now: float) -> None:
+        if self._process and self._process.done() and (process := self._process.result()):
+            state = state_of(process)
+            if state != "stopped" or self._seat.lost_at is None:
+                # A dead owner proves nothing: it may have been a forked child of the rank.
+                self._service.relay.watch(self._seat, state != "dead", now)
         limit_s = self._service.deadlines.write_s
         if (self._mid_frame or self._reply) and now - self._moved_at >= limit_s:
             self._connection.refuse(DeadlineError(f"A frame stood still for {limit_s:g} s."))

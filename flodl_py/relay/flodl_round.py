@@ -31,6 +31,8 @@ class FlodlRound:
             raise ProtocolError("A control frame must be f32, but holds a bf16 tensor.")
         else:
             self._call = Call("sum", schema)
+        weightless = head.kind is RoundKind.MODEL and not head.weight
+        self._idle = weightless and not any(array.any() for array in arrays)
         zeros = np.zeros((), F32)
         self.source = Packed(
             [
@@ -41,10 +43,7 @@ class FlodlRound:
         )
 
     def offer(self, number: int) -> Offer:
-        head = self._head
-        idle = head.kind is RoundKind.MODEL and not head.weight
-        idle = idle and not any(tensor.nbytes for tensor in head.tensors)
-        stake = Stake(number, head.weight, contributes=not idle, premultiplied=True)
+        stake = Stake(number, self._head.weight, contributes=not self._idle, premultiplied=True)
         return Offer(WORLD, self._call, stake)
 
     def reply(

@@ -7,7 +7,6 @@ from flodl_py._limits import MAX_RANKS, Sizing
 from flodl_py.errors import ProtocolError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.layout import layout_of
-from flodl_py.reduce.ops import check_domain
 from flodl_py.relay.buffers import SharedMemory
 from flodl_py.relay.feed import Feed
 from flodl_py.relay.host_group import HostGroup
@@ -106,6 +105,7 @@ class Relay:
         self.deadline = now + deadlines.heartbeat_s
         # Time for which this process did not run is nobody else's silence.
         self.uplink.heard_at = min(self.uplink.heard_at + paused_s, now)
+        self._starved = (self._starved[0], self._starved[1] + paused_s)
         self.uplink.beat()
         for seat in list(self.seats.values()):
             if seat.lost_at is not None:
@@ -143,7 +143,6 @@ class Relay:
             case m.Offer(group_id, call, stake, eager):
                 group = self._open_turn(seat, group_id, message)
                 layout = layout_of(call.schema)
-                check_domain(call.op, layout)
                 if stake.number > group.last.number + 1:
                     raise ProtocolError(f"Round {stake.number} cannot follow {group.last.number}.")
                 nbytes = layout.nbytes if stake.contributes else 0

@@ -28,7 +28,8 @@ class NativeRank:
         seat = self._seat = relay.attach(self, hello.claim, self._courier is not None, driver.now())
         relay.watch(seat, self._process is not None, driver.now())
         driver.watch(connection, self)
-        connection.send(Attached(seat.number, seat.can_map, needs_voucher=self._process is None))
+        sender = self._courier.name if self._courier else None
+        connection.send(Attached(seat.number, sender, needs_voucher=self._process is None))
         driver.flush()
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:

@@ -66,6 +66,10 @@ class BlockingSocket:
                 f"{error}. Start `flodl relay` on this host, or check FLODL_RELAY."
             ) from None
 
+    @property
+    def closed(self) -> bool:
+        return self._socket is None
+
     def handshake_done(self) -> None:
         self._read_s = self._deadlines.patience_s
         self._set_timeout(socket.SO_RCVTIMEO, self._read_s)
@@ -111,6 +115,8 @@ class BlockingSocket:
         )
 
     def _lost(self, cause: str) -> ConnectionLostError:
+        if self._interrupted.is_set():
+            return ConnectionLostError("This rank was closed or cancelled during the call.")
         return ConnectionLostError(
             f"The connection to the relay at {self.address} ended: {cause}. "
             "See the relay's log, and connect again."

@@ -55,8 +55,9 @@ class Connection(asyncio.BufferedProtocol):
             self.abort("the connection was reset")
             return
         self.address = Address(*name[:2])
+        self.local_address = Address(*transport.get_extra_info("sockname")[:2])
         self.loopback = is_loopback(self.address.host)
-        # Heartbeats catch a lost host long before. This frees what has none, such as a launcher.
+        # Heartbeats catch a lost host long before. This frees a connection that has none.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._feeder = Feeder(self._serve(self))
 

@@ -12,7 +12,7 @@ import numpy as np
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.hmac import HMAC
 
-from flodl_py._limits import MAX_RANKS, MAX_TENSORS, MIB
+from flodl_py._limits import MAX_DIMENSIONS, MAX_RANKS, MAX_TENSORS, MIB
 from flodl_py.errors import AuthenticationError, ConfigError, ProtocolError
 from flodl_py.reduce.dtypes import BF16, F32, Array, Bytes, DType
 from flodl_py.wire.parsing import Buffer, Parser
@@ -25,7 +25,6 @@ U32 = struct.Struct("<I")
 VERSIONS = (2, 3)
 PIECE_BYTES = MIB  # produced, signed and sent while it is in cache
 TAG_BYTES = 8
-TENSOR_OVERHEAD_BYTES = 512  # about what a tensor with no bytes of its own costs to keep
 
 _FRAME_MAGIC = 0xF10D17F1
 _HEAD = struct.Struct("<IIBd")  # magic, tensor count, kind, weight
@@ -170,6 +169,10 @@ def _read_tensor_head(index: int, body: FrameBody, version: int) -> Parser[Tenso
     code, ndim = yield from body.unpack("<BB")
     if code >= len(_DTYPES):
         raise ProtocolError(f"Tensor {index}'s dtype must be 0 (f32) or 1 (bf16), but is {code}.")
+    if ndim > MAX_DIMENSIONS:
+        raise ProtocolError(
+            f"Tensor {index} has {ndim} dimensions, but the limit is {MAX_DIMENSIONS}."
+        )
     *shape, nbytes = yield from body.unpack(f"<{ndim}IQ")
     head = TensorHead(_DTYPES[code], tuple(shape))
     if nbytes != head.nbytes:

@@ -87,7 +87,7 @@ class SitOut(Message, frozen=True):
 
 class Attached(Message, frozen=True):
     seat: Count
-    shares_memory: bool
+    courier: Name | None  # who will send shared memory, if any can be shared
     needs_voucher: bool
 
 

@@ -1,11 +1,13 @@
 """Telling a rank that is busy from one that is stopped or dead, without its help."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import psutil
 
+from flodl_py.wire.address import Address
 from flodl_py.wire.records import ProcessId
 
 State: TypeAlias = Literal["running", "stopped", "dead"]
@@ -33,6 +35,15 @@ def find_process(identity: ProcessId | None) -> psutil.Process | None:
     except psutil.Error:
         return None
     return process
+
+
+def owner_of_socket(local: Address, remote: Address) -> psutil.Process | None:
+    """Slow, since it reads every process's descriptors."""
+    with contextlib.suppress(psutil.Error, OSError):
+        for found in psutil.net_connections("tcp"):
+            if found.pid and (*found.laddr, *found.raddr) == (*local, *remote):
+                return psutil.Process(found.pid)
+    return None
 
 
 def state_of(process: psutil.Process) -> State:

@@ -5,6 +5,7 @@ namespace. So no way of dying leaves a file behind, and sharing needs only what 
 on loopback already needs, one network namespace.
 """
 
+import contextlib
 import errno
 import mmap
 import os
@@ -51,13 +52,24 @@ def create_segment(nbytes: int) -> Segment:
     return segment
 
 
+def _named_socket() -> tuple[socket.socket, str]:
+    name = f"flodl-{secrets.token_hex(16)}"
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        sock.setblocking(False)
+        sock.bind("\0" + name)
+    except OSError:
+        sock.close()
+        raise
+    return sock, name
+
+
 class Courier:
     """The relay's way to one rank's mailbox. Raises OSError if that is out of reach."""
 
     def __init__(self, mailbox: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket, self.name = _named_socket()
         try:
-            self._socket.setblocking(False)
             # Connected, so that nothing reaches a stranger who takes the name of a dead rank.
             self._socket.connect("\0" + mailbox)
         except OSError:
@@ -75,14 +87,15 @@ class Mailbox:
     """Where a rank receives segments. Raises OSError on systems without abstract sockets."""
 
     def __init__(self) -> None:
-        self.name = f"flodl-{secrets.token_hex(16)}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        try:
-            self._socket.setblocking(False)
-            self._socket.bind("\0" + self.name)
-        except OSError:
-            self.close()
-            raise
+        self._socket, self.name = _named_socket()
+
+    def accept_only(self, courier: str) -> None:
+        """From now on the kernel turns other senders away, so none can fill the queue."""
+        # If the courier has gone, so has the connection, which will say why.
+        with contextlib.suppress(OSError):
+            self._socket.connect("\0" + courier)
+            while True:  # until it is empty
+                self._socket.recv(1)
 
     def collect(self, key: int, *, writable: bool) -> Segment:
         """Map the segment that an authenticated message named, and drop anything else."""

@@ -1,7 +1,9 @@
 import os
 import re
 import signal
+import subprocess
 import textwrap
+import threading
 
 import psutil
 import pytest
@@ -97,7 +99,37 @@ def test_a_restarted_rank_does_not_wait_for_a_run_that_has_finished(script):
     """)
     result = flodl("run", "-n", 2, "--max-restarts", 1, path)
     assert result.returncode == 1
-    assert "the others finished before it was admitted again" in result.stderr
+    assert "the run finished before it was admitted again" in result.stderr
+
+
+def test_a_rank_that_fails_after_a_finished_run_does_not_run_it_again_alone(script):
+    path = script("""
+        with flodl_py.connect() as group:
+            print("ran with", group.members)
+        sys.exit(group.rank)
+    """)
+    result = flodl("run", "-n", 2, "--max-restarts", 1, path)
+    assert result.returncode == 1
+    assert sorted(result.stdout.splitlines()) == [f"[rank {r}] ran with (0, 1)" for r in range(2)]
+
+
+def test_a_silent_hosts_rank_numbers_go_to_its_replacement(script, launch, cluster):
+    started = cluster([2], scale=0.4)
+    path = script("print('leased', os.environ['RANK']); g = flodl_py.connect(); time.sleep(120)")
+    first = launch("--controller", started.address, path, env=started.env)
+    first.wait_for_text("leased 0")
+    started.connect(1)
+    family = [psutil.Process(first.pid)]
+    family += family[0].children()
+    try:
+        for process in family:
+            process.suspend()
+        started.controller.wait_for("rank lost", rank=0)
+        second = launch("--controller", started.address, path, env=started.env)
+        assert second.wait_for_text("leased").endswith("leased 0")
+    finally:
+        for process in family:
+            process.resume()
 
 
 def test_two_launchers_lease_ranks_and_a_killed_relay_is_started_again(script, launch, cluster):
@@ -136,6 +168,16 @@ def test_nothing_outlives_the_launcher(script, launch, cluster, number):
     wait_until(lambda: all(map(is_gone, family)), "all are gone")
     assert launcher.wait() in (128 + number, -number)
     started.controller.wait_for("run ended")
+
+
+def test_a_slow_reader_still_gets_every_line(script):
+    path = script("print('line\\n' * 9000, end='')")  # more than our stdout holds, once prefixed
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*FLODL, "run", path], **pipes) as launcher:
+        first = launcher.stdout.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            launcher.wait(2.5)
+        assert [first, *launcher.stdout] == [b"[rank 0] line\n"] * 9000
 
 
 def test_two_runs_on_one_host_never_mix(script, launch):
@@ -177,10 +219,10 @@ def test_the_example_learns_from_a_named_file_and_the_ranks_end_identical(tmp_pa
 def test_a_progress_bar_redraws_on_a_terminal_and_gives_lines_in_a_file(tmp_path):
     (tmp_path / "in").write_bytes(b"\r1%\r2%\r\ndone\n\nbad \xff")
     with (tmp_path / "out").open("wb") as out:
-        forward((tmp_path / "in").open("rb"), out.fileno(), b"> ")
+        forward((tmp_path / "in").open("rb"), out.fileno(), b"> ", threading.Event())
     assert (tmp_path / "out").read_bytes() == b"> 1%\n> 2%\n> done\n> \n> bad \xff\n"
     screen, terminal = os.openpty()
-    forward((tmp_path / "in").open("rb"), terminal, b"> ")
+    forward((tmp_path / "in").open("rb"), terminal, b"> ", threading.Event())
     assert os.read(screen, 1000).startswith(b"> 1%\x1b[K\r> 2%\x1b[K\r\n")
     os.close(screen)
     os.close(terminal)

@@ -39,6 +39,8 @@ def test_with_no_relay_every_collective_works_in_a_world_of_one():
         (lambda g: g.broadcast([], root=-1), "root must be"),
         (lambda g: g.broadcast([], root=1), "root must be"),
         (lambda g: g.average(None), "list of tensors"),
+        (lambda g: g.average({"w": np.zeros(1)}), "Pass its .values"),
+        (lambda g: g.average([np.float32(1)]), "read-only"),
         (lambda g: g.average([[1.0]]), "Tensor 0 must be a numpy array"),
         (lambda g: g.all_gather(np.array(["a"])), "cannot carry"),
         (lambda g: g.average([np.broadcast_to(1.0, 3)]), "read-only"),

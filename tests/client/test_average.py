@@ -112,12 +112,13 @@ def test_an_idle_rank_gets_the_result(groups, worker):
             "tensor 1: float32[2000000] on rank 0, rank 2; float32[2, 1000000] on rank 1",
         ),
         (lambda g, ts: g.average([ts[0].astype("f8"), ts[1]]), "float64[4] on rank 1"),
+        (lambda g, ts: g.average([ts[0].astype("i4"), ts[1]]), "int32[4] on rank 1"),
         (lambda g, ts: g.average(ts[:1]), "numbers of tensors: 2 on rank 0, rank 2; 1 on rank 1"),
         (lambda g, ts: g.all_reduce(ts, "max"), "all_reduce(op='max') on rank 1"),
         (lambda g, ts: g.average(ts, wire="bf16"), "average(wire='bf16') on rank 1"),
         (lambda g, ts: g.barrier(), "barrier() on rank 1"),
     ],
-    ids=["shape", "dtype", "count", "operation", "wire", "barrier"],
+    ids=["shape", "dtype", "integers", "count", "operation", "wire", "barrier"],
 )
 def test_a_mismatch_is_one_error_for_all_and_the_group_stays_usable(groups, odd_call, words):
     tensors = [[np.full(size, rank, "f4") for size in (4, 2_000_000)] for rank in range(3)]

@@ -67,6 +67,12 @@ def test_a_root_that_is_no_member_is_an_error_for_all(groups):
         assert "but is 7" in str(error)
 
 
+def test_a_dtype_that_the_operation_lacks_is_an_error_for_all(groups):
+    for error in errors_of(groups, lambda g: g.average([np.zeros(1, "i4")])):
+        assert isinstance(error, ConfigError)
+        assert "needs floating-point tensors" in str(error)
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (1_500_001,)])
 def test_all_gather_returns_a_new_tensor_for_each_rank(groups, shape):
     mine = [random_bits(rank, shape, "f4") for rank in range(3)]

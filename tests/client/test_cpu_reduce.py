@@ -119,6 +119,7 @@ def test_bad_arguments_leave_the_client_usable(both, running):
         lambda: client.all_reduce_weighted([], 2, 1),
         lambda: client.all_reduce_scaled([], np.nan, RoundKind.MODEL, 1),
         lambda: client.all_reduce_tensors([np.broadcast_to(np.float32(0), 2**30)]),
+        lambda: client.all_reduce_scaled([], None, RoundKind.MODEL, 1),
         lambda: client.broadcast_from_root([], root=2),
         lambda: client.all_reduce_per_rank_f64([0.0]),
     ):
@@ -127,7 +128,7 @@ def test_bad_arguments_leave_the_client_usable(both, running):
     assert both(lambda c, _: c.all_reduce_tensors([])) == [[], []]
 
 
-@pytest.mark.parametrize(("rank", "world_size"), [(0, 0), (2, 2), (-1, 2)])
+@pytest.mark.parametrize(("rank", "world_size"), [(0, 0), (2, 2), (-1, 2), (0, "2")])
 def test_an_impossible_rank_is_refused_before_dialling(rank, world_size):
     with pytest.raises(ConfigError):
         CpuReduceClient.connect("127.0.0.1:9", rank, world_size, SALT)
@@ -166,7 +167,7 @@ def test_an_altered_reply_is_never_returned(cluster):
     proxy.down.flip_a_bit_after(100)
     with pytest.raises(AuthenticationError):
         client.all_reduce_tensors([np.ones(100, "f4")])
-    with pytest.raises(ConnectionLostError):
+    with pytest.raises(ConnectionLostError, match="client is closed"):
         client.all_reduce_tensors([])
 
 

@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import numpy as np
@@ -31,16 +32,21 @@ def test_the_round_in_flight_completes_once_and_numbering_goes_on(cluster, tmp_p
     assert each(groups, count_up) == [(3, (0, 1, 2), {3})] * 3
 
 
-def test_a_commit_that_one_host_missed_is_repeated_and_not_run_again(cluster, tmp_path):
-    started = cluster([1, 1], flags=["--state", tmp_path], proxied=True, scale=2)
-    groups, link = started.connect_all(), started.proxies[1]
+def test_a_commit_that_one_host_missed_is_repeated_and_not_run_again(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FLODL_LOG_LEVEL", "debug")
+    started = cluster([1, 1], flags=["--state", tmp_path], proxied=True, scale=4)
+    groups, (slow, link) = started.connect_all(), started.proxies
     values = [np.full(100_000, 1.0 + rank) for rank in range(2)]
-    link.down.hold_after(values[0].nbytes // 2)
+    slow.down.hold_after(values[0].nbytes * 9 // 10)  # in the last chunk, to put the commit off
     calls = [in_background(group.all_reduce, [values[group.rank]]) for group in groups]
-    assert link.down.tripped.wait(60)
-    link.up.after(0, lambda held: link.down.hold() or held)  # so that its `Held` gets no answer
-    link.down.release()
+    started.relays[1].wait_for("result held")
+    link.down.hold()
+    assert slow.down.tripped.wait(60)
+    slow.down.release()
     assert calls[0].result(60).ranks == (0, 1)
+    assert not calls[1].done()
     started.controller.kill()
     link.cut()
     link.down.release()
@@ -59,13 +65,35 @@ def test_a_host_that_dies_during_the_outage_is_dropped_after_it(cluster, tmp_pat
 
 
 def test_a_frozen_controller_evicts_nobody_for_its_own_silence(cluster):
-    started = cluster([1, 1], scale=0.4)
+    started = cluster([1, 1], scale=0.4, flags=["--max-wait", 7])
     groups = started.connect_all()
+    calls = [in_background(count_up, groups[0])]
+    started.controller.wait_for("waiting for late ranks")
     started.controller.signal(signal.SIGSTOP)
-    calls = [in_background(count_up, group) for group in groups]
+    calls.append(in_background(count_up, groups[1]))
     started.relays[0].wait_for("waiting for the controller")
     started.controller.signal(signal.SIGCONT)
     assert [call.result(60) for call in calls] == [(1, (0, 1), {2})] * 2
+
+
+def test_a_controller_whose_own_link_is_down_blames_nobody(cluster):
+    started = cluster([1, 1], proxied=True, scale=0.4, flags=["--max-wait", 3])
+    groups = started.connect_all()
+    ways = [way for proxy in started.proxies for way in (proxy.up, proxy.down)]
+    for way in ways:
+        way.hold()
+    calls = [in_background(count_up, group) for group in groups]
+    started.relays[0].wait_for("waiting for the controller")  # twice the silence deadline
+    for way in ways:
+        way.release()
+    assert [call.result(60) for call in calls] == [(1, (0, 1), {2})] * 2
+
+
+def test_a_run_goes_on_when_its_state_folder_is_deleted(cluster, tmp_path):
+    survivor, leaver = cluster([2], flags=["--state", tmp_path / "state"]).connect_all()
+    shutil.rmtree(tmp_path / "state")
+    leaver.close()
+    assert count_up(survivor) == (1, (0,), {1})
 
 
 def test_without_state_the_ranks_are_told_and_can_form_a_new_run(cluster):

@@ -13,7 +13,7 @@ from tests.harness.processes import FLODL, ROOT, Process
 from tests.harness.remote import Remote, everywhere
 
 needs_namespaces = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
-SALT = {"FLODL_SALT": "ab" * 16}
+SHARED = {"FLODL_SALT": "ab" * 16, "FLODL_NET_TIMEOUT_SCALE": "2"}
 
 
 def begin_average(groups):
@@ -50,7 +50,7 @@ def two_hosts():
     with Network(2) as network:
 
         def start(host, command=None, **env):
-            prefix, env = network.on(host), SALT | env
+            prefix, env = network.on(host), SHARED | env
             processes.append(Process([*prefix, *command], env) if command else Remote(env, prefix))
             return processes[-1]
 
@@ -72,8 +72,8 @@ def test_a_cable_that_is_pulled_and_put_back_within_the_deadline_costs_only_the_
     network.plug(1, False)
     for rank in ranks:
         rank.begin("x = np.full(1000, 2.0 * g.rank); g.average([x]).ranks, x[0]")
-    # By now TCP has backed off, and its own next try would come after the deadline.
-    time.sleep(3.5)
+    # By now TCP has backed off, and its own next try would come after the 10 s deadline.
+    time.sleep(7)
     network.plug(1, True)
     assert [rank.finish() for rank in ranks] == [[[0, 1], 1]] * 2
     assert not controller.events("rank lost")

@@ -132,6 +132,28 @@ def test_a_rank_that_stops_in_mid_frame_is_dropped(cluster):
     assert "stood still" in started.controller.wait_for("rank lost", rank=0)["why"]
 
 
+def test_a_stopped_flodl_rank_is_evicted(cluster):
+    started = cluster([2], scale=0.4)
+    stopped = started.remote(1)
+    stopped.begin(f"""
+client = flodl_py.CpuReduceClient.connect({started.relay_of(1)!r}, 1, 2, {started.salt!r})
+client.all_reduce_tensors([])
+os.kill(os.getpid(), signal.SIGSTOP)
+""")
+    group = started.connect(0)
+    assert [group.average([]).ranks for _ in range(2)] == [(0, 1), (0,)]
+    assert "was stopped" in started.controller.wait_for("rank lost", rank=1)["why"]
+
+
+def test_an_idle_flodl_rank_costs_a_tiny_weight_no_precision(cluster):
+    started = cluster([2])
+    idle = started.flodl_client(1)
+    reply = in_background(idle.all_reduce_scaled, [np.ones(1, "f4")], 0, RoundKind.MODEL, 0)
+    values = np.array([1e-30], "f4")
+    started.connect(0).average([values], weight=1e-20)
+    assert values[0] == reply.result(60)[0][0][0] == np.float32(1e-30)
+
+
 def test_unverified_bytes_are_capped_and_their_room_comes_back(cluster):
     shrink = (
         "import sys, flodl_py._limits as l; l.MAX_UNVERIFIED_BYTES = 1 << 20; del sys.argv[1:4]"

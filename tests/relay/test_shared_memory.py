@@ -1,4 +1,5 @@
 import os
+import socket
 
 import numpy as np
 import psutil
@@ -41,6 +42,13 @@ def test_segments_have_no_name_and_go_when_the_ranks_do(cluster):
         assert not any(map(os.path.exists, segments()))
     started.controller.wait_for("run ended")
     assert segments() == []
+
+
+def test_stray_datagrams_cannot_reach_a_ranks_mailbox(cluster):
+    group = cluster([1]).connect(0)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stray, pytest.raises(PermissionError):
+        stray.sendto(b"x", "\0" + group._session._mailbox.name)
+    assert group.average([np.ones(1 << 20)]).ranks == (0,)
 
 
 @pytest.mark.skipif(not can_unshare("--mount"), reason="needs a mount namespace")

@@ -9,11 +9,15 @@ def _duration(world):
 
 
 def _host(world):
-    return world.random.choice(world.hosts)
+    host = world.random.choice(world.hosts)
+    world.touch(host)
+    return host
 
 
 def _rank(world):
-    return world.random.choice(world.slots).process
+    slot = world.random.choice(world.slots)
+    world.touched.add(slot.rank)
+    return slot.process
 
 
 def _processes(world, host):
@@ -58,6 +62,12 @@ def partition(world):
     out, back = _host(world).routes
     until = world.clock.now + _duration(world)
     for route in world.random.choice(([out], [back], [out, back])):
+        route.up_at = max(route.up_at, until)
+
+
+def isolate_controller(world):
+    until = world.clock.now + world.disturb(world.random.choice(ANY_S))
+    for route in (route for host in world.hosts for route in host.routes):
         route.up_at = max(route.up_at, until)
 
 
@@ -107,12 +117,21 @@ def lose_the_only_witness(world):
         if type(getattr(action, "message", None)).__name__ == "Decided":
             controller.perform, controller.fuse = perform, 0
             relay = action.peer.other.process
+            world.touch(relay.host)
             world.clock.after(world.disturb(0.008), _kill, _processes(world, relay.host))
 
     controller.perform = perform_until_a_commit
 
 
-GENTLE = (kill_controller, freeze_controller, freeze_rank, freeze_host, partition, reset_link)
+GENTLE = (
+    kill_controller,
+    freeze_controller,
+    isolate_controller,
+    freeze_rank,
+    freeze_host,
+    partition,
+    reset_link,
+)
 ALL = (
     *GENTLE,
     *(freeze_relay, dawdle, sit_out, leave, kill_rank, kill_relay, kill_host),

@@ -27,7 +27,7 @@ class RankProcess(Process):
     def on_message(self, _, message, payload):
         if isinstance(message, m.Refused):
             self.world.reach(f"rank raised {message.failure.kind}")
-            self.world.on_error(message.failure)
+            self.world.on_error(self.rank, message.failure)
             self.kill()
         elif isinstance(message, m.Admitted):
             assert self.last is None

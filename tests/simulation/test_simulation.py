@@ -1,5 +1,6 @@
 import pytest
 
+from flodl_py.controller.hosts import Hosts
 from flodl_py.controller.rounds import Rounds
 from flodl_py.relay.buffers import Buffer
 from tests.simulation.campaign import run_seeds
@@ -21,6 +22,15 @@ def test_it_catches_a_controller_that_forgets_held_results(monkeypatch):
     resume = Rounds.resume
     monkeypatch.setattr(Rounds, "resume", lambda self, host, held: resume(self, host, None))
     with pytest.raises(AssertionError, match="different results"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_a_controller_that_drops_every_host_with_one(monkeypatch):
+    overdue = Hosts.overdue
+    monkeypatch.setattr(
+        Hosts, "overdue", lambda self, now: overdue(self, now) and [*self.by_id.values()]
+    )
+    with pytest.raises(AssertionError, match="a bystander was lost"):
         run_seeds(range(1000))
 
 

@@ -47,6 +47,7 @@ class World:
         homes = self.hosts + rng.choices(self.hosts, k=rng.randint(0, 2))
         self.slots = [Slot(rank, host, rng.random() < 0.7) for rank, host in enumerate(homes)]
         self.workload = Workload(seed, len(self.slots), with_grace=rng.random() < 0.2)
+        self.touched = set()  # the ranks that a fault has struck, or whose host it has
         self.calm_at = 0.0  # when the last fault will have ended
         self._ids = itertools.count(1)
         self._results = {}
@@ -84,8 +85,12 @@ class World:
         self._recovered.clear()
         return seconds
 
-    def on_error(self, failure):
+    def touch(self, host):
+        self.touched.update(slot.rank for slot in self.slots if slot.host is host)
+
+    def on_error(self, rank, failure):
         assert not self.gentle, failure.text
+        assert rank in self.touched or self.max_wait_s, f"a bystander was lost: {failure.text}"
 
     def on_death(self, process):
         self.clock.after(self.disturb(self.random.choice((0.01, 0.3, 2.0))), self._restart, process)

@@ -43,11 +43,11 @@ def main():
             with flodl_py.connect() as group:
                 run, number = group._session.last.run, group._session.last.number
                 while not asked_to_leave:
-                    number += 1
+                    number, began = number + 1, time.monotonic()
                     done, digest = run_round(group, number)
                     assert done.number == number, "a round was skipped or applied twice"
                     report = {"run": run, "number": number, "ranks": done.ranks, "digest": digest}
-                    print(json.dumps({"event": "round"} | report), flush=True)
+                    print(json.dumps({"event": "round", "began": began} | report), flush=True)
         except LOSSES:
             continue
         except flodl_py.ConfigError as error:

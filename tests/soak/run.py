@@ -29,6 +29,7 @@ class Soak:
         self.results = {}
         self.slowest_recovery_s = 0.0
         self.spare_controller = False
+        self._bystanders = set()  # ranks that no fault of this burst has touched
         self._repairs = []  # (when, call)
         for proxy in cluster.proxies:
             proxy.up.recording = proxy.down.recording = False
@@ -66,26 +67,34 @@ class Soak:
         host, mortal = rng.randrange(len(RANKS_ON)), rng.randrange(1, len(RANKS_ON))
         proxy = cluster.proxies[host]
         way = rng.choice((proxy.up, proxy.down))
-        faults = {
-            "kill a rank": lambda: self._kill([rng.choice(self._host(mortal)[1:])]),
-            "kill a relay": lambda: self._kill([cluster.relays[mortal]]),
-            "kill a host": lambda: self._kill(self._host(mortal)),
-            "kill the controller": lambda: self._kill([cluster.controller]),
-            "freeze a rank": lambda: self._freeze([rng.choice(self.ranks)]),
-            "freeze a relay": lambda: self._freeze([cluster.relays[host]]),
-            "freeze a host": lambda: self._freeze(self._host(host)),
-            "freeze the controller": lambda: self._freeze([cluster.controller]),
-            "block a link one way": lambda: self._for_a_while(way.hold, way.release),
-            "reset a link": proxy.cut,
-            "leave and rejoin": lambda: rng.choice(self.ranks).signal(signal.SIGUSR1),
+        victim, anyone = rng.choice(self._host(mortal)[1:]), rng.choice(self.ranks)
+        faults = {  # what each does, and which processes it may cost their place
+            "kill a rank": (lambda: self._kill([victim]), [victim]),
+            "kill a relay": (lambda: self._kill([cluster.relays[mortal]]), self._host(mortal)),
+            "kill a host": (lambda: self._kill(self._host(mortal)), self._host(mortal)),
+            "kill the controller": (lambda: self._kill([cluster.controller]), []),
+            "freeze a rank": (lambda: self._freeze([anyone]), [anyone]),
+            "freeze a relay": (lambda: self._freeze([cluster.relays[host]]), self._host(host)),
+            "freeze a host": (lambda: self._freeze(self._host(host)), self._host(host)),
+            "freeze the controller": (lambda: self._freeze([cluster.controller]), []),
+            "block a link one way": (
+                lambda: self._for_a_while(way.hold, way.release),
+                self._host(host),
+            ),
+            "reset a link": (proxy.cut, self._host(host)),
+            "leave and rejoin": (lambda: anyone.signal(signal.SIGUSR1), [anyone]),
         }
         if self.spare_controller:
             del faults["kill the controller"]
         name = rng.choice(list(faults))
-        faults[name]()
+        strike, exposed = faults[name]
+        self._bystanders -= {rank for rank, process in enumerate(self.ranks) if process in exposed}
+        strike()
         self.faults[name] += 1
 
     def burst(self):
+        self._bystanders, self._run_before = set(range(len(self.ranks))), self._run
+        self._burst_began = time.monotonic()
         for _ in range(self.random.choice((1, 1, 2, 3))):
             time.sleep(self.random.random() * 0.1)  # to land anywhere in a round, or in a recovery
             self._strike()
@@ -107,29 +116,33 @@ class Soak:
         for host, relay in enumerate(cluster.relays):
             if _was_killed(relay):
                 cluster.start_relay(host)
-        self._compare_reports()
-        whole = set()
-        wait_until(
-            lambda: whole.update(self._compare_reports()) or whole.issuperset(self.ranks),
-            f"all ranks are in one round again, after {self.faults.total()} faults",
-            HANG_S,
-        )
+        whole_rounds = Counter()
+
+        def all_are_back():
+            whole_rounds.update(self._check_reports(since=started))
+            return all(whole_rounds[process] >= 2 for process in self.ranks)
+
+        wait_until(all_are_back, f"all are back, after {self.faults.total()} faults", HANG_S)
         self.slowest_recovery_s = max(self.slowest_recovery_s, time.monotonic() - started)
 
-    def _compare_reports(self):
-        """Returns the processes that have since reported a round of all ranks."""
-        whole = set()
+    def _check_reports(self, since):
+        """Yields a process for each new round of all ranks that it began after `since`."""
         for process in self._all_ranks:
             _was_killed(process)
             while process.records:
                 report = process.records.pop(0)
-                if report["event"] == "round":
-                    result = (report["ranks"], report["digest"])
-                    first = self.results.setdefault((report["run"], report["number"]), result)
-                    assert first == result, f"two results for one round: {first} and {report}"
-                    if len(report["ranks"]) == len(self.ranks):
-                        whole.add(process)
-        return whole
+                if report["event"] != "round":
+                    continue
+                run, ranks = report["run"], report["ranks"]
+                result = (ranks, report["digest"])
+                first = self.results.setdefault((run, report["number"]), result)
+                assert first == result, f"two results for one round: {first} and {report}"
+                if self._bystanders and report["began"] > self._burst_began:
+                    assert run == self._run_before, "the run ended"
+                    assert self._bystanders <= set(ranks), f"a bystander was lost: {report}"
+                if report["began"] > since and len(ranks) == len(self.ranks):
+                    self._run = run
+                    yield process
 
     def usage(self):
         """MiB, threads and descriptors: the least of a few looks, since rounds come and go."""

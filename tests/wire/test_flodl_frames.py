@@ -82,6 +82,7 @@ def test_known_frames_encode_and_decode_to_the_byte(name):
         (8, b"\2", "kind"),
         (9, struct.pack("<d", -1), "weight"),
         (9, struct.pack("<d", np.nan), "weight"),
+        (18, b"\xff", "255 dimensions"),
         (17, b"\7", "dtype"),
         (27, struct.pack("<Q", 12), "16 bytes, but declares 12"),
         (27, struct.pack("<Q", 0), "16 bytes, but declares 0"),
