@@ -10,7 +10,6 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -23,7 +22,7 @@ from flodl_py.placement._header import StoredTensor, file_version
 from flodl_py.placement._placements import Shape
 
 MAX_THREADS = 4  # each holds a window and up to two copies of it: under 100 MiB in all
-WINDOW_BYTES = 8 << 20  # the most of a file that one thread has mapped
+WINDOW_BYTES = 8 << 20  # of a file that one thread maps; twice that if it needs no copies
 PIECE_BYTES = 16 << 20  # a larger result is shared among the threads
 MIN_THREADED_BYTES = 256 << 10  # for less, passing the GIL around costs more than the copy
 HUGE_PAGE_BYTES = 2 << 20
@@ -85,14 +84,13 @@ def read_parts(parts: Sequence[Part]) -> list[Array]:
 
 
 def _allocate(part: Part) -> Array:
-    # Linux aligns a mapping of whole huge pages. malloc's header spoils that, and faulting in the
-    # ends 4 KiB at a time then takes a quarter of a load.
-    if part.nbytes and part.nbytes % HUGE_PAGE_BYTES == 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory = mmap.mmap(-1, part.nbytes, mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            return np.frombuffer(memory, part.dtype).reshape(part.shape)
-    return np.empty(part.shape, part.dtype)
+    if not part.nbytes or part.nbytes % HUGE_PAGE_BYTES:
+        return np.empty(part.shape, part.dtype)
+    # Unaligned ends would be faulted in 4 KiB at a time, which takes a quarter of a load. This
+    # stays with malloc, and not mmap, so that memory which the process has freed is used again.
+    memory = np.empty(part.nbytes + HUGE_PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
+    return memory[start : start + part.nbytes].view(part.dtype).reshape(part.shape)
 
 
 def _pieces(part: Part, out: Array) -> Iterator[tuple[Part, Array]]:
@@ -138,7 +136,8 @@ def _gather(fd: int, offset: int, shape: Shape, picks: Picks, out: Array) -> Non
 
     slices = [slice(p.start, p.stop) if isinstance(p, range) else slice(None) for p in row_picks]
     lists = {axis: np.array(p) for axis, p in enumerate(row_picks, 1) if not isinstance(p, range)}
-    for span, rows, slots in _batches(picks[0], WINDOW_BYTES // row_bytes):
+    window_bytes = WINDOW_BYTES if lists or not isinstance(picks[0], range) else 2 * WINDOW_BYTES
+    for span, rows, slots in _batches(picks[0], window_bytes // row_bytes):
         window = _window(fd, offset + span.start * row_bytes, len(span) * row_bytes)
         block = window.view(out.dtype).reshape(len(span), *row_shape)[rows, *slices]
         for axis, positions in lists.items():
