@@ -21,8 +21,8 @@ from flodl_py.placement._files import opened
 from flodl_py.placement._header import StoredTensor, file_version
 from flodl_py.placement._placements import Shape
 
-MAX_THREADS = 4  # each holds a window and up to two copies of it: under 100 MiB in all
-WINDOW_BYTES = 8 << 20  # of a file that one thread maps; twice that if it needs no copies
+MAX_THREADS = 4  # each holds a window, or half of one and two copies: under 100 MiB in all
+WINDOW_BYTES = 16 << 20  # the most of a file that one thread has mapped
 PIECE_BYTES = 16 << 20  # a larger result is shared among the threads
 MIN_THREADED_BYTES = 256 << 10  # for less, passing the GIL around costs more than the copy
 HUGE_PAGE_BYTES = 2 << 20
@@ -129,14 +129,15 @@ def _gather(fd: int, offset: int, shape: Shape, picks: Picks, out: Array) -> Non
     rows_are_long_runs = (
         out[0].nbytes >= LONG_RUN_BYTES and _start_of_single_run(row_shape, row_picks) is not None
     )
-    if rows_are_long_runs or row_bytes > WINDOW_BYTES:
+    makes_copies = not all(isinstance(pick, range) for pick in picks)
+    window_bytes = WINDOW_BYTES // 2 if makes_copies else WINDOW_BYTES
+    if rows_are_long_runs or row_bytes > window_bytes:
         for slot, row in enumerate(picks[0]):
             _gather(fd, offset + row * row_bytes, row_shape, row_picks, out[slot, ...])
         return
 
     slices = [slice(p.start, p.stop) if isinstance(p, range) else slice(None) for p in row_picks]
     lists = {axis: np.array(p) for axis, p in enumerate(row_picks, 1) if not isinstance(p, range)}
-    window_bytes = WINDOW_BYTES if lists or not isinstance(picks[0], range) else 2 * WINDOW_BYTES
     for span, rows, slots in _batches(picks[0], window_bytes // row_bytes):
         window = _window(fd, offset + span.start * row_bytes, len(span) * row_bytes)
         block = window.view(out.dtype).reshape(len(span), *row_shape)[rows, *slices]
