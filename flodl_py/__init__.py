@@ -24,11 +24,15 @@ _HOMES = {
     "AsyncGroup": "client.aio",
     "CpuReduceClient": "client.cpu_reduce",
     "Group": "client.group",
+    "Nesterov": "training.outer",
     "Round": "client.group",
     "RoundFrame": "client.flodl_tensors",
     "RoundKind": "wire.flodl_frames",
+    "Run": "training.run",
+    "SlowMo": "training.outer",
     "connect": "client.connecting",
     "connect_async": "client.aio",
+    "join": "training.run",
 }
 
 if TYPE_CHECKING:
@@ -37,6 +41,8 @@ if TYPE_CHECKING:
     from flodl_py.client.cpu_reduce import CpuReduceClient
     from flodl_py.client.flodl_tensors import RoundFrame
     from flodl_py.client.group import Group, Round
+    from flodl_py.training.outer import Nesterov, SlowMo
+    from flodl_py.training.run import Run, join
     from flodl_py.wire.flodl_frames import RoundKind
 else:
 
@@ -59,12 +65,16 @@ __all__ = [
     "EvictedError",
     "FlodlError",
     "Group",
+    "Nesterov",
     "PeerFailedError",
     "ProtocolError",
     "Round",
     "RoundFrame",
     "RoundKind",
+    "Run",
     "SchemaMismatchError",
+    "SlowMo",
     "connect",
     "connect_async",
+    "join",
 ]

@@ -38,7 +38,8 @@ def run_controller(settings: ControllerSettings) -> None:
         get_logger("controller").info(
             "no salt was given: copy this file to each host and set FLODL_SALT_FILE", path=str(path)
         )
-    _serve("controller", sock, running_controller(sock, salt, rules, folder))
+    daemon = running_controller(sock, salt, rules, folder, settings.checkpoint_every_s)
+    _serve("controller", sock, daemon)
 
 
 def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:

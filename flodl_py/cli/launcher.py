@@ -15,8 +15,10 @@ from flodl_py.cli.devices import usable_gpus
 from flodl_py.cli.lease import RankLease
 from flodl_py.cli.settings import LaunchSettings
 from flodl_py.cli.signals import stop_signal
+from flodl_py.controller.checkpoints import Shelf
 from flodl_py.controller.daemon import running_controller
 from flodl_py.controller.machine import Rules
+from flodl_py.controller.state_folder import StateFolder
 from flodl_py.wire.address import Address, listen, local_address
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.salt import Salt, require_salt
@@ -55,9 +57,7 @@ class _Launcher:
             if controller is None:
                 sock = listen(_ANY_LOOPBACK_PORT, "--controller")
                 controller = local_address(sock)
-                rules = Rules(self._count, self._settings.max_wait_s, self._deadlines)
-                embedded = running_controller(sock, self._salt, rules)
-                reasons_to_stop.append(await stack.enter_async_context(embedded))
+                reasons_to_stop.append(await self._embed_controller(sock, stack))
             for reason in reasons_to_stop:
                 reason.add_done_callback(lambda _: self._stop_ranks.set())
             lease = RankLease(controller, self._salt, self._deadlines, self._count)
@@ -70,6 +70,20 @@ class _Launcher:
         if any(statuses) and stopped.done():
             return 128 + stopped.result()
         return next((status if status > 0 else 1 for status in statuses if status), 0)
+
+    async def _embed_controller(
+        self, sock: socket.socket, stack: contextlib.AsyncExitStack
+    ) -> asyncio.Future[None]:
+        settings, folder = self._settings, None
+        if settings.state:
+            folder = stack.enter_context(
+                contextlib.closing(StateFolder(settings.state, lasts=False))
+            )
+            Shelf(folder.path).refuse_if_finished(settings.run)
+        rules = Rules(self._count, settings.max_wait_s, self._deadlines)
+        return await stack.enter_async_context(
+            running_controller(sock, self._salt, rules, folder, settings.checkpoint_every_s)
+        )
 
     async def _supervise(self, controller: Address, lease: RankLease) -> list[int]:
         leased = lease.granted.result()
@@ -87,6 +101,7 @@ class _Launcher:
                 self._rank_defaults()
                 | shared
                 | {
+                    "FLODL_RUN": self._settings.run,
                     "WORLD_SIZE": str(leased.world_size),
                     "LOCAL_WORLD_SIZE": str(self._count),
                 }

@@ -26,6 +26,16 @@ _MaxWait = Annotated[
     float | None,
     typer.Option(metavar="SECONDS", help="Evict a live rank that is this late. Default: never."),
 ]
+_CheckpointEvery = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="Default: 30 times what one takes, and at least 10."),
+]
+_Run = Annotated[
+    str | None,
+    typer.Option(
+        "--run", metavar="NAME", help="Of the training. Default: FLODL_RUN, else default."
+    ),
+]
 
 
 def _address(text: str) -> typer.models.OptionInfo:
@@ -63,12 +73,28 @@ def run(
         int, typer.Option(metavar="N", help="Start a rank that fails again, up to N times.")
     ] = 0,
     max_wait: _MaxWait = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep checkpoints here, and resume from them."),
+    ] = None,
+    checkpoint_every: _CheckpointEvery = None,
+    name: _Run = None,
 ) -> None:
     """Start a relay and RANKS copies of SCRIPT on this host."""
     from flodl_py.cli.launcher import launch
     from flodl_py.cli.settings import launch_settings
 
-    settings = launch_settings(script, arguments or [], ranks, controller, max_restarts, max_wait)
+    settings = launch_settings(
+        script,
+        arguments or [],
+        ranks,
+        controller,
+        max_restarts,
+        max_wait,
+        state,
+        checkpoint_every,
+        name,
+    )
     raise typer.Exit(launch(settings))
 
 
@@ -79,9 +105,11 @@ def controller(
     ] = None,
     listen: Annotated[str | None, _address("Default: 0.0.0.0:1337.")] = None,
     state: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Lets a run outlive this process.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds checkpoints, and lets a run outlive this process."),
     ] = None,
     max_wait: _MaxWait = None,
+    checkpoint_every: _CheckpointEvery = None,
     config: _Config = None,
 ) -> None:
     """Run the daemon that owns membership and commits rounds."""
@@ -89,7 +117,9 @@ def controller(
     from flodl_py.cli.daemons import run_controller
     from flodl_py.cli.settings import controller_settings
 
-    run_controller(controller_settings(world_size, listen, state, max_wait, config))
+    run_controller(
+        controller_settings(world_size, listen, state, max_wait, checkpoint_every, config)
+    )
 
 
 @app.command()
@@ -108,6 +138,31 @@ def relay(
     from flodl_py.cli.settings import relay_settings
 
     run_relay(relay_settings(controller, listen, name, config), listen_fd)
+
+
+@app.command()
+def checkpoint(
+    controller: Annotated[
+        str | None, _address("Default: FLODL_CONTROLLER, else 127.0.0.1:1337.")
+    ] = None,
+) -> None:
+    """Store a checkpoint of the running training, and print where it is."""
+    from flodl_py.cli.requests import ask_for_checkpoint
+    from flodl_py.cli.settings import controller_address
+
+    typer.echo(ask_for_checkpoint(controller_address(controller)))
+
+
+@app.command()
+def export(
+    state: Annotated[Path, typer.Argument(metavar="STATE_DIR")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")],
+    name: _Run = None,
+) -> None:
+    """Write the weights of a run's last checkpoint, for load_state_dict."""
+    from flodl_py.cli.export import export_weights
+
+    typer.echo(export_weights(state, name, file))
 
 
 app.command()(inspect)

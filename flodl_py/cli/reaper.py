@@ -14,21 +14,30 @@ GRACE_S = 3.0
 _POLL_S = 0.01
 
 
-def _signal(group: int, number: int) -> bool:
+def _signal(target: int, number: int) -> bool:
     try:
-        os.killpg(group, number)
+        os.kill(target, number)
     except OSError:
         return False
     return True
 
 
-def end_groups(groups: Iterable[int]) -> None:
-    alive = [g for g in groups if _signal(g, signal.SIGTERM) and _signal(g, signal.SIGCONT)]
-    give_up = time.monotonic() + GRACE_S
+def _end(targets: list[int], give_up: float) -> list[int]:
+    """Returns those that are still there."""
+    alive = [t for t in targets if _signal(t, signal.SIGTERM) and _signal(t, signal.SIGCONT)]
     while alive and time.monotonic() < give_up:
         time.sleep(_POLL_S)
-        alive = [group for group in alive if _signal(group, 0)]
-    for group in alive:
+        alive = [target for target in alive if _signal(target, 0)]
+    return alive
+
+
+def end_groups(leaders: Iterable[int]) -> None:
+    """Each leader is asked first: a rank needs its data workers to finish its window."""
+    leaders, give_up = list(leaders), time.monotonic() + GRACE_S
+    for leader in leaders:
+        _signal(-leader, signal.SIGCONT)
+    _end(leaders, give_up)
+    for group in _end([-leader for leader in leaders], give_up):
         _signal(group, signal.SIGKILL)
 
 

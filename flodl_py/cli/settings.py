@@ -13,6 +13,7 @@ import msgspec
 from flodl_py._limits import MAX_RANKS
 from flodl_py.errors import ConfigError
 from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
+from flodl_py.wire.run_name import find_run_name
 from flodl_py.wire.textfile import read_text
 
 _MAX_NAME_LENGTH = 255
@@ -23,6 +24,7 @@ class _ControllerFile(msgspec.Struct):
     listen: str | None = None
     state: str | None = None
     max_wait: float | None = None
+    checkpoint_every: float | None = None
     salt_file: str | None = None
 
 
@@ -42,6 +44,7 @@ class ControllerSettings:
     listen: Address
     state: Path | None
     max_wait_s: float | None
+    checkpoint_every_s: float | None
     salt_file: Path | None
 
 
@@ -60,6 +63,9 @@ class LaunchSettings:
     controller: Address | None
     max_restarts: int
     max_wait_s: float | None
+    state: Path | None
+    checkpoint_every_s: float | None
+    run: str
 
 
 def controller_settings(
@@ -67,6 +73,7 @@ def controller_settings(
     listen: str | None,
     state: Path | None,
     max_wait: float | None,
+    checkpoint_every: float | None,
     config: Path | None,
 ) -> ControllerSettings:
     file = _load(config, _ControllerFile)
@@ -74,11 +81,13 @@ def controller_settings(
     if world_size is None:
         raise ConfigError("Say how many ranks form a run, with --world-size N.")
     where = _address({"--listen": listen, f"listen in {config}": file.listen}, listening=True)
+    state = state or _beside(config, file.state)
     return ControllerSettings(
         _rank_count(world_size, "The world size"),
         where or Address("0.0.0.0", CONTROLLER_PORT),
-        state or _beside(config, file.state),
-        _max_wait(file.max_wait if max_wait is None else max_wait),
+        state,
+        _seconds(file.max_wait if max_wait is None else max_wait, "--max-wait"),
+        _interval(file.checkpoint_every if checkpoint_every is None else checkpoint_every, state),
         _beside(config, file.salt_file),
     )
 
@@ -114,21 +123,35 @@ def launch_settings(
     controller: str | None,
     max_restarts: int,
     max_wait: float | None,
+    state: Path | None,
+    checkpoint_every: float | None,
+    run: str | None,
 ) -> LaunchSettings:
     if not script.exists():
         raise ConfigError(f"There is no script at {script}. Options go before the script's name.")
     if max_restarts < 0:
         raise ConfigError(f"--max-restarts must not be negative, but is {max_restarts}.")
     target = _address({"--controller": controller} | _variable("FLODL_CONTROLLER"))
-    if target and max_wait is not None:
-        raise ConfigError(f"Give --max-wait to the controller at {target}: it decides for the run.")
+    its_flags = {"--max-wait": max_wait, "--state": state, "--checkpoint-every": checkpoint_every}
+    for flag, value in its_flags.items():
+        if target and value is not None:
+            raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
     return LaunchSettings(
         [str(script), *arguments],
         None if ranks is None else _rank_count(ranks, "-n"),
         target,
         max_restarts,
-        _max_wait(max_wait),
+        _seconds(max_wait, "--max-wait"),
+        state,
+        _interval(checkpoint_every, state),
+        find_run_name(run),
     )
+
+
+def controller_address(given: str | None) -> Address:
+    """For the commands that ask a running controller. By default it is on this host."""
+    target = _address({"--controller": given} | _variable("FLODL_CONTROLLER"))
+    return target or Address("127.0.0.1", CONTROLLER_PORT)
 
 
 def _load(path: Path | None, kind: type[_File]) -> _File:
@@ -174,7 +197,13 @@ def _rank_count(count: int, what: str) -> int:
     return count
 
 
-def _max_wait(seconds: float | None) -> float | None:
+def _seconds(seconds: float | None, flag: str) -> float | None:
     if seconds is not None and not (math.isfinite(seconds) and seconds > 0):
-        raise ConfigError(f"--max-wait must be a positive number of seconds, but is {seconds}.")
+        raise ConfigError(f"{flag} must be a positive number of seconds, but is {seconds}.")
     return seconds
+
+
+def _interval(seconds: float | None, state: Path | None) -> float | None:
+    if seconds is not None and state is None:
+        raise ConfigError("--checkpoint-every needs --state DIR, where checkpoints are kept.")
+    return _seconds(seconds, "--checkpoint-every")

@@ -1,6 +1,7 @@
 """Finds out from arguments and the environment which run to join, and joins it."""
 
 import os
+from dataclasses import dataclass
 
 from flodl_py.client.arguments import checked_rank
 from flodl_py.client.group import Group
@@ -9,7 +10,7 @@ from flodl_py.client.solo import SoloSession
 from flodl_py.errors import ConfigError
 from flodl_py.wire.address import Address, default_relay_address, parse_address
 from flodl_py.wire.records import Claim
-from flodl_py.wire.salt import require_salt
+from flodl_py.wire.salt import Salt, require_salt
 
 _WORLD_SIZE_VARIABLES = (
     "WORLD_SIZE",
@@ -36,16 +37,40 @@ def connect(
     return Group(session)
 
 
+@dataclass(frozen=True)
+class Destination:
+    """All that it takes to connect, and to connect again."""
+
+    relay: Address
+    salt: Salt
+    claim: Claim
+    share_memory: bool
+
+    def session(self) -> RelaySession:
+        return RelaySession(self.relay, self.salt, self.claim, share_memory=self.share_memory)
+
+
 def make_session(
     relay: str | None, rank: int | None, salt: str | bytes | None, strict: bool
 ) -> Session:
+    destination = find_destination(relay, rank, salt, strict)
+    return destination.session() if destination else SoloSession()
+
+
+def find_destination(
+    relay: str | None = None,
+    rank: int | None = None,
+    salt: str | bytes | None = None,
+    strict: bool = False,
+) -> Destination | None:
+    """None for a world of one."""
     address = _find_relay(relay)
     if rank is None:
         rank = _integer("RANK")
     if address is None:
         if rank:
             raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
-        return SoloSession()
+        return None
     transport = _variable("FLODL_TRANSPORT").lower() or "auto"
     if transport not in ("auto", "socket"):
         raise ConfigError(f"FLODL_TRANSPORT must be auto or socket, but is {transport!r}.")
@@ -54,7 +79,7 @@ def make_session(
         strict=bool(strict),
         restarted=bool(_integer("FLODL_RESTARTS")),
     )
-    return RelaySession(address, require_salt(salt), claim, share_memory=transport == "auto")
+    return Destination(address, require_salt(salt), claim, transport == "auto")
 
 
 def _find_relay(given: str | None) -> Address | None:

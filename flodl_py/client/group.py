@@ -149,10 +149,10 @@ class Group:
         stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
         return self._in_place("average", tensors, stake, wire=wire)
 
-    def _sit_out(self) -> None:
+    def _sit_out(self, away: bool = True) -> None:
         """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""
         with self._lock:
-            self._session.sit_out()
+            self._session.sit_out(away)
 
     def _in_place(
         self, op: Op, tensors: Iterable[Tensor], stake: Stake, wire: Wire = "f32", root: int = 0

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,7 +41,7 @@ class Session(Protocol):
 
     def open(self) -> None: ...
     def run(self, call: Call, stake: Stake, source: Packed) -> Reply: ...
-    def sit_out(self) -> None: ...
+    def sit_out(self, away: bool) -> None: ...
     def interrupt(self) -> None: ...
     def close(self, *, clean: bool) -> None: ...
 
@@ -68,8 +69,8 @@ class RelaySession:
         self._pid = os.getpid()
         disown_in_children(self)
 
-    def open(self) -> None:
-        """Returns once this rank is a member of a run."""
+    def open(self, waiting: Callable[[], None] | None = None) -> None:
+        """Returns once this rank is a member of a run. `waiting` is called now and then before."""
         try:
             self._channel.connect(self._salt)
             if self._share_memory:
@@ -82,6 +83,8 @@ class RelaySession:
                     self._attach(message)
                 elif not isinstance(message, m.Heartbeat):
                     raise unexpected(message)
+                elif waiting:
+                    waiting()
         except BaseException as error:
             self._end(error)
             raise
@@ -133,11 +136,11 @@ class RelaySession:
             return self._inbox.array[: done.nbytes]
         return self._map(done.segment, writable=False)[: done.nbytes]
 
-    def sit_out(self) -> None:
+    def sit_out(self, away: bool) -> None:
         if self._ended:
             raise self._ended.error()
         try:
-            self._channel.send(m.SitOut(WORLD, self._seat))
+            self._channel.send(m.SitOut(WORLD, self._seat, away))
         except BaseException as error:
             self._end(error)
             raise

@@ -39,7 +39,7 @@ class SoloSession:
             return Reply(self.last, source.read(0, source.layout.nbytes), (0,))
         return Reply(self.last)
 
-    def sit_out(self) -> None:
+    def sit_out(self, away: bool) -> None:
         """No round runs without the only rank."""
 
     def interrupt(self) -> None:

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, cast
 
 from flodl_py._logs import get_logger
+from flodl_py.controller.checkpoints import Shelf
+from flodl_py.controller.desk import Desk
 from flodl_py.controller.machine import Controller, Rules
 from flodl_py.controller.snapshot import Snapshot, Store
 from flodl_py.controller.state_folder import StateFolder
@@ -18,6 +20,7 @@ from flodl_py.wire.connection import Connection
 from flodl_py.wire.driver import Driver
 from flodl_py.wire.gate import Gate
 from flodl_py.wire.listener import accepting
+from flodl_py.wire.messages import Request
 from flodl_py.wire.parsing import Parser, read
 from flodl_py.wire.salt import Salt
 
@@ -68,20 +71,27 @@ class _Keeper:
 
 @contextlib.asynccontextmanager
 async def running_controller(
-    sock: socket.socket, salt: Salt, rules: Rules, folder: StateFolder | None = None
+    sock: socket.socket,
+    salt: Salt,
+    rules: Rules,
+    folder: StateFolder | None = None,
+    checkpoint_every_s: float | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
     log = get_logger("controller")
+    snapshots = folder if folder and folder.lasts else None
     machine = Controller(
         rules,
-        folder.load() if folder else Snapshot(),
+        snapshots.load() if snapshots else Snapshot(),
         asyncio.get_running_loop().time(),
         new_run_id=lambda: secrets.token_hex(8),
         round_trip_s=lambda peer: cast(Connection, peer).round_trip_s(),
     )
-    keeper = _Keeper(folder, log)
+    keeper = _Keeper(snapshots, log)
     driver = Driver(machine, log, keeper.store, keeper.retry)
     gate = Gate(rules.deadlines.handshake_s)
+    shelf = Shelf(folder.path) if folder else None
+    desk = Desk(shelf, machine, checkpoint_every_s, rules.deadlines, log)
 
     def serve(connection: Connection) -> Parser[None]:
         gate.enter(connection)
@@ -94,7 +104,11 @@ async def running_controller(
             loopback=connection.loopback,
         )
         gate.leave(connection)
+        first, payload = yield from connection.framing.read()
+        if isinstance(first, Request):
+            yield from desk.serve(connection, first)
         driver.watch(connection, connection)
+        driver.receive(connection, first, payload)
         yield from driver.serve(connection, connection)
 
     driver.flush()
@@ -103,3 +117,4 @@ async def running_controller(
             yield driver.crashed
         finally:
             driver.stop()
+            await desk.close()

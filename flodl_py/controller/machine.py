@@ -84,6 +84,14 @@ class Controller:
                 raise unexpected(message)
         self._settle(now)
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._groups)
+
+    def ask_for_checkpoint(self, due: bool) -> None:
+        """The outcomes of the rounds that start from now on say so."""
+        self._context.checkpoint_due = due
+
     def heard(self, peer: Peer, now: float) -> None:
         self._hosts.heard(peer, now)
         self._roster.renew(peer, now)
@@ -122,10 +130,10 @@ class Controller:
             case m.Abort(attempt):
                 if group := self._groups.get(attempt.group):
                     group.abort(message)
-            case m.SitOut(group_id, number):
+            case m.SitOut(group_id, number, away):
                 rank = self._roster.rank_of(SeatId(host.id, number))
                 if rank is not None and (group := self._groups.get(group_id)):
-                    group.sit_out(rank)
+                    group.sit_out(rank, away)
             case m.Join(number, claim):
                 self._arrivals[SeatId(host.id, number)] = claim
             case m.Left(number, clean, reason):

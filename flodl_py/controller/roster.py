@@ -106,6 +106,8 @@ class Roster:
         return admitted
 
     def can_form(self) -> bool:
+        if any(claim.carries_on for claim in self.waiting.values()):
+            return True
         return bool(self.waiting) and len(self.waiting) + len(self._forfeited()) >= self.world_size
 
     def form(self) -> dict[int, SeatId]:

@@ -8,6 +8,8 @@ Outcomes without that guarantee are stored before anyone hears them.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from flodl_py._limits import Sizing
 from flodl_py.controller.hosts import Hosts
 from flodl_py.controller.objections import find_objection
@@ -31,6 +33,7 @@ class Context:
     sizing: Sizing
     incarnation: int
     store: Callable[[], None]
+    checkpoint_due: bool = False
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Rounds:
         self.opened_at: float | None = None  # when the first offer of this round came
         self._context = context
         self._offers: dict[int, tuple[Call, Stake]] = {}
+        self._offered_at: dict[int, float] = {}
         self._away = set(last.absent)
         self._attempt: _Attempt | None = None
         self._attempts = 0
@@ -56,11 +60,12 @@ class Rounds:
     def offer(self, rank: int, call: Call, stake: Stake) -> None:
         self._offers[rank] = call, stake
 
-    def sit_out(self, rank: int) -> None:
-        self._away.add(rank)
+    def sit_out(self, rank: int, away: bool) -> None:
+        (self._away.add if away else self._away.discard)(rank)
 
     def lose(self, rank: int) -> None:
         self._offers.pop(rank, None)
+        self._offered_at.pop(rank, None)
         self._away.discard(rank)
         if self._attempt and self._attempt.plan.outcome.includes(rank):
             self._break(f"rank {rank} is gone")
@@ -110,18 +115,23 @@ class Rounds:
             self._break("a relay reconnected")
 
     def awaited(self) -> list[int]:
-        return sorted(self._context.roster.members.keys() - self._offers.keys() - self._away)
+        missing = self._context.roster.members.keys() - self._offers.keys()
+        # Followers alone cannot go on: a member that is away may know more than all of them.
+        return sorted(missing - self._away if self._leaders() else missing)
+
+    def _leaders(self) -> list[int]:
+        return [rank for rank, (_, stake) in self._offers.items() if not stake.follows]
 
     def excuse(self, seconds: float, now: float) -> None:
         """No rank is late for time in which its offer could not have been heard."""
         if self.opened_at is not None:
             self.opened_at = min(self.opened_at + seconds, now)
+        self._offered_at = {rank: min(at + seconds, now) for rank, at in self._offered_at.items()}
 
     def grace_ends_at(self) -> float:
-        graces = [s.grace_s for _, s in self._offers.values() if s.grace_s is not None]
-        if self._attempt or self.opened_at is None or not graces:
-            return float("inf")
-        return self.opened_at + min(graces)
+        graces = ((at, self._offers[rank][1].grace_s) for rank, at in self._offered_at.items())
+        ends = [at + grace_s for at, grace_s in graces if grace_s is not None]
+        return min(ends) if ends and not self._attempt else float("inf")
 
     def advance(self, now: float) -> None:
         """Call only while every member's host is connected, so that all they hold is known."""
@@ -134,6 +144,8 @@ class Rounds:
             self._context.outbox.log("info", "retrying the round", round=number, why=why)
             self._attempt = None
         self._answer_stale_offers()
+        for rank in self._offers:
+            self._offered_at.setdefault(rank, now)
         if not self._offers:
             self.opened_at = None
         elif self._attempt is None:
@@ -160,6 +172,7 @@ class Rounds:
         for rank, (_, stake) in list(self._offers.items()):
             if stake.number <= self.last.number:
                 del self._offers[rank]
+                self._offered_at.pop(rank, None)
                 if stake.number == self.last.number and self.last.includes(rank):
                     continue  # its relay has been sent the outcome
                 seat = self._context.roster.members[rank].seat
@@ -170,22 +183,27 @@ class Rounds:
     def _start(self) -> None:
         context, last = self._context, self.last
         self._away.update(self.awaited())
-        calls = {rank: call for rank, (call, _) in self._offers.items()}
-        call = next(iter(calls.values()))
-        failure = find_objection(calls, context.roster, last)
+        call = self._offers[next(iter(self._leaders() or self._offers))][0]
+        taken = {r: (c, s) for r, (c, s) in self._offers.items() if c == call or not s.follows}
+        stakes = {rank: stake for rank, (_, stake) in taken.items()}
+        failure = find_objection({rank: c for rank, (c, _) in taken.items()}, context.roster, last)
         if failure or call.op == "admit":
-            self._decide_alone(failure)
+            self._decide_alone(stakes, failure)
             return
         self._attempts += 1
         plan = make_plan(
             AttemptId(last.run, last.group, last.number + 1, context.incarnation, self._attempts),
             call,
-            {rank: stake for rank, (_, stake) in self._offers.items()},
+            stakes,
             context.roster.members,
             context.sizing,
             rejected=self._rejected,
             headroom=self._headroom,
         )
+        knocking = bool(context.roster.waiting) or len(taken) < len(self._offers)
+        if knocking or context.checkpoint_due:
+            news = replace(plan.outcome, knocking=knocking, checkpoint_due=context.checkpoint_due)
+            plan = replace(plan, outcome=news)
         self._attempt = _Attempt(plan)
         if CONTROLLER in plan.owners:
             contributors = {share.host: len(share.scales) for share in plan.shares}
@@ -193,11 +211,11 @@ class Rounds:
         for share in plan.shares:
             context.hosts.send(share.host, Start(plan))
 
-    def _decide_alone(self, failure: Failure | None) -> None:
+    def _decide_alone(self, stakes: dict[int, Stake], failure: Failure | None) -> None:
         """A failure or an admission, neither of which moves a payload."""
         context, last = self._context, self.last
         admitted = {} if failure else context.roster.admit()
-        ranks = self._offers.keys() | admitted.keys()
+        ranks = stakes.keys() | admitted.keys()
         outcome = Outcome(
             last.run,
             last.group,
@@ -206,7 +224,7 @@ class Rounds:
             ranks=tuple(sorted(ranks)),
             mass=float(len(ranks)),
             absent=tuple(sorted(context.roster.members.keys() - ranks)),
-            notes={rank: stake.note for rank, (_, stake) in self._offers.items() if stake.note},
+            notes={rank: stake.note for rank, stake in stakes.items() if stake.note},
             failure=failure,
         )
         self._announce(outcome)
@@ -219,6 +237,7 @@ class Rounds:
     def _announce(self, outcome: Outcome) -> None:
         self.last = outcome
         self.opened_at = self._attempt = None
+        self._offered_at = {}
         self._attempts = 0
         self._rejected = set()
         self._headroom = False

@@ -15,6 +15,7 @@ from flodl_py.relay.flodl_rank import FlodlRank, FlodlService
 from flodl_py.relay.machine import Relay
 from flodl_py.relay.native_rank import NativeRank
 from flodl_py.relay.seat import Share
+from flodl_py.relay.tunnel import Tunnel
 from flodl_py.wire import flodl_frames, handshake
 from flodl_py.wire.actions import Action, unexpected
 from flodl_py.wire.address import Address
@@ -25,7 +26,7 @@ from flodl_py.wire.driver import Driver
 from flodl_py.wire.gate import Gate
 from flodl_py.wire.lateness import Nagger
 from flodl_py.wire.listener import accepting
-from flodl_py.wire.messages import Hello, Vouch
+from flodl_py.wire.messages import Hello, Request, Vouch
 from flodl_py.wire.parsing import Parser, read
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import create_segment
@@ -78,6 +79,9 @@ class _Daemon:
             seat = self.relay.seats.get(first.seat)
             if seat and isinstance(seat.peer, NativeRank):
                 yield from seat.peer.serve_voucher(connection)
+        if isinstance(first, Request):
+            tunnel = Tunnel(connection, self._controller, self._salt, self._deadlines, self.log)
+            yield from tunnel.serve(first)
         raise unexpected(first)
 
     def _track(self, rank: NativeRank | FlodlRank, connection: Connection) -> None:

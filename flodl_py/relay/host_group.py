@@ -42,7 +42,7 @@ class HostGroup:
                 awaited |= not (seat.sitting_out or rank in self.last.absent)
             elif not seat.pending.reported:
                 stake = seat.pending.offer.stake
-                if stake.grace_s is not None or stake.number <= self.last.number:
+                if stake.grace_s is not None or stake.follows or stake.number <= self.last.number:
                     return self.report()
         return None if awaited else self.report()
 

@@ -151,10 +151,10 @@ class Relay:
                     seat.pending.feed.add(m.Block(0, 0), payload)
                 seat.sitting_out = False
                 group.report_if_ready()
-            case m.SitOut(group_id):
+            case m.SitOut(group_id, _, away):
                 group = self._open_turn(seat, group_id, message)
-                seat.sitting_out = True
-                self.uplink.send(m.SitOut(group_id, seat.number))
+                seat.sitting_out = away
+                self.uplink.send(m.SitOut(group_id, seat.number, away))
                 group.report_if_ready()
             case m.Leave(clean):
                 for group in self._groups.values():

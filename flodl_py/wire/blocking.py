@@ -13,25 +13,31 @@ from flodl_py.reduce.dtypes import Bytes
 from flodl_py.wire import handshake
 from flodl_py.wire.address import Address, is_hopeless, is_loopback
 from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.handshake import Service
 from flodl_py.wire.messages import Message, Refused
 from flodl_py.wire.parsing import Buffer, Feeder, Parser
 from flodl_py.wire.salt import Salt
 
 _RETRY_S = 0.05
+_SETTINGS = {Service.RELAY: "FLODL_RELAY", Service.CONTROLLER: "--controller"}
 
 
 class BlockingSocket:
-    """A socket to the relay whose every wait has a deadline, and whose errors are ours."""
+    """A socket to a daemon whose every wait has a deadline, and whose errors are ours."""
 
-    def __init__(self, address: Address, deadlines: Deadlines) -> None:
+    def __init__(
+        self, address: Address, deadlines: Deadlines, service: Service = Service.RELAY
+    ) -> None:
         self.address = address
+        self._peer = service.name.lower()
+        self._setting = _SETTINGS[service]
         self._deadlines = deadlines
         self._socket: socket.socket | None = None
         self._interrupted = threading.Event()
         self._read_s = deadlines.handshake_s
 
     def connect(self) -> bool:
-        """Dial until the relay is up. Returns whether it is on loopback."""
+        """Dial until the daemon is up. Returns whether it is on loopback."""
         give_up = time.monotonic() + self._deadlines.connect_s
         while True:
             try:
@@ -58,12 +64,12 @@ class BlockingSocket:
     def _raise_unless_worth_retrying(self, error: OSError, give_up: float) -> None:
         if is_hopeless(error) or isinstance(error, socket.gaierror):
             raise ConfigError(
-                f"Cannot dial the relay at {self.address}: {error}. Check FLODL_RELAY."
+                f"Cannot dial the {self._peer} at {self.address}: {error}. Check {self._setting}."
             ) from None
         if time.monotonic() >= give_up:
             raise DeadlineError(
-                f"No relay answered at {self.address} within {self._deadlines.connect_s:g} s: "
-                f"{error}. Start `flodl relay` on this host, or check FLODL_RELAY."
+                f"No {self._peer} answered at {self.address} within {self._deadlines.connect_s:g} "
+                f"s: {error}. Start `flodl {self._peer}`, or check {self._setting}."
             ) from None
 
     @property
@@ -105,21 +111,21 @@ class BlockingSocket:
         except OSError as error:
             raise self._lost(error.strerror or str(error)) from None
         if not count:
-            raise self._lost("the relay closed it")
+            raise self._lost(f"the {self._peer} closed it")
         return count
 
     def _silent(self, what: str, seconds: float) -> DeadlineError:
         return DeadlineError(
-            f"The relay at {self.address} {what} for {seconds:g} s. Check that it is running, "
-            "or raise FLODL_NET_TIMEOUT_SCALE."
+            f"The {self._peer} at {self.address} {what} for {seconds:g} s. Check that it is "
+            "running, or raise FLODL_NET_TIMEOUT_SCALE."
         )
 
     def _lost(self, cause: str) -> ConnectionLostError:
         if self._interrupted.is_set():
             return ConnectionLostError("This rank was closed or cancelled during the call.")
         return ConnectionLostError(
-            f"The connection to the relay at {self.address} ended: {cause}. "
-            "See the relay's log, and connect again."
+            f"The connection to the {self._peer} at {self.address} ended: {cause}. "
+            f"See the {self._peer}'s log, and connect again."
         )
 
     def interrupt(self) -> None:
@@ -136,8 +142,11 @@ class BlockingSocket:
 
 
 class BlockingChannel:
-    def __init__(self, address: Address, deadlines: Deadlines) -> None:
-        self.socket = BlockingSocket(address, deadlines)
+    def __init__(
+        self, address: Address, deadlines: Deadlines, service: Service = Service.RELAY
+    ) -> None:
+        self.socket = BlockingSocket(address, deadlines, service)
+        self._service = service
         self._frames: deque[tuple[Message, Bytes | None]] = deque()
         self._proved = False
 
@@ -148,9 +157,8 @@ class BlockingChannel:
         self.socket.handshake_done()
 
     def _parse(self, salt: Salt, loopback: bool) -> Parser[None]:
-        service = handshake.Service.RELAY
         self._framing = yield from handshake.dial(
-            self.socket.write, salt, service, loopback=loopback
+            self.socket.write, salt, self._service, loopback=loopback
         )
         self._proved = True
         while True:

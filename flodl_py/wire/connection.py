@@ -38,7 +38,7 @@ class Connection(asyncio.BufferedProtocol):
         self.on_bytes: Callable[[], None] = _ignore
         self.on_drained: Callable[[], None] = _ignore
         self.on_closed: list[Callable[[str], None]] = []  # each is called once, with the reason
-        self.on_gone: list[Callable[[], None]] = []  # when the descriptor is released
+        self.on_gone: list[Callable[[], object]] = []  # when the descriptor is released
         self.error: Exception | None = None
         self.closed = False
         self.congested = False

@@ -21,6 +21,7 @@ class Deadlines:
     redial_s: float = 1.5  # TCP's own back-off can outlast `silence_s`, so a relay dials afresh
     reset_s: float = 0.1  # for a live relay to come back after its connection was reset
     late_notice_s: float = 10.0
+    grace_s: float = 3.0  # the least for which a training window waits for a late rank
 
     def scaled(self, scale: float) -> "Deadlines":
         return Deadlines(*(min(seconds * scale, _MAX_SECONDS) for seconds in astuple(self)))

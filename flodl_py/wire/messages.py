@@ -10,6 +10,7 @@ from flodl_py.wire.records import (
     Claim,
     Count,
     Failure,
+    Manifest,
     Name,
     Outcome,
     Plan,
@@ -80,6 +81,7 @@ class SitOut(Message, frozen=True):
 
     group: Count
     seat: Count
+    away: bool = True  # False takes it back
 
 
 # From a relay to a rank
@@ -241,6 +243,58 @@ class Retire(Message, frozen=True):
     rank: Rank
 
 
+# To the controller's desk, directly or through a relay. Each request gets one answer.
+
+
+class Request(Message, frozen=True):
+    pass
+
+
+class Inquire(Request, frozen=True):
+    """Answered by `Shelved`."""
+
+    run: Name
+    lineage: Name = ""
+
+
+class Fetch(Request, frozen=True):
+    """Of the checkpoint that the last `Shelved` described. Answered by a `Piece`."""
+
+    file: Name
+    offset: Count
+
+
+class Deposit(Request, frozen=True):
+    """A `Piece` follows for each part of its files, in order. Each is answered by a `Receipt`."""
+
+    manifest: Manifest
+
+
+class Piece(Request, frozen=True):
+    pass
+
+
+class Finish(Request, frozen=True):
+    """In place of a last deposit, where none is kept. Answered by a `Receipt`."""
+
+    lineage: Name
+
+
+class AskCheckpoint(Request, frozen=True):
+    """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
+
+
+class Shelved(Message, frozen=True):
+    keeps_checkpoints: bool
+    finished: bool
+    manifest: Manifest | None = None
+    path: str = ""
+
+
+class Receipt(Message, frozen=True):
+    path: str = ""  # once the checkpoint is whole
+
+
 AnyMessage: TypeAlias = (
     Heartbeat | Refused | Leave
     | Hello | Vouch | Offer | Block | Added | SitOut
@@ -248,4 +302,5 @@ AnyMessage: TypeAlias = (
     | HostHello | Join | Left | Offers | Part | Held | Abort
     | Welcome | Admitted | Dismiss | Start | Reduced | Decided | Missed
     | Lease | Leased | Retire
+    | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt
 )  # fmt: skip

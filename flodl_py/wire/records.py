@@ -66,6 +66,7 @@ class Claim(Struct, frozen=True):
     strict: bool = False
     restarted: bool = False  # by a launcher, so it must not wait for a run that has finished
     world_size: Count | None = None  # what a flodl rank believes
+    carries_on: bool = False  # it holds a run's state, so it need not wait for others to form one
 
 
 class Call(Struct, frozen=True, array_like=True):
@@ -85,7 +86,8 @@ class Stake(Struct, frozen=True, array_like=True):
     contributes: bool = True  # if not, it sends no payload
     premultiplied: bool = False  # by its weight, as flodl ranks do
     note: Annotated[bytes, Meta(max_length=MAX_NOTE_BYTES)] = b""
-    grace_s: Amount | None = None  # after this, the round goes on without the late
+    grace_s: Amount | None = None  # this long after the offer, the round goes on without the late
+    follows: bool = False  # it has lost track, so it is left out if the others call something else
 
 
 class AttemptId(Struct, frozen=True, order=True, array_like=True):
@@ -110,6 +112,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     notes: dict[int, bytes] = {}
     attempt: AttemptId | None = None  # None if the controller decided it alone
     failure: Failure | None = None
+    knocking: bool = False  # a rank waits for `admit`, or followed and was left out
+    checkpoint_due: bool = False
 
     def includes(self, rank: int) -> bool:
         return rank in self.members and rank not in self.absent
@@ -150,6 +154,21 @@ class Plan(Struct, frozen=True, array_like=True):
     @property
     def contributors(self) -> list[int]:
         return [rank for share in self.shares for rank in share.scales]
+
+
+class StoredFile(Struct, frozen=True):
+    nbytes: Count
+    sha256: Name
+
+
+class Manifest(Struct, frozen=True):
+    """One checkpoint, whose files the controller stores and never reads. It is stored too."""
+
+    run: Name
+    lineage: Name  # the same for as long as a training goes on, through every resume
+    step: Count  # a checkpoint never replaces one with a higher step
+    finished: bool
+    files: dict[Name, StoredFile]
 
 
 class ProcessId(Struct, frozen=True):

@@ -62,6 +62,12 @@ class Process:
         self._changed = threading.Condition()
         threading.Thread(target=self._read, daemon=True).start()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
     def _read(self):
         with self.popen.stdout as output:
             for line in output:

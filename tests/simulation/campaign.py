@@ -29,6 +29,7 @@ RECOVERY_PATHS = {
     "a rank leaves": ("rank left", ""),
     "a rank is admitted": ("rank admitted", ""),
     "a rank is told what it missed": ("rank missed rounds", ""),
+    "a rank that lost track is left out": ("follower left out", ""),
     "a broadcast fails": ("round raised peer", ""),
     "a schema mismatch": ("round raised schema", ""),
     "a run ends and another forms": ("run ended", ""),

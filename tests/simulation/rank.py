@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from flodl_py.reduce.layout import layout_of
+from flodl_py.reduce.layout import encode_schema, layout_of
 from flodl_py.reduce.packing import Packed
 from flodl_py.wire import messages as m
-from flodl_py.wire.records import WORLD, Claim
+from flodl_py.wire.records import WORLD, Call, Claim, Stake
 from flodl_py.wire.turn import Inbox, Turn
 from tests.simulation.daemons import LOOPBACK_LATENCY_S, SIZING
 from tests.simulation.network import Process, connect
@@ -20,6 +20,7 @@ class RankProcess(Process):
         self.last = None
         self.next_whim = None  # "leave", "sit out" or "dawdle", at the end of this round
         self._inbox = Inbox()
+        self._follows = False  # it missed rounds, and takes no part until the next admit
         self._turn = None
         self._link = connect(self, slot.host.relay, LOOPBACK_LATENCY_S)
         self._link.send(m.Hello(Claim(self.rank)))
@@ -46,6 +47,9 @@ class RankProcess(Process):
 
     def _offer(self):
         call, stake, values = self.world.workload.offer(self.rank, self.last.number + 1)
+        if self._follows:
+            call, values = Call("admit", encode_schema([("float32", (0,))])), values[:0]
+            stake = Stake(stake.number, follows=True)
         eager = not self.slot.shares_memory or values.nbytes <= SIZING.eager_bytes
         offer = m.Offer(WORLD, call, stake, eager)
         source = Packed([values], layout_of(call.schema))
@@ -66,6 +70,9 @@ class RankProcess(Process):
         self._send()
         if isinstance(message, m.Missed):
             assert message.last.number > self.last.number
+            if self._follows and message.last.knocking:
+                self.world.reach("follower left out")
+            self._follows = self.slot.follows
             self._go_on(message.last)
         elif isinstance(message, m.Done):
             self._apply(message)
@@ -79,6 +86,7 @@ class RankProcess(Process):
             memory = self._inbox if done.segment is None else self.mailbox[done.segment]
             result = memory.array[: done.nbytes].copy().view(np.float32)
         self.world.record(self, outcome, done.order, result)
+        self._follows = False
         self._go_on(outcome)
 
     def _go_on(self, last):

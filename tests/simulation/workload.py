@@ -60,7 +60,8 @@ class Workload:
         op = self.op(number)
         present = sorted((*ranks, *outcome.rejected))
         assert set(present) == set(outcome.members) - set(outcome.absent)
-        if op == "admit":
+        if outcome.attempt is None:  # an admit, which followers call out of turn when alone
+            assert result is None
             return
         assert outcome.notes == {rank: bytes([rank]) for rank in present}
         weights = [self.weight(rank, number) for rank in ranks]

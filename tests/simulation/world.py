@@ -31,6 +31,7 @@ class Slot:
     rank: int
     host: Host
     shares_memory: bool
+    follows: bool  # after it missed rounds, as a training rank does
     process: RankProcess = None
 
 
@@ -45,7 +46,10 @@ class World:
         self.max_wait_s = 4.0 if not self.gentle and rng.random() < 0.15 else None
         self.hosts = [Host(f"h{i}", rng.random() < 0.05) for i in range(rng.choice((1, 2, 2, 3)))]
         homes = self.hosts + rng.choices(self.hosts, k=rng.randint(0, 2))
-        self.slots = [Slot(rank, host, rng.random() < 0.7) for rank, host in enumerate(homes)]
+        self.slots = [
+            Slot(rank, host, rng.random() < 0.7, rng.random() < 0.5)
+            for rank, host in enumerate(homes)
+        ]
         self.workload = Workload(seed, len(self.slots), with_grace=rng.random() < 0.2)
         self.touched = set()  # the ranks that a fault has struck, or whose host it has
         self.calm_at = 0.0  # when the last fault will have ended
@@ -109,7 +113,10 @@ class World:
         key, workload = (outcome.run, outcome.number), self.workload
         if outcome.failure:
             self.reach(f"round raised {outcome.failure.kind}")
-        elif workload.op(outcome.number) == "broadcast" and rank.rank == workload.root(key[1]):
+        elif outcome.attempt and (workload.op(key[1]), workload.root(key[1])) == (
+            "broadcast",
+            rank.rank,
+        ):
             result = workload.values(rank.rank, outcome.number)  # the root keeps its own
         seen = (outcome, order, None if result is None else result.tobytes())
         if key not in self._results and not outcome.failure:

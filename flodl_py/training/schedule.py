@@ -1,0 +1,132 @@
+"""Keeps the user's scheduler where the same script alone would have it, at this point of the data.
+
+The script steps it as ever. If it does so inside the loader's loop, the steps that other ranks'
+batches stand for are added here. A scheduler that is stepped by the epoch is left alone.
+"""
+
+import copy
+import warnings
+from collections import deque
+from statistics import median_low
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from flodl_py.errors import ConfigError
+from flodl_py.training.inner import load_settings, settings_of
+from flodl_py.training.ledger import Ledger
+
+
+def _clock_of(scheduler: Any) -> Any:
+    """The object that counts the steps. A ChainedScheduler leaves that to its parts."""
+    clock = (
+        scheduler
+        if hasattr(scheduler, "last_epoch")
+        else getattr(scheduler, "_schedulers", [None])[0]
+    )
+    if not (hasattr(clock, "last_epoch") and hasattr(scheduler, "state_dict")):
+        raise ConfigError(
+            "scheduler must be one of torch.optim.lr_scheduler's, or a subclass, but is a "
+            f"{type(scheduler).__name__}. Join several with SequentialLR or ChainedScheduler."
+        )
+    return clock
+
+
+class Schedule:
+    def __init__(
+        self, scheduler: Any, optimizer: torch.optim.Optimizer, batch: int, batches: int | None
+    ) -> None:
+        """`batches` is the length of the user's loader, if it has one."""
+        self._scheduler = scheduler
+        self._optimizer = optimizer
+        self._batch = batch
+        self._batches = batches
+        self._clock = _clock_of(scheduler)
+        self._replays = not isinstance(scheduler, ReduceLROnPlateau)  # its steps need a metric
+        self._origin = self._clock.last_epoch
+        self._gaps: deque[int] = deque(maxlen=5)  # in batches, between the script's steps
+        self._gap = 0
+        self._seen = 0
+        self._epoch_began = (0, 0)  # which, and at what position
+        self._mark = self._snapshot()  # never past the committed progress
+        self._deferred: dict[str, Any] | None = None
+
+    @property
+    def position(self) -> int:
+        return int(self._clock.last_epoch - self._origin)
+
+    @property
+    def period(self) -> int:
+        return median_low(self._gaps) if self._gaps else 0
+
+    def begin_epoch(self, ledger: Ledger, period: int) -> None:
+        """Also the first moment at which the script has made its step for the epoch before."""
+        state, self._deferred = self._deferred, None
+        if state and not (period and state["batches"] != self._batches):
+            self._load(state)
+            self._mark = self._snapshot()
+            if not period:  # it may have been stored between an epoch's last window and that step
+                epoch, position = state["epoch_began"]
+                self._advance(position + ledger.epoch - epoch)
+        self.commit(ledger, period)
+        self._epoch_began = (ledger.epoch, self.position)
+
+    def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
+        """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
+        if period := self.period or period:
+            if ledger.size is not None:  # the script's own steps must not pass the epoch's end
+                ahead = min(ahead, ledger.size - ledger.done - own_left)
+            self._advance(self._target(ledger, period, int(ahead)))
+        self._seen = self.position
+
+    def after_batch(self) -> None:
+        self._gap += 1
+        if self.position > self._seen and self._replays:
+            self._gaps.append(self._gap)
+            self._gap = 0
+
+    def commit(self, ledger: Ledger, period: int) -> None:
+        if period := self.period or period:
+            target = self._target(ledger, period, 0)
+            if self.position > target:  # the estimate was too high, or this rank's work was dropped
+                self._load(self._mark)
+            self._advance(target)
+            self._mark = self._snapshot()
+
+    def state(self, period: int) -> dict[str, Any]:
+        """As of the last commit."""
+        ours = self._mark if period else self._snapshot()
+        return self._deferred or ours | {"epoch_began": self._epoch_began}
+
+    def load_later(self, state: dict[str, Any]) -> None:
+        """At the next `begin_epoch`, so that a step for an epoch that was missed does not count."""
+        self._deferred = state
+
+    def _target(self, ledger: Ledger, period: int, ahead: int) -> int:
+        if self._batches is None:
+            return (ledger.batches + ahead // self._batch) // period
+        batches = min((ledger.done + ahead) // self._batch, self._batches)
+        if 2 * period > self._batches:  # such a script counts on across epochs
+            return (ledger.epoch * self._batches + batches) // period
+        return ledger.epoch * (self._batches // period) + batches // period
+
+    def _advance(self, target: int) -> None:
+        target = min(target, getattr(self._scheduler, "total_steps", target))
+        if self._replays and self.position < target:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(target - self.position):
+                    self._scheduler.step()
+
+    def _snapshot(self) -> dict[str, Any]:
+        state = self._scheduler.state_dict()
+        return {
+            "scheduler": copy.deepcopy({k: v for k, v in state.items() if not callable(v)}),
+            "settings": settings_of(self._optimizer),
+            "batches": self._batches,
+        }
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
+        load_settings(self._optimizer, state["settings"])

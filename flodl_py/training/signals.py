@@ -1,0 +1,50 @@
+"""SIGTERM asks a training rank to finish its window and leave. A second one ends it at once."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+class Drain:
+    def __init__(self) -> None:
+        self.asked = False
+        self._at_once = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        pid, before = os.getpid(), signal.getsignal(signal.SIGTERM)
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if callable(before):
+                before(number, frame)
+            elif self.asked or os.getpid() != pid:  # a forked child has no window to finish
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            self.asked = True
+            if self._at_once:
+                raise SystemExit(0)
+
+        def may_install() -> bool:
+            return before is not None and threading.current_thread() is threading.main_thread()
+
+        if may_install():
+            signal.signal(signal.SIGTERM, handle)
+        try:
+            yield
+        finally:
+            if may_install() and signal.getsignal(signal.SIGTERM) is handle:
+                signal.signal(signal.SIGTERM, before)
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Inside, there is no window to finish."""
+        self._at_once = True
+        try:
+            if self.asked:
+                raise SystemExit(0)
+            yield
+        finally:
+            self._at_once = False

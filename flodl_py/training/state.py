@@ -1,0 +1,140 @@
+"""All of a training's state on one rank, and the one form in which it is sent and stored."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+from msgspec import Struct
+
+from flodl_py.reduce.dtypes import Array
+from flodl_py.reduce.ops import Wire
+from flodl_py.training import tree
+from flodl_py.training.cadence import Policy
+from flodl_py.training.feed import feed_of
+from flodl_py.training.inner import Inner, extra_state, load_extra, load_settings, settings_of
+from flodl_py.training.inventory import Inventory
+from flodl_py.training.ledger import Ledger
+from flodl_py.training.meter import Meter
+from flodl_py.training.outer import Outer
+from flodl_py.training.progress import Progress
+from flodl_py.training.replica import Replica
+from flodl_py.training.schedule import Schedule
+from flodl_py.training.terms import Terms
+
+OPTIMIZER = "optimizer"  # the prefix of its arrays' names
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: Policy
+    outer: Outer
+    wire: Wire
+    gamma: float
+
+
+class Header(Struct, frozen=True):
+    """Stored in checkpoints. The last four are trees, whose tensors are among the arrays."""
+
+    terms: Terms
+    progress: Progress
+    settings: Any  # of the optimizer's groups
+    schedule: Any
+    extra: Any
+    optimizer: Any  # None if nobody asked for it
+
+
+@dataclass
+class Parcel:
+    header: Header
+    arrays: dict[str, Array]
+
+
+class State:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loader: object,
+        scheduler: object,
+        extra: object,
+        options: Options,
+        run: str,
+    ) -> None:
+        self.options = options
+        self.optimizer = optimizer
+        self.feed = feed_of(loader)
+        self.meter = Meter(self.feed.profile)
+        inventory = Inventory(model)
+        self.names = list(inventory.items)
+        self.inner = Inner(optimizer, inventory)
+        stepped = set(self.inner.names())
+        shared = tuple(
+            n for n, item in inventory.items.items() if n in stepped and item.is_trainable
+        )
+        self.replica = Replica(inventory, shared, lossy=options.wire != "f32")
+        self.declared = frozenset(shared)  # what this rank last asked the windows to send
+        ledger = Ledger(self.feed.sampling.size)
+        ledger.begin_epoch(0)
+        self.progress = Progress(secrets.token_hex(8), self.feed.seed, ledger, shared)
+        self.schedule = None
+        if scheduler is not None:
+            rhythm = self.feed.profile.batch, self.feed.batches_an_epoch
+            self.schedule = Schedule(scheduler, optimizer, *rhythm)
+        self.terms = Terms(
+            run,
+            inventory.descriptions,
+            self.feed.sampling,
+            type(optimizer).__name__,
+            "none" if scheduler is None else type(scheduler).__name__,
+            {
+                name: "average" if value is None else str(value)
+                for name, value in vars(options).items()
+            },
+        )
+        self.is_fresh = True  # it has been part of no run
+        self.lacks_optimizer = True
+        self._extra = extra
+        self._header({}, with_optimizer=False)  # so that what cannot be sent is refused now
+
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(self.progress), self.replica.digest)
+
+    def pack(self, *, with_optimizer: bool) -> Parcel:
+        """Good until the next window."""
+        arrays = self.replica.arrays()
+        return Parcel(self._header(arrays, with_optimizer=with_optimizer), arrays)
+
+    def _header(self, arrays: dict[str, Array], *, with_optimizer: bool) -> Header:
+        schedule = self.schedule.state(self.progress.period) if self.schedule else None
+        return Header(
+            self.terms,
+            self.progress,
+            tree.flatten(settings_of(self.optimizer), "param_groups", arrays, lenient=True),
+            tree.flatten(schedule, "scheduler", arrays, lenient=True),
+            tree.flatten(extra_state(self._extra), "extra_state", arrays),
+            tree.flatten(self.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
+        )
+
+    def unpack(self, parcel: Parcel) -> None:
+        header, arrays = parcel.header, parcel.arrays
+        self.progress = header.progress
+        self.replica.adopt(arrays, self.progress.shared)
+        if self._extra is not None:
+            load_extra(self._extra, tree.rebuild(header.extra, arrays))
+        if self.progress.windows:  # before that, each rank's own are as good
+            if self.lacks_optimizer and header.optimizer is not None:
+                self.inner.load(tree.rebuild(header.optimizer, arrays))
+            if self.schedule:
+                self.schedule.load_later(tree.rebuild(header.schedule, arrays))
+            elif self.is_fresh:
+                load_settings(self.optimizer, tree.rebuild(header.settings, arrays))
+
+    def drop_work(self) -> None:
+        self.replica.restore(everything=True)
+        self.meter.reset()
+        self.inner.drop_gradients()
+        self.declared = frozenset(self.progress.shared)
+        self.lacks_optimizer |= self.inner.cleanse()

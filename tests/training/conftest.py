@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from tests.harness.cluster import Cluster
+from tests.training.kit import Gate
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def host(cluster, monkeypatch):
+    """Daemons that `join` finds, for ranks that are threads of this process."""
+
+    def start(ranks, **options):
+        return _aim_at(cluster([ranks], **options), monkeypatch)
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def _standing_daemons():
+    made = {}
+    yield made
+    for each in made.values():
+        each.close()
+        each.assert_no_internal_errors()
+
+
+@pytest.fixture
+def world(_standing_daemons, monkeypatch):
+    """The same, but the daemons serve one test's run after another's."""
+    used = []
+
+    def start(ranks):
+        if ranks not in _standing_daemons:
+            _standing_daemons[ranks] = Cluster([ranks]).start()
+        used.append(_standing_daemons[ranks])
+        return _aim_at(used[-1], monkeypatch)
+
+    yield start
+    for each in used:
+        each.controller.wait_for("run ended", len(each.controller.events("run formed")))
+
+
+def _aim_at(cluster, monkeypatch):
+    for name, value in (cluster.env | {"FLODL_RELAY": cluster.relay_addresses[0]}).items():
+        monkeypatch.setenv(name, value)
+    return cluster
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")

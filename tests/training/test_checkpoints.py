@@ -1,0 +1,252 @@
+"""Checkpoints: when they are taken, resuming from them, and what a bad disk does to them."""
+
+import contextlib
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import flodl_py
+from flodl_py.placement import Omit, PlacementPlan, Shard, load
+from tests.harness.cluster import each, in_background
+from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.training.kit import Tallying, counted_once, mlp, regression
+
+# Written by the first release, from `Learner().train(stop_after=STOP)` on one rank. Never rewrite it.
+VERSION_1 = Path(__file__).parent / "checkpoint_version_1"
+STOP = 30
+
+
+class Learner:
+    """Has one of everything that a checkpoint holds, and trains the same way each time."""
+
+    def __init__(self, seed=0):
+        torch.manual_seed(seed)
+        self.model = mlp(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
+        self.model[3].weight = self.model[1].weight
+        self.model[0].bias.requires_grad_(False)
+        self.model.narrow = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 48)
+        self.extra = {"steps": 0, "best": (float("inf"), None)}
+        self.seen = []
+
+    def train(self, stop_after=None):
+        model, loader = self.model, DataLoader(regression(), 8, shuffle=True)
+        run = flodl_py.join(
+            model, self.optimizer, loader, self.scheduler, policy="sync", extra_state=self.extra
+        )
+        with contextlib.closing(run.epochs(4)) as epochs:
+            for _ in epochs:
+                for batch in run.loader:
+                    if self.extra["steps"] == stop_after:
+                        return self
+                    self.optimizer.zero_grad()
+                    ((model(batch[0]) - batch[1]).square().mean() + model.narrow.sum()).backward()
+                    self.optimizer.step()
+                    self.scheduler.step()
+                    self.extra["steps"] += 1
+                    self.seen.append(batch[2].tolist())
+        return self
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state"
+
+
+def checkpoints(state, run="default"):
+    return sorted((state / "runs" / run).iterdir())
+
+
+def test_a_resumed_training_ends_as_if_it_had_never_stopped(host, state, monkeypatch, capsys):
+    host(1, flags=["--state", state])
+    whole = Learner().train()
+    monkeypatch.setenv("FLODL_RUN", "second try")
+    first = Learner().train(stop_after=STOP)
+    second = Learner(seed=1).train()
+    assert "resumed from a checkpoint" in capsys.readouterr().err
+    assert first.seen + second.seen == whole.seen
+    torch.testing.assert_close(second.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert second.model[3].weight is second.model[1].weight
+    assert second.extra == whole.extra
+
+
+def test_a_checkpoint_of_version_1_resumes(host, state, monkeypatch):
+    shutil.copytree(VERSION_1, state / "runs" / "default" / "checkpoint-000001")
+    host(1, flags=["--state", state])
+    resumed = Learner(seed=1).train()
+    monkeypatch.setenv("FLODL_RUN", "whole")
+    whole = Learner().train()
+    assert resumed.seen == whole.seen[STOP:]
+    assert resumed.extra == whole.extra
+    assert resumed.scheduler.get_last_lr() == pytest.approx(
+        whole.scheduler.get_last_lr(), abs=1e-12
+    )
+    # Adam turns rounding noise in a gradient that should be 0 into steps, so those are left out.
+    for name in ("0.weight", "1.weight", "3.bias", "5.weight", "narrow", "2.num_batches_tracked"):
+        got, expected = (one.model.state_dict()[name] for one in (resumed, whole))
+        torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
+
+
+def test_export_writes_what_load_state_dict_and_placement_take(host, state, tmp_path):
+    host(1, flags=["--state", state])
+    trained, file = Learner().train().model, tmp_path / "out.safetensors"
+    done = flodl("export", state, file)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "finished run 'default'" in done.stdout
+    fresh = Learner(seed=5).model
+    fresh.load_state_dict(safetensors.torch.load_file(file))
+    torch.testing.assert_close(fresh.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    plan = PlacementPlan(rank=1, world_size=2, default=Omit())
+    plan.add("3.weight", Shard(axis=1, index=1, parts=2))
+    assert (load(file, plan)["3.weight"] == trained[3].weight.detach().numpy()[:, 4:]).all()
+
+    for arguments, words in [
+        ([tmp_path / "nowhere", file], "holds no checkpoint"),
+        ([state, file, "--run", "other"], "It holds 'default'"),
+        ([state, file, "--run", "../x"], "A run's name must"),
+        ([state, tmp_path / "no" / "out"], "Cannot write"),
+        ([state, checkpoints(state)[-1] / "model.safetensors"], "among the run's own"),
+    ]:
+        refused = flodl("export", *arguments)
+        assert refused.returncode == 2
+        assert words in refused.stderr
+
+
+def test_a_finished_run_is_refused_at_once_and_never_overwritten(host, state, monkeypatch):
+    host(2, flags=["--state", state])
+    each([Tallying(40), Tallying(40)], Tallying.train)
+    before = checkpoints(state)
+    with pytest.raises(flodl_py.ConfigError, match="'default' has finished.*--run"):
+        Tallying(40).train()  # alone, so no run forms
+    assert checkpoints(state) == before
+    monkeypatch.setenv("FLODL_RUN", "next")
+    each([Tallying(40), Tallying(40)], Tallying.train)[0].assert_each_counted_once()
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "words"),
+    [
+        ("model.safetensors", lambda data: data[:-1], "is damaged: it has"),
+        ("training.safetensors", lambda data: data[:-1] + b"x", "checksum does not match"),
+        ("training.json", None, "cannot be read"),
+        ("manifest.json", lambda data: data.replace(b"false", b"true "), "checksum does not match"),
+        ("manifest.json", lambda data: data.replace(b'"version":1', b'"version":9'), "version 9"),
+        ("manifest.json", None, "has lost its manifest.json"),
+    ],
+)
+def test_a_damaged_file_is_named_and_the_checkpoint_before_it_is_kept(
+    host, state, name, harm, words
+):
+    folder = state / "runs" / "default"
+    good, bad = (shutil.copytree(VERSION_1, folder / f"checkpoint-00000{n}") for n in (1, 2))
+    if harm:
+        (bad / name).write_bytes(harm((bad / name).read_bytes()))
+    else:
+        (bad / name).unlink()
+    host(1, flags=["--state", state])
+    with pytest.raises(flodl_py.ConfigError, match=f"{words}.*go back to {good.name}"):
+        Learner().train()
+    assert checkpoints(state) == [good, bad]
+    shutil.rmtree(bad)
+    assert len(Learner().train().seen) == 48 - STOP
+
+
+def test_a_checkpoint_of_another_model_is_refused_by_tensor_name(host, state):
+    shutil.copytree(VERSION_1, state / "runs" / "default" / "checkpoint-000001")
+    host(1, flags=["--state", state])
+    with pytest.raises(
+        flodl_py.SchemaMismatchError, match="'narrow' is missing.*checkpoint-000001"
+    ):
+        Tallying(96).train()
+
+
+def test_checkpoints_come_on_request_and_a_full_disk_leaves_the_last_good_one(host, state, gate):
+    hosts = host(1, flags=["--state", state, "--checkpoint-every", 3600])
+
+    def ask():
+        return flodl("checkpoint", "--controller", hosts.address, env=hosts.env)
+
+    assert "No training is running" in ask().stderr
+    rank = Tallying(40_000, batch=16)
+    training = in_background(rank.train, gate)
+    hosts.controller.wait_for("run formed")
+    stored = ask()
+    assert stored.stdout.splitlines() == list(map(str, checkpoints(state)))
+
+    controller, unlimited = psutil.Process(hosts.controller.pid), psutil.RLIM_INFINITY
+    controller.rlimit(psutil.RLIMIT_FSIZE, (100_000, unlimited))  # writes fail as on a full disk
+    refused = ask()
+    assert refused.returncode == 2
+    assert "File too large. The last good one is untouched" in refused.stderr
+    wait_until(lambda: stored.stdout.splitlines() == list(map(str, checkpoints(state))), "tidy")
+    controller.rlimit(psutil.RLIMIT_FSIZE, (unlimited, unlimited))
+    assert ask().returncode == 0
+    gate.open()
+    training.result(60).assert_each_counted_once()
+    assert [path.name for path in checkpoints(state)] == ["checkpoint-000002", "checkpoint-000003"]
+
+
+def test_a_controller_without_a_state_folder_says_so(host):
+    hosts = host(1)
+    refused = flodl("checkpoint", "--controller", hosts.address, env=hosts.env)
+    assert refused.returncode == 2
+    assert "Start it with --state" in refused.stderr
+
+
+SCRIPT = """
+import sys
+from tests.training.kit import *
+rank = Tallying(12000, loader={"num_workers": 1}).train(report_windows(Gate(sys.argv[1])))
+print("batches", len(rank.batches))
+"""
+
+
+def test_the_same_command_resumes_after_every_process_is_killed_or_drained(state, gate, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(SCRIPT)
+
+    def launch(ranks, every_s):
+        flags = ["-n", ranks, "--state", state, "--checkpoint-every", every_s]
+        return stack.enter_context(Process([*FLODL, "run", *flags, script, gate.path]))
+
+    def samples_stored():
+        header = json.loads((checkpoints(state)[-1] / "training.json").read_text())["header"]
+        return header["progress"]["ledger"]["done"]
+
+    with contextlib.ExitStack() as stack:
+        first = launch(2, 0.2)
+        first.wait_for("checkpoint stored", 3)
+        everyone = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+        for process in everyone:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+        second = launch(3, 3600)
+        second.wait_for_text("resumed from a checkpoint")
+        before = samples_stored()
+        second.wait_for_text('"window"')
+        second.signal(signal.SIGTERM)
+        assert second.wait() == 0
+        assert samples_stored() > before > 0
+
+        gate.open()
+        left, third = 12000 - samples_stored(), launch(1, 3600)
+        assert third.wait() == 0
+        assert f"[rank 0] batches {left // 4}" in third.lines
+
+        again = launch(1, 3600)
+        assert again.wait() == 2
+        assert "has finished" in again.lines[-1]
+    assert flodl("export", state, tmp_path / "out").returncode == 0
+    sums = safetensors.torch.load_file(tmp_path / "out")["sums"]
+    assert counted_once(sums) == (list(range(12000)), [])

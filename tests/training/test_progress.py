@@ -1,0 +1,93 @@
+"""The ledger and the cadence, without any rank."""
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flodl_py.training.cadence import SHORTEST_STEPS, Cadence
+from flodl_py.training.ledger import Ledger, Profile
+from flodl_py.training.progress import Progress, Report
+from flodl_py.training.ranges import length, part, positions
+
+profiles = st.builds(
+    Profile,
+    batch=st.integers(1, 9),
+    drops_last=st.booleans(),
+    prefetch=st.sampled_from([0, 40]),
+    accumulation=st.integers(1, 3),
+    pace=st.sampled_from([0.0, 1e-4, 3e-3, 0.5]),
+)
+
+
+@settings(max_examples=150)
+@given(
+    st.integers(0, 900),
+    st.lists(profiles, min_size=1, max_size=4),
+    st.sampled_from(["cadence", "sync"]),
+    st.randoms(use_true_random=False),
+)
+def test_every_position_is_committed_once_whatever_the_ranks_do(size, ranks, policy, rng):
+    ledger = Ledger(size)
+    ledger.begin_epoch(0)
+    progress, everyone, committed = Progress("x", 0, ledger, ()), dict(enumerate(ranks)), []
+    progress.enrol(policy, everyone, everyone, everyone)
+    for window in range(size + 30):
+        faulty, reports, taken = window < 20, {}, {}
+        for rank, worker in progress.ledger.workers.items():
+            if faulty and reports and rng.random() < 0.2:
+                continue  # it is absent
+            batches = rng.randint(0, 30) if faulty else 30
+            taken[rank] = positions(part(worker.queue, 0, batches * worker.profile.batch))
+            assert worker.profile.usable(len(taken[rank])) == len(taken[rank])
+            starved = faulty and rng.random() < 0.1
+            reports[rank] = Report(worker.profile, 0, len(taken[rank]), starved=starved)
+        rejected = [rank for rank in reports if faulty and rng.random() < 0.1]
+        if progress.settle(policy, reports, rejected, everyone).kind == "apply":
+            committed += [p for rank in taken if rank not in rejected for p in taken[rank]]
+        if progress.ledger.epoch:
+            break
+        if rng.random() < 0.1:  # everything is killed, and resumes from a checkpoint
+            progress = msgspec.json.decode(msgspec.json.encode(progress.at_rest()), type=Progress)
+        progress.enrol(policy, everyone, everyone.keys() - progress.ledger.workers, everyone)
+        waiting = [p for w in progress.ledger.workers.values() for p in positions(w.queue)]
+        assert sorted(committed + waiting + positions(progress.ledger.pool)) == list(range(size))
+    assert progress.ledger.epoch == 1
+    assert len(set(committed)) == len(committed)
+    assert size - len(committed) < max(p.batch if p.drops_last else 1 for p in ranks)
+
+
+def test_the_end_of_an_epoch_is_shared_by_speed():
+    ledger = Ledger(280)
+    ledger.begin_epoch(0)
+    progress = Progress("x", 0, ledger, ())
+    ranks = {rank: Profile(10, pace=pace) for rank, pace in enumerate([0.001, 0.002, 0.004])}
+    progress.enrol("cadence", ranks, ranks, ranks)
+    assert [length(worker.queue) for worker in ledger.workers.values()] == [160, 80, 40]
+
+
+RANKS = {0: Profile(10, pace=0.001), 1: Profile(10, pace=0.004)}  # steps of 10 and 40 ms
+
+
+def test_the_window_grows_until_syncing_costs_under_a_twentieth_and_shrinks_again():
+    cadence, lengths = Cadence(), []
+    for cost_s in [0.2] * 8 + [0.001] * 20:
+        cadence.adapt(cost_s, 0.0, RANKS)
+        lengths.append(cadence.window("cadence", RANKS, None).seconds)
+    assert lengths[0] == pytest.approx(2 * SHORTEST_STEPS * 0.01, abs=0.02)
+    assert 0.03 < 0.2 / (0.2 + lengths[7]) < 0.05
+    assert cadence.steps == SHORTEST_STEPS
+    fast, slow = cadence.window("cadence", RANKS, None).quotas.values()
+    assert fast == 4 * slow
+
+
+@pytest.mark.parametrize(("first", "grows"), [(0.1, False), (0.001, True)])
+def test_growth_stops_while_the_ranks_diverge_more_and_more(first, grows):
+    cadence = Cadence()
+    for window in range(3):
+        cadence.adapt(10.0, first * 1.1**window, RANKS)
+    before = cadence.steps
+    cadence.adapt(10.0, first * 2, RANKS)
+    assert (cadence.steps > before) == grows
+    cadence.adapt(10.0, first, RANKS)
+    assert cadence.steps > before

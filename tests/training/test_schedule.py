@@ -1,0 +1,131 @@
+"""The rate in `param_groups` follows the progress of all ranks."""
+
+import math
+import threading
+import time
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as lr
+from torch.utils.data import DataLoader
+
+import flodl_py
+from tests.harness.cluster import each, in_background
+from tests.training.kit import fit, mlp, regression
+
+SIZE, EPOCHS = 600, 3
+
+BY_BATCH = {
+    "one cycle": lambda o, n: lr.OneCycleLR(o, 0.05, total_steps=n),
+    "warm-up and cosine": lambda o, n: lr.SequentialLR(
+        o, [lr.LinearLR(o, 0.1, total_iters=30), lr.CosineAnnealingLR(o, n - 30)], [30]
+    ),
+    "lambda": lambda o, n: lr.LambdaLR(o, lambda step: min(step / 30, (n - step) / (n - 30))),
+    "chained": lambda o, n: lr.ChainedScheduler(
+        [lr.ExponentialLR(o, 0.99), lr.MultiStepLR(o, [9])]
+    ),
+}
+
+
+def rates_alone(make, steps):
+    optimizer = torch.optim.SGD(mlp().parameters(), lr=0.05)
+    scheduler, rates = make(optimizer, steps), []
+    optimizer.step()
+    for _ in range(steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    return [*rates, optimizer.param_groups[0]["lr"]]
+
+
+def train(make, batch=4, pause_s=0.0, every=1, after_batch=lambda epoch: None, **options):
+    """The rate at each sample's place in the unshuffled data, and the last rate."""
+    model, loader = mlp(), DataLoader(regression(SIZE), batch)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    scheduler, rates = make(optimizer, EPOCHS * (len(loader) // every)), {}
+    group = optimizer.param_groups[0]
+    run = flodl_py.join(model, optimizer, loader, scheduler=scheduler, **options)
+    for epoch in run.epochs(EPOCHS):
+        for index, batch in enumerate(run.loader):
+            rates[epoch * SIZE + int(batch[2][0])] = group["lr"]
+            model(batch[0]).mean().backward()
+            if (index + 1) % every == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step()
+            time.sleep(pause_s)
+            after_batch(epoch)
+    return rates, group["lr"]
+
+
+@pytest.mark.parametrize("name", BY_BATCH)
+def test_in_sync_each_step_has_the_rate_of_a_single_process_at_that_sample(world, name):
+    world(2)
+    alone = rates_alone(BY_BATCH[name], EPOCHS * SIZE // 4)
+    for rates, last in each(range(2), lambda _: train(BY_BATCH[name], policy="sync")):
+        assert last == pytest.approx(alone[-1], abs=1e-12)
+        assert rates == pytest.approx({place: alone[place // 8 * 2] for place in rates})
+
+
+@pytest.mark.parametrize("policy", ["cadence", "async"])
+@pytest.mark.parametrize("every", [1, 4])
+def test_unequal_ranks_and_a_late_one_end_where_a_single_process_would(world, policy, every, gate):
+    cluster = world(2)
+    make, in_decay = BY_BATCH["one cycle"], threading.Event()
+    joins = len(cluster.controller.events("rank admitted"))
+
+    def hold_back(epoch):
+        if epoch == 1:
+            in_decay.set()
+            gate()
+
+    shapes = [(4, 0.001), (7, 0.004), (4, 0.0)]
+    runs = [in_background(train, make, *s, every, hold_back, policy=policy) for s in shapes[:2]]
+    assert in_decay.wait(60)
+    runs.append(in_background(train, make, *shapes[2], every, policy=policy))
+    cluster.controller.wait_for("rank admitted", joins + 1)
+    gate.open()
+    for (batch, _), run in zip(shapes, runs, strict=True):
+        rates, last = run.result(60)
+        alone = rates_alone(make, EPOCHS * (math.ceil(SIZE / batch) // every))
+        assert last == pytest.approx(alone[-1], abs=1e-12)
+        # Within an epoch's worth of steps, since ranks take a window's samples side by side.
+        for place, rate in rates.items():
+            step, reach = place * len(alone) // (EPOCHS * SIZE), len(alone) // EPOCHS
+            near = alone[max(step - reach, 0) : step + reach]
+            assert min(near) <= rate <= max(near)
+    assert runs[2].result()[0]
+
+
+@pytest.mark.parametrize("plateau", [False, True])
+def test_a_scheduler_that_is_stepped_by_the_epoch_survives_missed_epochs(world, plateau):
+    world(2)
+    third_epoch = threading.Event()
+
+    def by_epoch(away):
+        model, rates = mlp(), {}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        scheduler = (
+            lr.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            if plateau
+            else lr.StepLR(optimizer, 1, 0.5)
+        )
+        if plateau:
+            scheduler.step(1.0)
+        run = flodl_py.join(model, optimizer, DataLoader(regression(), 4), scheduler)
+        for epoch in run.epochs(6):
+            rates[epoch] = optimizer.param_groups[0]["lr"]
+            for batch in run.loader:
+                fit(model, optimizer, batch)
+                if away and not third_epoch.is_set():
+                    with run.busy():
+                        assert third_epoch.wait(60)
+                elif epoch == 3:
+                    third_epoch.set()
+            scheduler.step(*[1.0] * plateau)
+        return rates, optimizer.param_groups[0]["lr"]
+
+    stayed, left = each([False, True], by_epoch)
+    assert stayed == ({epoch: 0.05 / 2**epoch for epoch in range(6)}, 0.05 / 2**6)
+    assert left[0].items() <= stayed[0].items()
+    assert 1 not in left[0]
+    assert left[1] == stayed[1]
