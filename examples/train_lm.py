@@ -2,21 +2,21 @@
 
     flodl run -n 3 examples/train_lm.py [--text FILE]
 
-Each rank trains on its own random batches, and every few steps all of them average their weights.
-If a rank dies, the others go on. `python examples/train_lm.py` trains alone.
+The ranks share each epoch by their speed. If one dies, the others do its part.
+`python examples/train_lm.py` trains alone.
 """
 
 import argparse
 import hashlib
 import math
 import sys
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py.worker import Accelerator
@@ -60,7 +60,7 @@ class LanguageModel(nn.Module):
 
 
 def load_windows(path: Path | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Every window of the first nine tenths of the text, and up to 128 from the last tenth."""
+    """Overlapping windows of the text's first nine tenths, and up to 128 from the last tenth."""
     try:
         # By default the language reference, which ships with Python for help().
         text = path.read_bytes() if path else "\n".join(dict.fromkeys(topics.values())).encode()
@@ -71,11 +71,11 @@ def load_windows(path: Path | None) -> tuple[torch.Tensor, torch.Tensor]:
     data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     train, held_out = data.tensor_split([len(data) * 9 // 10])
     stride = max(CONTEXT, len(held_out) // 128)
-    return train.unfold(0, CONTEXT + 1, 1), held_out.unfold(0, CONTEXT + 1, stride)
+    return train.unfold(0, CONTEXT + 1, CONTEXT // 2), held_out.unfold(0, CONTEXT + 1, stride)
 
 
-def learning_rate(progress: float) -> float:
-    return PEAK_LEARNING_RATE * min(progress / 0.05, 0.55 + 0.45 * math.cos(math.pi * progress))
+def warm_up_and_decay(progress: float) -> float:
+    return min(progress / 0.05, 0.55 + 0.45 * math.cos(math.pi * progress))
 
 
 def show_progress(progress: float, text: str) -> None:
@@ -92,47 +92,38 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--steps", type=positive, default=800, help="for each rank")
+    parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--batch-size", type=positive, default=16)
-    parser.add_argument("--sync-every", type=positive, default=20, metavar="STEPS")
-    parser.add_argument("--wire", choices=["f32", "bf16"], default="f32")
     args = parser.parse_args()
 
     train, validation = load_windows(args.text)
+    loader = DataLoader(train, args.batch_size, shuffle=True)
     with Accelerator() as accelerator:
         model = LanguageModel().to(accelerator.device)
-    weights = list(model.parameters())
-    optimizer = torch.optim.AdamW(weights)
+    optimizer = torch.optim.AdamW(model.parameters(), PEAK_LEARNING_RATE)
+    steps = args.epochs * len(loader)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: warm_up_and_decay((step + 1) / steps)
+    )
     validate = torch.no_grad()(lambda: model(validation).item())
 
-    with flodl_py.connect() as group:
-        group.broadcast(weights, root=group.members[0])
-        torch.manual_seed(group.rank)
-        started, first_loss, samples = time.monotonic(), validate(), 0
-        for step in range(1, args.steps + 1):
-            optimizer.param_groups[0]["lr"] = learning_rate(step / args.steps)
-            loss = model(train[torch.randint(len(train), (args.batch_size,))])
+    run = flodl_py.join(model, optimizer, loader, scheduler=scheduler)
+    first_loss = validate()
+    for epoch in run.epochs(args.epochs):
+        for count, windows in enumerate(run.loader):
+            loss = model(windows)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            samples += args.batch_size
-            if step % args.sync_every == 0 or step == args.steps:
-                done = group.average(weights, weight=samples, wire=args.wire)
-                samples = 0
-                if group.rank == group.members[0]:
-                    status = f"validation loss {validate():.3f}  ranks {len(done.ranks)}"
-                    show_progress(
-                        step / args.steps, f"{status}  {time.monotonic() - started:.0f} s"
-                    )
+            scheduler.step()
+            if run.is_leader and count % 20 == 0:
+                show_progress(scheduler.last_epoch / steps, f"loss {loss.item():.3f}")
+        if run.is_leader:
+            print(f"\nepoch {epoch}: validation loss {validate():.3f}")
 
-        flat = torch.cat([weight.detach().flatten() for weight in weights]).cpu()
-        digest = hashlib.sha256(flat.numpy()).digest()
-        digests = group.all_gather(torch.tensor(list(digest)))
-        if any(bytes(theirs.tolist()) != digest for theirs in digests.values()):
-            sys.exit("The ranks ended with different weights.")
-        if group.rank == min(digests):
-            print(f"\nvalidation loss {first_loss:.3f} -> {validate():.3f}")
-            print(f"weights are bit-identical on ranks {list(digests)}: sha256 {digest.hex()[:16]}")
+    flat = torch.cat([weight.detach().flatten() for weight in model.parameters()]).cpu()
+    digest = hashlib.sha256(flat.numpy()).hexdigest()[:16]
+    print(f"validation loss {first_loss:.3f} -> {validate():.3f}, weights sha256 {digest}")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,14 @@ def test_a_cable_that_is_pulled_and_put_back_within_the_deadline_costs_only_the_
 @needs_namespaces
 def test_the_example_trains_across_separately_started_daemons_on_two_hosts(two_hosts):
     _, _, start = two_hosts
-    script = [sys.executable, ROOT / "examples/train_lm.py", "--steps", 30, "--wire", "bf16"]
+    script = [
+        sys.executable,
+        ROOT / "examples/train_lm.py",
+        "--epochs",
+        2,
+        "--text",
+        ROOT / "docs/api.md",
+    ]
     ranks = [
         start(host, script, FLODL_RELAY="127.0.0.1:1341", OMP_NUM_THREADS="1") for host in range(2)
     ]
@@ -90,7 +97,8 @@ def test_the_example_trains_across_separately_started_daemons_on_two_hosts(two_h
     output = "\n".join(line for rank in ranks for line in rank.lines)
     first, last = re.search(r"validation loss (\S+) -> (\S+)", output).groups()
     assert float(last) < 0.7 * float(first)
-    assert "bit-identical on ranks [0, 1]" in output
+    one, other = re.findall(r"weights sha256 (\w+)", output)
+    assert one == other
 
 
 @needs_namespaces
