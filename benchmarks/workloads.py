@@ -1,6 +1,7 @@
 """The two byte-level language models of the training benchmarks, and the text they learn."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -78,7 +79,7 @@ def train_step(
 
 def crossing(curve: list[tuple[float, float]], target: float) -> float:
     """When a curve of (time, loss) first reaches the target, between its points."""
-    for (before, above), (after, below) in zip(curve, curve[1:], strict=False):
+    for (before, above), (after, below) in itertools.pairwise(curve):
         if below <= target < above:
             return before + (after - before) * (above - target) / (above - below)
     return float("inf")

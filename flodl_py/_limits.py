@@ -14,6 +14,8 @@ MAX_NOTE_BYTES = 2 * KIB  # every rank's note still fits one message
 MAX_SCHEMA_BYTES = 4 * MIB
 MAX_MESSAGE_BYTES = 32 * MIB
 MAX_PAYLOAD_BYTES = 4 * MIB
+MAX_FEEDBACK_KEYS = 1024
+MAX_FEEDBACK_BYTES = 16 * GIB  # of all keys but the last one used
 MAX_UNPROVED_CONNECTIONS = 256
 MAX_UNVERIFIED_BYTES = 16 * GIB  # four of flodl's largest frames; never over half the memory
 
@@ -27,6 +29,9 @@ class Sizing:
     eager_bytes: int = 128 * KIB  # up to here, a socket copy is quicker than a turn in the ring
     ring_bytes: int = 12 * MIB  # of the host's fold; it should fit the last-level cache
     chunk_bytes: int = 512 * KIB  # between hosts; divides a block
-    min_chunk_bytes: int = 64 * KIB
+    min_chunk_bytes: int = 16 * KIB
     host_window_bytes: int = 16 * MIB  # fills 1 Gbit/s over a 100 ms round trip
     total_window_bytes: int = 32 * MIB  # of all hosts together, which bounds an owner's memory
+    probe_bytes: int = 32 * KIB  # of one piece, when a link's speed is measured
+    probe_pieces: int = 256  # in flight to one helper, at most
+    brief_bytes: int = 64 * KIB  # a round up to here is bound by latency, and barely loads a link

@@ -25,7 +25,7 @@ def test_the_sample_configs_load_with_every_option_switched_on(tmp_path):
     for role in ("controller", "relay"):
         text = (ROOT / "services" / role / f"{role}.toml").read_text()
         (tmp_path / role).write_text(re.sub(r"^# (\w+ = )", r"\1", text, flags=re.M))
-    controller = controller_settings(None, None, None, None, tmp_path / "controller")
-    relay = relay_settings(None, None, None, tmp_path / "relay")
+    controller = controller_settings(tmp_path / "controller")
+    relay = relay_settings(tmp_path / "relay")
     assert (controller.world_size, controller.max_wait_s, relay.name) == (4, 600, "north")
     assert controller.salt_file == relay.salt_file

@@ -28,7 +28,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def run_controller(settings: ControllerSettings) -> None:
-    rules = Rules(settings.world_size, settings.max_wait_s, Deadlines.from_environment())
+    rules = Rules(
+        settings.world_size, settings.max_wait_s, Deadlines.from_environment(), route=settings.route
+    )
     salt = find_salt(settings.salt_file)
     folder = StateFolder(settings.state) if settings.state else None
     sock = listen(settings.listen, "--listen")
@@ -49,7 +51,10 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
         sock = listen(settings.listen, "--listen")
     else:
         sock = socket.socket(fileno=inherited_socket)
-    _serve("relay", sock, running_relay(sock, settings.controller, settings.name, salt, deadlines))
+    daemon = running_relay(
+        sock, settings.controller, settings.name, salt, deadlines, settings.peering
+    )
+    _serve("relay", sock, daemon)
 
 
 def _salt_path(port: int) -> Path:

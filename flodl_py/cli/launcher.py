@@ -130,6 +130,7 @@ class _Launcher:
         self, children: Children, sock: socket.socket, environment: dict[str, str]
     ) -> None:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
+        arguments += [] if self._settings.controller else ["--dial-only"]  # no other relay can join
         while not self._stop_relay.is_set():
             status = await children.run(
                 arguments, environment, self._stop_relay, descriptors=[sock.fileno()]

@@ -110,6 +110,10 @@ def controller(
     ] = None,
     max_wait: _MaxWait = None,
     checkpoint_every: _CheckpointEvery = None,
+    route: Annotated[
+        str | None,
+        typer.Option(metavar="auto|star|mesh", help="Between hosts. Default: auto, the quicker."),
+    ] = None,
     config: _Config = None,
 ) -> None:
     """Run the daemon that owns membership and commits rounds."""
@@ -118,7 +122,15 @@ def controller(
     from flodl_py.cli.settings import controller_settings
 
     run_controller(
-        controller_settings(world_size, listen, state, max_wait, checkpoint_every, config)
+        controller_settings(
+            config,
+            world_size=world_size,
+            listen=listen,
+            state=state,
+            max_wait=max_wait,
+            checkpoint_every=checkpoint_every,
+            route=route,
+        )
     )
 
 
@@ -129,6 +141,18 @@ def relay(
         str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="For logs. Default: the host's name.")] = None,
+    peer_listen: Annotated[
+        str | None,
+        _address(
+            "For other relays. Default: a free port of the address that reaches the controller."
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, _address("Where other relays dial this one. Default: where it listens.")
+    ] = None,
+    dial_only: Annotated[
+        bool, typer.Option("--dial-only", help="Do not listen for other relays.")
+    ] = False,
     config: _Config = None,
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`
 ) -> None:
@@ -137,7 +161,16 @@ def relay(
     from flodl_py.cli.daemons import run_relay
     from flodl_py.cli.settings import relay_settings
 
-    run_relay(relay_settings(controller, listen, name, config), listen_fd)
+    settings = relay_settings(
+        config,
+        controller=controller,
+        listen=listen,
+        name=name,
+        peer_listen=peer_listen,
+        advertise=advertise,
+        dial_only=dial_only,
+    )
+    run_relay(settings, listen_fd)
 
 
 @app.command()

@@ -4,14 +4,17 @@ import math
 import os
 import socket
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast, get_args
 
 import msgspec
 
 from flodl_py._limits import MAX_RANKS
+from flodl_py.client.arguments import check_choice
+from flodl_py.controller.routing import RouteChoice
 from flodl_py.errors import ConfigError
+from flodl_py.relay.peer_port import Peering
 from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
 from flodl_py.wire.run_name import find_run_name
 from flodl_py.wire.textfile import read_text
@@ -25,6 +28,7 @@ class _ControllerFile(msgspec.Struct):
     state: str | None = None
     max_wait: float | None = None
     checkpoint_every: float | None = None
+    route: str | None = None
     salt_file: str | None = None
 
 
@@ -32,6 +36,9 @@ class _RelayFile(msgspec.Struct):
     controller: str | None = None
     listen: str | None = None
     name: str | None = None
+    peer_listen: str | None = None
+    advertise: str | None = None
+    dial_only: bool = False
     salt_file: str | None = None
 
 
@@ -45,6 +52,7 @@ class ControllerSettings:
     state: Path | None
     max_wait_s: float | None
     checkpoint_every_s: float | None
+    route: RouteChoice
     salt_file: Path | None
 
 
@@ -53,6 +61,7 @@ class RelaySettings:
     controller: Address
     listen: Address
     name: str
+    peering: Peering
     salt_file: Path | None
 
 
@@ -69,12 +78,14 @@ class LaunchSettings:
 
 
 def controller_settings(
-    world_size: int | None,
-    listen: str | None,
-    state: Path | None,
-    max_wait: float | None,
-    checkpoint_every: float | None,
     config: Path | None,
+    *,
+    world_size: int | None = None,
+    listen: str | None = None,
+    state: Path | None = None,
+    max_wait: float | None = None,
+    checkpoint_every: float | None = None,
+    route: str | None = None,
 ) -> ControllerSettings:
     file = _load(config, _ControllerFile)
     world_size = file.world_size if world_size is None else world_size
@@ -82,18 +93,28 @@ def controller_settings(
         raise ConfigError("Say how many ranks form a run, with --world-size N.")
     where = _address({"--listen": listen, f"listen in {config}": file.listen}, listening=True)
     state = state or _beside(config, file.state)
+    route = (file.route or "auto") if route is None else route
+    check_choice("--route", route, get_args(RouteChoice))
     return ControllerSettings(
         _rank_count(world_size, "The world size"),
         where or Address("0.0.0.0", CONTROLLER_PORT),
         state,
         _seconds(file.max_wait if max_wait is None else max_wait, "--max-wait"),
         _interval(file.checkpoint_every if checkpoint_every is None else checkpoint_every, state),
+        cast(RouteChoice, route),
         _beside(config, file.salt_file),
     )
 
 
 def relay_settings(
-    controller: str | None, listen: str | None, name: str | None, config: Path | None
+    config: Path | None,
+    *,
+    controller: str | None = None,
+    listen: str | None = None,
+    name: str | None = None,
+    peer_listen: str | None = None,
+    advertise: str | None = None,
+    dial_only: bool = False,
 ) -> RelaySettings:
     file = _load(config, _RelayFile)
     target = _address(
@@ -111,8 +132,25 @@ def relay_settings(
     if len(name) > _MAX_NAME_LENGTH:
         raise ConfigError(f"A relay's name holds {_MAX_NAME_LENGTH} characters, not {len(name)}.")
     name = name.encode(errors="replace").decode()  # the system's bytes need not be UTF-8
+    peering = Peering(
+        _address(
+            {"--peer-listen": peer_listen, f"peer_listen in {config}": file.peer_listen},
+            listening=True,
+        ),
+        _address({"--advertise": advertise, f"advertise in {config}": file.advertise}),
+        dial_only or file.dial_only,
+    )
+    if peering.dial_only and (peering.listen or peering.advertise):
+        raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
+    if peering.advertise and not peering.listen:  # a free port could not be forwarded to
+        host, port = peering.advertise
+        peering = replace(peering, listen=Address("::" if ":" in host else "0.0.0.0", port))
     return RelaySettings(
-        target, where or default_relay_address(target), name, _beside(config, file.salt_file)
+        target,
+        where or default_relay_address(target),
+        name,
+        peering,
+        _beside(config, file.salt_file),
     )
 
 

@@ -56,10 +56,14 @@ class AsyncGroup:
         return self._group.members
 
     async def average(
-        self, tensors: Iterable[Tensor], weight: float = 1.0, wire: Wire = "f32"
+        self,
+        tensors: Iterable[Tensor],
+        weight: float = 1.0,
+        wire: Wire = "f32",
+        feedback: str | None = None,
     ) -> Round:
         listed = as_list(tensors)
-        return await self._call(lambda: self._group.average(listed, weight, wire), listed)
+        return await self._call(lambda: self._group.average(listed, weight, wire, feedback), listed)
 
     async def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         listed = as_list(tensors)

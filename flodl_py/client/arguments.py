@@ -6,6 +6,8 @@ import operator
 from flodl_py._limits import MAX_RANKS
 from flodl_py.errors import ConfigError
 
+_LONGEST_KEY = 255
+
 
 def checked_number(value: float, name: str) -> float:
     try:
@@ -38,3 +40,13 @@ def checked_rank(rank: int, name: str) -> int:
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+
+
+def check_key(key: object) -> None:
+    if not (
+        key is None or (isinstance(key, str) and key.isprintable() and len(key) <= _LONGEST_KEY)
+    ):
+        raise ConfigError(
+            f"feedback must be None or a printable string of at most {_LONGEST_KEY} characters, "
+            f"but is {key!r:.80}."
+        )

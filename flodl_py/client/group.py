@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from flodl_py._limits import MAX_NOTE_BYTES
-from flodl_py.client.arguments import check_choice, checked_rank, checked_weight
+from flodl_py.client.arguments import check_choice, check_key, checked_rank, checked_weight
 from flodl_py.client.session import Reply, Session
 from flodl_py.client.tensors import Stager, Tensor, as_list, like
 from flodl_py.errors import ConfigError
@@ -72,14 +72,21 @@ class Group:
         """The live ranks, sorted, as of the last round."""
         return self._session.last.members
 
-    def average(self, tensors: Iterable[Tensor], weight: float = 1.0, wire: Wire = "f32") -> Round:
+    def average(
+        self,
+        tensors: Iterable[Tensor],
+        weight: float = 1.0,
+        wire: Wire = "f32",
+        feedback: str | None = None,
+    ) -> Round:
         """Replace `tensors` by the sum of weight x tensor over the sum of the weights.
 
         A rank with weight 0 sends nothing and still gets the result. So does a rank whose tensors
         hold NaN or infinity: it is named in `rejected`. With no mass at all, nothing changes.
-        `wire="bf16"` rounds all but f64 to bf16 between hosts, which halves the bytes.
+        A `wire` other than "f32" rounds all but f64 between hosts, to send fewer bytes. What it
+        rounds away is added to the next round with the same `feedback` key.
         """
-        return self._average(tensors, weight, wire)
+        return self._average(tensors, weight, wire, feedback)
 
     def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
@@ -137,17 +144,19 @@ class Group:
         tensors: Iterable[Tensor],
         weight: float,
         wire: Wire,
+        feedback: str | None = None,
         *,
         note: bytes = b"",
         grace_s: float | None = None,
     ) -> Round:
         """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
         check_choice("wire", wire, get_args(Wire))
+        check_key(feedback)
         weight = checked_weight(weight)
         if len(note) > MAX_NOTE_BYTES:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
         stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
-        return self._in_place("average", tensors, stake, wire=wire)
+        return self._in_place("average", tensors, stake, wire, feedback=feedback)
 
     def _sit_out(self, away: bool = True) -> None:
         """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""
@@ -155,13 +164,19 @@ class Group:
             self._session.sit_out(away)
 
     def _in_place(
-        self, op: Op, tensors: Iterable[Tensor], stake: Stake, wire: Wire = "f32", root: int = 0
+        self,
+        op: Op,
+        tensors: Iterable[Tensor],
+        stake: Stake,
+        wire: Wire = "f32",
+        root: int = 0,
+        feedback: str | None = None,
     ) -> Round:
         tensors = as_list(tensors)
         receives = not (op == "broadcast" and stake.contributes)
         with self._lock:
             schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
-            reply = self._run(Call(op, schema, wire, root), stake, packed)
+            reply = self._run(Call(op, schema, wire, root, feedback), stake, packed)
             if reply.result is not None:
                 packed.write(reply.result)
                 self._stager.write_back(tensors)

@@ -15,7 +15,7 @@ from flodl_py.controller.snapshot import Snapshot, Store
 from flodl_py.controller.state_folder import StateFolder
 from flodl_py.errors import ConfigError
 from flodl_py.wire import handshake
-from flodl_py.wire.actions import Action
+from flodl_py.wire.actions import Action, Peer
 from flodl_py.wire.connection import Connection
 from flodl_py.wire.driver import Driver
 from flodl_py.wire.gate import Gate
@@ -69,6 +69,12 @@ class _Keeper:
             self.store(Store(self._unsaved))
 
 
+def _locate(peer: Peer) -> tuple[float, bool]:
+    connection = cast(Connection, peer)
+    is_local = connection.loopback or connection.address.host == connection.local_address.host
+    return connection.round_trip_s(), is_local
+
+
 @contextlib.asynccontextmanager
 async def running_controller(
     sock: socket.socket,
@@ -85,7 +91,7 @@ async def running_controller(
         snapshots.load() if snapshots else Snapshot(),
         asyncio.get_running_loop().time(),
         new_run_id=lambda: secrets.token_hex(8),
-        round_trip_s=lambda peer: cast(Connection, peer).round_trip_s(),
+        locate=_locate,
     )
     keeper = _Keeper(snapshots, log)
     driver = Driver(machine, log, keeper.store, keeper.retry)

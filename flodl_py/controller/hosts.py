@@ -1,11 +1,12 @@
 """The relays that the controller knows, and how long each may stay silent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.wire.actions import Close, Outbox, Peer
 from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.messages import Heartbeat, Message
+from flodl_py.wire.messages import Directory, Heartbeat, Message
+from flodl_py.wire.records import Bandwidth
 
 _ROUND_TRIPS_TO_REDIAL = 5  # noticing, TCP, two for the handshake, and the hello
 
@@ -21,6 +22,9 @@ class Host:
     was_reset: bool = False
     dial: int = -1
     round_trip_s: float = 0.0
+    is_local: bool = False  # on the controller's machine, so the two share a link
+    address: str | None = None  # for other relays
+    links: set[str] = field(default_factory=set)  # as it has reported them
 
 
 class Hosts:
@@ -29,6 +33,8 @@ class Hosts:
         self.by_peer: dict[Peer, Host] = {}
         self.detached: set[str] = set()  # without a connection, but not yet lost
         self.alone_since: float | None = None  # with no host in contact at all
+        self.bandwidths: dict[str, Bandwidth] = {}  # of hosts and the controller, where measured
+        self.version = 0  # of all that a route depends on
         self._outbox = outbox
         self._deadlines = deadlines
         self._silent = f"was silent for {deadlines.silence_s:g} s"
@@ -82,6 +88,31 @@ class Hosts:
         self._hang_up(host)
         del self.by_id[host.id]
         self.detached.discard(host.id)
+        self.bandwidths.pop(host.id, None)
+        self.version += 1
+        for peer in self.by_peer:
+            self._outbox.send(peer, Directory({}, (host.id,)))
+
+    def introduce(self, host: Host) -> None:
+        """Tell it where the other relays listen, and them where it does."""
+        self.version += 1
+        addresses = {other.id: other.address for other in self.by_id.values()}
+        for peer, other in self.by_peer.items():
+            news = (
+                Directory(addresses, whole=True)
+                if other is host
+                else Directory({host.id: host.address})
+            )
+            self._outbox.send(peer, news)
+
+    def note_link(self, host: Host, other: str, up: bool) -> None:
+        (host.links.add if up else host.links.discard)(other)
+        self.version += 1
+
+    def neighbours(self, host_id: str) -> set[str]:
+        """The hosts with which it has a link that both ends have reported."""
+        known = self.by_id
+        return {h for h in known[host_id].links if h in known and host_id in known[h].links}
 
     def excuse(self, seconds: float, now: float) -> None:
         """Time for which this process did not run is nobody else's silence."""

@@ -7,13 +7,15 @@ from flodl_py._limits import Sizing
 from flodl_py.controller.hosts import Host, Hosts
 from flodl_py.controller.roster import Departure, Roster, SeatId
 from flodl_py.controller.rounds import Context, Rounds
+from flodl_py.controller.routing import RouteChoice, Router
 from flodl_py.controller.snapshot import Snapshot, Store
+from flodl_py.controller.survey import Survey
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.wire import messages as m
 from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
-from flodl_py.wire.records import WORLD, Claim, Failure, Outcome
+from flodl_py.wire.records import CONTROLLER, WORLD, Claim, Failure, Outcome
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Rules:
     max_wait_s: float | None = None  # for a live rank that is late
     deadlines: Deadlines = field(default_factory=Deadlines)
     sizing: Sizing = field(default_factory=Sizing)
+    route: RouteChoice = "auto"
 
 
 class Controller:
@@ -31,20 +34,23 @@ class Controller:
         stored: Snapshot,
         now: float,
         new_run_id: Callable[[], str],
-        round_trip_s: Callable[[Peer], float],
+        locate: Callable[[Peer], tuple[float, bool]],
     ) -> None:
+        """`locate` gives a connection's round trip, and whether it comes from this machine."""
         self.outbox = Outbox()
         self.deadline = now
         self._rules = rules
         self._new_run_id = new_run_id
-        self._round_trip_s = round_trip_s
+        self._locate = locate
         self._roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
         self._hosts = Hosts(self.outbox, rules.deadlines)
+        self._survey = Survey(self._hosts, self.outbox, rules.deadlines, rules.sizing)
         self._context = Context(
             self._roster,
             self._hosts,
             self.outbox,
             rules.sizing,
+            Router(self._hosts, rules.route, rules.sizing.brief_bytes),
             stored.incarnation + 1,
             self._store,
         )
@@ -64,10 +70,19 @@ class Controller:
         match message:
             case m.Heartbeat():
                 return
-            case m.Part(attempt) if host:
+            case m.Part(attempt) | m.Reduced(attempt) if host:
                 group = self._groups.get(attempt.group)
-                if not (group and group.part(host.id, message, payload)):
+                if not (group and group.take_chunk(message, payload)):
                     return
+            case m.Probe() if host:
+                self._survey.sounder.answer(peer, message)
+                return
+            case m.Echo() if host:
+                if not (found := self._survey.sounder.echoed(peer, message, now)):
+                    return
+                self._survey.report(CONTROLLER, found, now)
+            case m.Sounded(found) if host:
+                self._survey.report(host.id, found, now)
             case m.Refused(failure):
                 self.outbox.append(Close(peer))
                 self.closed(peer, failure.text, now)
@@ -113,6 +128,7 @@ class Controller:
         for host in self._hosts.overdue(now):
             self._lose_host(host, host.reason)
         self._hosts.beat()
+        self._survey.tick(now)
         self._chase_the_late(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self._hosts.by_id.values())])
         self._settle(now)
@@ -134,6 +150,10 @@ class Controller:
                 rank = self._roster.rank_of(SeatId(host.id, number))
                 if rank is not None and (group := self._groups.get(group_id)):
                     group.sit_out(rank, away)
+            case m.Linked(other, up):
+                self._hosts.note_link(host, other, up)
+                for group in () if up else self._groups.values():
+                    group.unlink(host.id, other)
             case m.Join(number, claim):
                 self._arrivals[SeatId(host.id, number)] = claim
             case m.Left(number, clean, reason):
@@ -149,10 +169,13 @@ class Controller:
         if hello.dial <= host.dial:  # overtaken by a later connection, so its news is stale
             self.outbox.append(Close(peer))
             return
-        host.dial, host.round_trip_s = hello.dial, self._round_trip_s(peer)
+        host.dial, (host.round_trip_s, host.is_local) = hello.dial, self._locate(peer)
         self._hosts.attach(host, peer, now)
         self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
         self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
+        if self._rules.route != "star":
+            host.address, host.links = hello.address, set(hello.links)
+            self._hosts.introduce(host)
         for outcome in hello.outcomes:
             if group := self._groups.get(outcome.group):
                 group.learn(outcome)
@@ -225,9 +248,13 @@ class Controller:
             self._queue_arrivals()
         if not self._groups and not self._hosts.detached:
             self._try_to_form()
+        self._context.is_surveying = bool(self._survey.jobs)
         for group in self._groups.values():
             group.advance(now)
             self.deadline = min(self.deadline, group.grace_ends_at())
+        # After the rounds have had their turn, so that they wait for one sounding at most.
+        if all(group.is_idle for group in self._groups.values()):
+            self._survey.start_jobs(now)
 
     def _queue_arrivals(self) -> None:
         for seat, claim in self._arrivals.items():

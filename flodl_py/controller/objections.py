@@ -77,7 +77,8 @@ def _mismatch(calls: Mapping[int, Call]) -> Failure:
 def _describe_call(call: Call) -> str:
     match call.op:
         case "average":
-            return f"average(wire={call.wire!r})"
+            key = "" if call.feedback is None else f", feedback={call.feedback!r}"
+            return f"average(wire={call.wire!r}{key})"
         case "broadcast":
             return f"broadcast(root={call.root})"
         case "all_gather" | "barrier" | "admit":

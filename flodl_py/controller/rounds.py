@@ -15,8 +15,11 @@ from flodl_py.controller.hosts import Hosts
 from flodl_py.controller.objections import find_objection
 from flodl_py.controller.planning import make_plan
 from flodl_py.controller.roster import Roster
+from flodl_py.controller.routing import Router
+from flodl_py.reduce.codecs import SumOverflowError
 from flodl_py.reduce.dtypes import Bytes
-from flodl_py.reduce.fold import SumOverflowError
+from flodl_py.reduce.feedback import Carry, Feedback
+from flodl_py.reduce.layout import layout_of
 from flodl_py.reduce.owner import ChunkOwner
 from flodl_py.wire.actions import Outbox
 from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
@@ -31,15 +34,18 @@ class Context:
     hosts: Hosts
     outbox: Outbox
     sizing: Sizing
+    router: Router
     incarnation: int
     store: Callable[[], None]
     checkpoint_due: bool = False
+    is_surveying: bool = False  # so large rounds wait: each would slow the other
 
 
 @dataclass
 class _Attempt:
     plan: Plan
     owner: ChunkOwner | None = None
+    carry: Carry | None = None
     holders: set[str] = field(default_factory=set)
     broken: str = ""  # why it will not complete, unless it already has
 
@@ -48,6 +54,7 @@ class Rounds:
     def __init__(self, last: Outcome, context: Context) -> None:
         self.last = last
         self.opened_at: float | None = None  # when the first offer of this round came
+        self.feedback = Feedback()  # of the results that the controller has rounded
         self._context = context
         self._offers: dict[int, tuple[Call, Stake]] = {}
         self._offered_at: dict[int, float] = {}
@@ -56,6 +63,11 @@ class Rounds:
         self._attempts = 0
         self._rejected: set[int] = set()
         self._headroom = False
+        self._logged_route: object = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._attempt is None and not self._attempts and not self._offers
 
     def offer(self, rank: int, call: Call, stake: Stake) -> None:
         self._offers[rank] = call, stake
@@ -70,19 +82,29 @@ class Rounds:
         if self._attempt and self._attempt.plan.outcome.includes(rank):
             self._break(f"rank {rank} is gone")
 
-    def part(self, host: str, part: Part, payload: Bytes | None) -> bool:
-        """Returns whether this broke the attempt."""
-        attempt = self._current(part.attempt)
-        if attempt is None or attempt.owner is None:
+    def unlink(self, host: str, other: str) -> None:
+        if self._attempt and other in self._attempt.plan.partners(host):
+            self._break("a link between relays was lost")
+
+    def take_chunk(self, message: Part | Reduced, payload: Bytes | None) -> bool:
+        """Fold it or pass it on. Returns whether this broke the attempt."""
+        attempt, hosts = self._current(message.attempt), self._context.hosts
+        if attempt is None or attempt.broken:
             return False
-        try:
-            result = attempt.owner.add(host, part.index, payload)
-        except SumOverflowError:
-            self.abort(Abort(part.attempt, overflow=True))
-            return True
-        if result is not None:
-            for share in attempt.plan.shares:
-                self._context.hosts.send(share.host, Reduced(part.attempt, part.index), result)
+        plan, index = attempt.plan, message.index
+        if isinstance(message, Reduced):
+            for host in plan.detoured:
+                hosts.send(host, message, payload)
+        elif attempt.owner is None:
+            hosts.send(plan.owner(index), message, payload)
+        elif parts := attempt.owner.add(message.host, index, payload):
+            try:
+                result = attempt.owner.finish(index, parts)
+            except SumOverflowError:
+                self.abort(Abort(plan.id, overflow=True))
+                return True
+            for share in plan.shares:
+                hosts.send(share.host, Reduced(plan.id, index), result)
         return False
 
     def held(self, host: str, attempt_id: AttemptId) -> None:
@@ -131,7 +153,7 @@ class Rounds:
     def grace_ends_at(self) -> float:
         graces = ((at, self._offers[rank][1].grace_s) for rank, at in self._offered_at.items())
         ends = [at + grace_s for at, grace_s in graces if grace_s is not None]
-        return min(ends) if ends and not self._attempt else float("inf")
+        return min(ends) if ends and not (self._attempt or self._is_held_back()) else float("inf")
 
     def advance(self, now: float) -> None:
         """Call only while every member's host is connected, so that all they hold is known."""
@@ -151,8 +173,15 @@ class Rounds:
         elif self._attempt is None:
             if self.opened_at is None:
                 self.opened_at = now
-            if not self.awaited() or now >= self.grace_ends_at():
+            if (not self.awaited() or now >= self.grace_ends_at()) and not self._is_held_back():
                 self._start()
+
+    def _is_held_back(self) -> bool:
+        context = self._context
+        return context.is_surveying and any(
+            layout_of(call.schema).nbytes > context.sizing.brief_bytes
+            for call, _ in self._offers.values()
+        )
 
     def _current(self, attempt_id: AttemptId) -> _Attempt | None:
         return self._attempt if self._attempt and self._attempt.plan.id == attempt_id else None
@@ -197,6 +226,7 @@ class Rounds:
             stakes,
             context.roster.members,
             context.sizing,
+            context.router,
             rejected=self._rejected,
             headroom=self._headroom,
         )
@@ -206,10 +236,24 @@ class Rounds:
             plan = replace(plan, outcome=news)
         self._attempt = _Attempt(plan)
         if CONTROLLER in plan.owners:
-            contributors = {share.host: len(share.scales) for share in plan.shares}
-            self._attempt.owner = ChunkOwner(plan.fold(), plan.chunks(), contributors)
+            transit = plan.transit(self.feedback)
+            self._attempt.owner, self._attempt.carry = plan.chunk_owner(transit), transit.carry
+        self._log_route(plan)
         for share in plan.shares:
             context.hosts.send(share.host, Start(plan))
+
+    def _log_route(self, plan: Plan) -> None:
+        context, route = self._context, (frozenset(plan.owners), plan.detoured)
+        is_large = layout_of(plan.call.schema).nbytes > context.sizing.brief_bytes
+        if is_large and len(plan.shares) > 1 and route != self._logged_route:
+            self._logged_route, known = route, context.hosts.by_id
+            context.outbox.log(
+                "info",
+                "route chosen",
+                route="star" if CONTROLLER in plan.owners else "mesh",
+                owners=sorted(known[host].name for host in route[0] if host),
+                detoured=sorted(known[host].name for host in plan.detoured),
+            )
 
     def _decide_alone(self, stakes: dict[int, Stake], failure: Failure | None) -> None:
         """A failure or an admission, neither of which moves a payload."""
@@ -235,6 +279,8 @@ class Rounds:
             context.hosts.send(seat.host, Admitted(seat.number, rank, outcome))
 
     def _announce(self, outcome: Outcome) -> None:
+        if (attempt := self._attempt) and attempt.carry and attempt.plan.id == outcome.attempt:
+            self.feedback.commit(attempt.carry)
         self.last = outcome
         self.opened_at = self._attempt = None
         self._offered_at = {}

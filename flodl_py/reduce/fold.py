@@ -9,18 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flodl_py.reduce.codecs import convert, convert_into
+from flodl_py.reduce.codecs import Codec, Plain, SumOverflowError, convert, convert_into
 from flodl_py.reduce.dtypes import BF16, F32, NARROW_FLOATS, U8, Array, DType, largest
 from flodl_py.reduce.ops import UFUNCS, Op, Wire
+from flodl_py.reduce.quantisers import Int8, Ternary
 
-_SAFE_DIVISORS = (1e-15, 1e30)  # dividing what passed `_is_modest` by these stays within f32
+_SAFE_DIVISORS = (1e-15, 1e30)  # dividing what passed `is_modest` by these stays within f32
+
+LOSSY: dict[Wire, Codec] = {"bf16": Plain(BF16), "int8": Int8(), "ternary": Ternary()}
 
 
-class SumOverflowError(ArithmeticError):
-    """The sum of an average is not finite. If the ranks were screened, it overflowed."""
-
-
-def _is_modest(values: Array) -> bool:
+def is_modest(values: Array) -> bool:
     """The fastest screen there is. It also fails for finite values whose squares overflow."""
     return math.isfinite(values.dot(values))
 
@@ -49,15 +48,15 @@ class Fold:
         dtype = self.input_dtype(dtype)
         return F32 if dtype in NARROW_FLOATS else dtype
 
-    def part_dtype(self, dtype: DType) -> DType:
-        """What a host's part is sent as."""
-        dtype = self.sum_dtype(dtype)
-        return BF16 if self.wire == "bf16" and dtype == F32 else dtype
+    def part_codec(self, dtype: DType) -> Codec | None:
+        """What rounds a host's part on its way, if anything does."""
+        return LOSSY.get(self.wire) if self.sum_dtype(dtype) == F32 else None
 
-    def result_dtype(self, dtype: DType) -> DType:
-        """What the result is sent as. A narrow tensor's own type is as small, and loses less."""
-        dtype = self.input_dtype(dtype)
-        return BF16 if self.narrow_result and dtype == F32 else dtype
+    def result_codec(self, dtype: DType) -> Codec | None:
+        """The same for the result. A narrow tensor's own type is as small as bf16, and closer."""
+        if not self.narrow_result or (self.wire == "bf16" and dtype != F32):
+            return None
+        return self.part_codec(dtype)
 
     def add(self, values: Array, scale: float, total: Array, *, first: bool) -> bool:
         """Fold one rank's values into its host's `total`, unless an average must reject them.
@@ -74,16 +73,16 @@ class Fold:
             term = values if scale == 1.0 else values * total.dtype.type(scale)
             UFUNCS[self.op](total, term, out=total)
         # Screening the sum is cheaper than screening the values, because it is now in cache.
-        return not self.screens_ranks or _is_modest(total) or all_finite(values)
+        return not self.screens_ranks or is_modest(total) or all_finite(values)
 
     @np.errstate(all="ignore")
     def finish(self, parts: Sequence[Array], dtype: DType, out: Array) -> None:
-        """Fold the hosts' parts into `out`, which has the result's dtype."""
+        """Fold the hosts' parts into `out`, which may be of another dtype."""
         total = self._combine(parts, self.sum_dtype(dtype))
         if self.op != "average":
             convert_into(total, out)
             return
-        ordinary = _SAFE_DIVISORS[0] < self.divisor < _SAFE_DIVISORS[1] and _is_modest(total)
+        ordinary = _SAFE_DIVISORS[0] < self.divisor < _SAFE_DIVISORS[1] and is_modest(total)
         if ordinary and out.dtype == total.dtype:
             np.divide(total, total.dtype.type(self.divisor), out=out)
         elif ordinary and out.dtype == BF16:

@@ -39,6 +39,10 @@ class Chunk(NamedTuple):
     stop: int
     dtype: DType
 
+    @property
+    def elements(self) -> int:
+        return (self.stop - self.start) // self.dtype.itemsize
+
 
 class Layout:
     def __init__(self, specs: list[Spec]) -> None:

@@ -10,7 +10,7 @@ from flodl_py.reduce.layout import Layout
 
 ReduceOp: TypeAlias = Literal["sum", "min", "max", "prod", "and", "or", "xor"]
 Op: TypeAlias = Literal["average", "broadcast", "all_gather", "barrier", "admit", ReduceOp]
-Wire: TypeAlias = Literal["f32", "bf16"]
+Wire: TypeAlias = Literal["f32", "bf16", "int8", "ternary"]
 
 UFUNCS: dict[Op, np.ufunc] = {
     "average": np.add,

@@ -5,43 +5,36 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from flodl_py.errors import ProtocolError
-from flodl_py.reduce.dtypes import U8, Array, Bytes
-from flodl_py.reduce.fold import Fold
-from flodl_py.reduce.layout import Chunk
+from flodl_py.reduce.dtypes import F32, U8, Array, Bytes
+from flodl_py.reduce.transit import Transit
 
 
 class ChunkOwner:
-    def __init__(
-        self, fold: Fold, chunks: Sequence[Chunk], contributors: Mapping[str, int]
-    ) -> None:
+    def __init__(self, transit: Transit, contributors: Mapping[str, int]) -> None:
         """`contributors` counts each host's contributing ranks, in the order of the fold."""
-        self._fold = fold
-        self._chunks = chunks
+        self._transit = transit
         self._contributors = contributors
-        self._parts: dict[int, dict[str, Array | None]] = {}
+        self._parts: dict[int, dict[str, Bytes | None]] = {}
 
-    def _elements(self, chunk: Chunk, contributors: int) -> int:
-        size = chunk.stop - chunk.start
-        if self._fold.concatenates:
-            return size * contributors
-        return size // chunk.dtype.itemsize if contributors else 0
-
-    def add(self, host: str, index: int, payload: Bytes | None) -> Bytes | None:
-        """The chunk's result, if this was its last part. May raise SumOverflowError."""
-        if host not in self._contributors or index >= len(self._chunks):
+    def add(self, host: str, index: int, payload: Bytes | None) -> list[Array] | None:
+        """All the chunk's parts in the order of the fold, if this was the last."""
+        transit, contributors = self._transit, self._contributors
+        if host not in contributors or index >= len(transit.chunks):
             raise ProtocolError(f"A part of chunk {index} is not in the plan.")
-        chunk = self._chunks[index]
-        dtype = self._fold.part_dtype(chunk.dtype)
-        expected = self._elements(chunk, self._contributors[host]) * dtype.itemsize
-        if (size := 0 if payload is None else len(payload)) != expected:
-            raise ProtocolError(f"A part of chunk {index} must be {expected} bytes, but is {size}.")
+        transit.check_part(index, payload, contributors[host])
         parts = self._parts.setdefault(index, {})
-        parts[host] = None if payload is None else payload.view(dtype)
-        if len(parts) < len(self._contributors):
+        parts[host] = payload
+        if len(parts) < len(contributors):
             return None
         del self._parts[index]
-        ordered = [part for name in self._contributors if (part := parts[name]) is not None]
-        elements = self._elements(chunk, sum(self._contributors.values()))
-        result = np.empty(elements, self._fold.result_dtype(chunk.dtype))
-        self._fold.finish(ordered, chunk.dtype, result)
-        return result.view(U8)
+        ordered = (parts[name] for name in contributors)
+        return [transit.read_part(index, part) for part in ordered if part is not None]
+
+    def finish(self, index: int, parts: Sequence[Array]) -> Bytes:
+        """The chunk's result as it is sent. May raise SumOverflowError."""
+        fold, dtype = self._transit.fold, self._transit.chunks[index].dtype
+        count = sum(map(len, parts)) if fold.concatenates else len(parts[0])
+        rounds = fold.result_codec(dtype) is not None
+        result = np.empty(count, F32 if rounds else fold.input_dtype(dtype))
+        fold.finish(parts, dtype, result)
+        return self._transit.round_result(index, result) if rounds else result.view(U8)

@@ -1,21 +1,24 @@
 """One host's side of one attempt: chunks fold and go up while results come down."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from flodl_py.errors import ProtocolError
-from flodl_py.reduce.codecs import convert_into
+from flodl_py.reduce.codecs import SumOverflowError, convert_into
 from flodl_py.reduce.dtypes import U8, Array, Bytes
-from flodl_py.reduce.fold import SumOverflowError
+from flodl_py.reduce.feedback import Feedback
 from flodl_py.reduce.layout import Chunk, layout_of
 from flodl_py.relay.buffers import Buffer
 from flodl_py.relay.host_fold import HostFold
 from flodl_py.relay.seat import Seat
 from flodl_py.wire.actions import Outbox
-from flodl_py.wire.messages import Abort, Held, Message, Part, Result
-from flodl_py.wire.records import HostShare, Plan
+from flodl_py.wire.messages import Abort, Held, Message, Part, Reduced, Result
+from flodl_py.wire.records import CONTROLLER, HostShare, Plan
 from flodl_py.wire.shared_memory import Segment
+
+Post: TypeAlias = Callable[[str, Message, Bytes | None], None]  # to a host, or the controller
 
 _NO_RESULT = Segment(np.empty(0, U8))
 
@@ -28,8 +31,9 @@ class HostAttempt:
         seats: Mapping[int, Seat],
         host_fold: HostFold | None,  # None if the round has no payload
         results: Buffer,
+        feedback: Feedback,
         outbox: Outbox,
-        send_up: Callable[[Message, Bytes | None], None],
+        post: Post,
     ) -> None:
         self.plan = plan
         self.host_fold = host_fold
@@ -37,9 +41,14 @@ class HostAttempt:
         self._host = share.host
         self._results = results
         self._outbox = outbox
-        self._send_up = send_up
-        self._fold = plan.fold()
-        self._chunks = plan.chunks()
+        self._post = post
+        self._transit = plan.transit(feedback)
+        self._fold, self._chunks = self._transit.fold, self._transit.chunks
+        self.carry = self._transit.carry
+        self._owner = plan.chunk_owner(self._transit)
+        self._is_detoured = share.host in plan.detoured
+        # Who is sent the chunks that this host owns. The controller passes them to the detoured.
+        self._audience = sorted(plan.partners(share.host)) + [CONTROLLER] * bool(plan.detoured)
         self._missing = set(range(len(self._chunks)))
         self._taken = 0  # chunks that have gone to their owners
         self._aborted = False
@@ -70,17 +79,23 @@ class HostAttempt:
         if not (self._missing or self.held or self._aborted):
             self.held = True
             self._outbox.log("debug", "result held", round=self.plan.id.number)
-            self._send_up(Held(self.plan.id), None)
+            self._post(CONTROLLER, Held(self.plan.id), None)
 
-    def reduced(self, index: int, payload: Bytes | None) -> None:
+    def take_chunk(self, message: Part | Reduced, payload: Bytes | None) -> None:
         if self._aborted:
             return
-        if index not in self._missing or payload is None:
-            raise ProtocolError(f"The result of chunk {index} was not expected.")
-        chunk = self._chunks[index]
-        if self._reserve(chunk):
-            self._place(chunk, payload.view(self._fold.result_dtype(chunk.dtype)))
-            self._publish(index)
+        index = message.index
+        is_own = self.plan.owner(index) == self._host
+        if index not in self._missing or is_own != isinstance(message, Part):
+            raise ProtocolError(f"A {type(message).__name__} of chunk {index} was not expected.")
+        try:
+            if isinstance(message, Part):
+                self._collect(message.host, index, payload)
+            else:
+                self._accept(index, payload)
+        except SumOverflowError:
+            self._abort(Abort(self.plan.id, overflow=True))
+        if index not in self._missing:
             self.advance()
 
     def starved_by(self) -> list[Seat]:
@@ -103,21 +118,38 @@ class HostAttempt:
         return in_flight < self.plan.window_chunks and not self._aborted
 
     def _pass_on(self, index: int, part: Array | None) -> None:
+        if len(self.plan.shares) == 1:
+            assert part is not None
+            self._finish(index, [part])
+            return
+        owner, payload = self.plan.owner(index), self._transit.write_part(index, part)
+        if owner == self._host:  # rounded like any other part, so the route changes no bits
+            self._collect(owner, index, payload)
+        else:
+            target = CONTROLLER if self._is_detoured else owner
+            self._post(target, Part(self.plan.id, index, self._host), payload)
+
+    def _collect(self, host: str, index: int, payload: Bytes | None) -> None:
+        if parts := self._owner.add(host, index, payload):
+            self._finish(index, parts)
+
+    def _finish(self, index: int, parts: list[Array]) -> None:
         fold, chunk = self._fold, self._chunks[index]
-        if self.plan.owner(index) != self._host:
-            payload = None
-            if part is not None:  # copied, since its slot may be reused before it is sent
-                payload = part.astype(fold.part_dtype(chunk.dtype)).view(U8)
-            self._send_up(Part(self.plan.id, index), payload)
+        if self._copies > 1 or fold.result_codec(chunk.dtype):
+            result = self._owner.finish(index, parts)
+            self._accept(index, result)
         elif self._reserve(chunk):
-            assert part is not None  # a host owns chunks only in a round of its own ranks
-            dtype = fold.result_dtype(chunk.dtype)
-            if self._copies == 1 and dtype == fold.input_dtype(chunk.dtype):
-                fold.finish([part], chunk.dtype, self._target(chunk, 0).view(dtype))
-            else:
-                values = np.empty(len(part), dtype)
-                fold.finish([part], chunk.dtype, values)
-                self._place(chunk, values)
+            result = self._target(chunk, 0)
+            fold.finish(parts, chunk.dtype, result.view(fold.input_dtype(chunk.dtype)))
+            self._publish(index)
+        if not self._aborted:
+            for host in self._audience:
+                self._post(host, Reduced(self.plan.id, index), result)
+
+    def _accept(self, index: int, payload: Bytes | None) -> None:
+        values = self._transit.read_result(index, payload, self._copies)
+        if self._reserve(chunk := self._chunks[index]):
+            self._place(chunk, values)
             self._publish(index)
 
     def _target(self, chunk: Chunk, copy: int) -> Bytes:
@@ -148,4 +180,4 @@ class HostAttempt:
 
     def _abort(self, abort: Abort) -> None:
         self._aborted = True
-        self._send_up(abort, None)
+        self._post(CONTROLLER, abort, None)

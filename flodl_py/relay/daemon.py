@@ -14,6 +14,8 @@ from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 from flodl_py.relay.flodl_rank import FlodlRank, FlodlService
 from flodl_py.relay.machine import Relay
 from flodl_py.relay.native_rank import NativeRank
+from flodl_py.relay.peer_port import Peering, PeerPort
+from flodl_py.relay.peers import Dial
 from flodl_py.relay.seat import Share
 from flodl_py.relay.tunnel import Tunnel
 from flodl_py.wire import flodl_frames, handshake
@@ -36,11 +38,14 @@ _LONGEST_PAUSE_S = 0.25
 
 
 class _Daemon:
-    def __init__(self, controller: Address, name: str, salt: Salt, deadlines: Deadlines) -> None:
+    def __init__(
+        self, controller: Address, name: str, salt: Salt, deadlines: Deadlines, peering: Peering
+    ) -> None:
         self.log = get_logger("relay")
         now = asyncio.get_running_loop().time()
         self.relay = Relay(secrets.token_hex(8), name, deadlines, Sizing(), create_segment, now)
-        self.driver = Driver(self.relay, self.log, self._share, self._check)
+        self.driver = Driver(self.relay, self.log, self._perform, self._check)
+        self.port = PeerPort(peering, self.relay, self.driver, salt, deadlines, self.log)
         self._controller = controller
         self._salt = salt
         self._deadlines = deadlines
@@ -88,9 +93,12 @@ class _Daemon:
         self._ranks.add(rank)
         connection.on_closed.append(lambda _: self._ranks.discard(rank))
 
-    def _share(self, action: Action) -> None:
-        assert isinstance(action, Share)
-        cast(NativeRank | FlodlRank, action.peer).share(action.segment)
+    def _perform(self, action: Action) -> None:
+        if isinstance(action, Dial):
+            self.port.dial(action)
+        else:
+            assert isinstance(action, Share)
+            cast(NativeRank | FlodlRank, action.peer).share(action.segment)
 
     def _check(self) -> None:
         now = self.driver.now()
@@ -127,7 +135,7 @@ class _Daemon:
         if self.relay.uplink.wants_dial(self.driver.now()):
             self.driver.watch(connection, connection)
             connection.on_closed.append(lambda _: self._link_in_doubt.set())
-            self.relay.link(connection, self.driver.now())
+            self.relay.link(connection, self.port.address_for(connection), self.driver.now())
             self.driver.flush()
         else:
             connection.close("the old link came back first")
@@ -136,10 +144,15 @@ class _Daemon:
 
 @contextlib.asynccontextmanager
 async def running_relay(
-    sock: socket.socket, controller: Address, name: str, salt: Salt, deadlines: Deadlines
+    sock: socket.socket,
+    controller: Address,
+    name: str,
+    salt: Salt,
+    deadlines: Deadlines,
+    peering: Peering,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the relay cannot go on."""
-    daemon = _Daemon(controller, name, salt, deadlines)
+    daemon = _Daemon(controller, name, salt, deadlines, peering)
     linking = asyncio.create_task(daemon.stay_linked())
     linking.add_done_callback(daemon.driver.crash_with)
     daemon.driver.flush()
@@ -153,5 +166,6 @@ async def running_relay(
             daemon.driver.flush()
             daemon.driver.stop()
             await asyncio.wait([linking])  # the loop writes the last words meanwhile
+            await daemon.port.close()
             if link:
                 link.abort("the daemon stopped")

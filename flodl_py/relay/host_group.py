@@ -4,14 +4,15 @@ from collections import defaultdict
 
 from flodl_py._limits import Sizing
 from flodl_py.errors import ProtocolError
-from flodl_py.relay.attempt import HostAttempt
+from flodl_py.reduce.dtypes import Bytes
+from flodl_py.reduce.feedback import Feedback
+from flodl_py.relay.attempt import HostAttempt, Post
 from flodl_py.relay.buffers import Buffer, SharedMemory
 from flodl_py.relay.host_fold import HostFold
 from flodl_py.relay.seat import Seat, Share
-from flodl_py.relay.uplink import Uplink
 from flodl_py.wire.actions import Outbox
-from flodl_py.wire.messages import Done, Offers
-from flodl_py.wire.records import Call, Outcome, Plan, Stake
+from flodl_py.wire.messages import Done, Offers, Part, Reduced
+from flodl_py.wire.records import CONTROLLER, AttemptId, Call, Outcome, Plan, Stake
 
 
 class HostGroup:
@@ -19,7 +20,7 @@ class HostGroup:
         self,
         host: str,
         last: Outcome,
-        uplink: Uplink,
+        post: Post,
         outbox: Outbox,
         memory: SharedMemory,
         sizing: Sizing,
@@ -28,10 +29,13 @@ class HostGroup:
         self.seats: dict[int, Seat] = {}  # by rank
         self.attempt: HostAttempt | None = None
         self.results = Buffer(memory)
+        self.feedback = Feedback()
         self._ring = Buffer(memory)
         self._sizing = sizing
         self._host = host
-        self._uplink = uplink
+        self._post = post
+        self._started: AttemptId | None = None
+        self._early: list[tuple[Part, Bytes | None]] = []  # of one attempt, ahead of its plan
         self._outbox = outbox
 
     def report_if_ready(self) -> None:
@@ -53,7 +57,7 @@ class HostGroup:
                 seat.pending.reported = True
                 batches[seat.pending.offer.call][seat.number] = seat.pending.offer.stake
         for call, stakes in batches.items():
-            self._uplink.send(Offers(self.last.group, call, stakes))
+            self._post(CONTROLLER, Offers(self.last.group, call, stakes), None)
 
     def remove(self, rank: int) -> None:
         del self.seats[rank]
@@ -73,7 +77,8 @@ class HostGroup:
 
     def start(self, plan: Plan) -> None:
         """May raise MemoryError."""
-        self.attempt = None
+        self.attempt, self._started = None, plan.id
+        early, self._early = self._early, []
         share = next(share for share in plan.shares if share.host == self._host)
         # If a rank has just gone, the controller is about to hear of it and plan again.
         if all(rank in self.seats for rank in share.ranks):
@@ -81,9 +86,25 @@ class HostGroup:
             if plan.chunks():
                 fold = HostFold(plan, share, self.seats, self._ring, self._sizing, self._outbox)
             self.attempt = HostAttempt(
-                plan, share, self.seats, fold, self.results, self._outbox, self._uplink.send
+                plan, share, self.seats, fold, self.results, self.feedback, self._outbox, self._post
             )
             self.attempt.advance()
+        for part, payload in early:
+            self.take_chunk(part, payload)
+
+    def take_chunk(self, message: Part | Reduced, payload: Bytes | None) -> None:
+        if self.attempt and self.attempt.plan.id == message.attempt:
+            self.attempt.take_chunk(message, payload)
+        elif isinstance(message, Part) and self._is_ahead(message.attempt):
+            # Another relay can hear of a plan first. Its window bounds what waits here.
+            if self._early and self._early[0][0].attempt < message.attempt:
+                self._early = []
+            if not self._early or self._early[0][0].attempt == message.attempt:
+                self._early.append((message, payload))
+
+    def _is_ahead(self, attempt_id: AttemptId) -> bool:
+        is_to_come = attempt_id.run == self.last.run and attempt_id.number > self.last.number
+        return is_to_come and (self._started is None or attempt_id > self._started)
 
     def added(self, seat: Seat, finite: bool) -> None:
         seat.unanswered -= 1
@@ -104,6 +125,8 @@ class HostGroup:
                 seat.pending = None
         self.last = outcome
         if attempt and attempt.plan.id.number <= outcome.number:
+            if attempt.carry and attempt.plan.id == outcome.attempt and attempt.held:
+                self.feedback.commit(attempt.carry)
             self.attempt = None
 
     def _deliver(self, seat: Seat, outcome: Outcome, attempt: HostAttempt | None) -> Done:

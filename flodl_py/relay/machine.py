@@ -1,4 +1,4 @@
-"""The relay without I/O: local ranks on one side, the controller on the other."""
+"""The relay without I/O: local ranks on one side, the controller and other relays on the other."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,14 +10,16 @@ from flodl_py.reduce.layout import layout_of
 from flodl_py.relay.buffers import SharedMemory
 from flodl_py.relay.feed import Feed
 from flodl_py.relay.host_group import HostGroup
+from flodl_py.relay.peers import Peers
 from flodl_py.relay.seat import Pending, Seat
 from flodl_py.relay.uplink import Uplink
 from flodl_py.wire import messages as m
 from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
-from flodl_py.wire.records import WORLD, Claim, Failure, Outcome, Plan
+from flodl_py.wire.records import CONTROLLER, WORLD, Claim, Failure, Outcome, Plan
 from flodl_py.wire.shared_memory import Segment
+from flodl_py.wire.sounding import Sounder
 
 
 class Relay:
@@ -34,10 +36,13 @@ class Relay:
         self.outbox = Outbox()
         self.deadline = now
         self.uplink = Uplink(self.outbox, deadlines, now)
+        self.peers = Peers(host, self.uplink, self.outbox, deadlines)
         self.memory = SharedMemory(create_shared, self.outbox)
         self.welcome: m.Welcome | None = None
         self.seats: dict[int, Seat] = {}  # by number
-        self._host = host
+        self.host = host
+        self._listens = False
+        self._sounder = Sounder(self.outbox, deadlines, sizing)
         self._name = name
         self._deadlines = deadlines
         self._sizing = sizing
@@ -60,18 +65,21 @@ class Relay:
         """While a seat is watched, `heard` is called for as long as its process runs."""
         seat.lost_at = now + self._deadlines.silence_s if watched else None
 
-    def link(self, peer: Peer, now: float) -> None:
-        """The controller has proved the salt on a new connection."""
+    def link(self, peer: Peer, address: str | None, now: float) -> None:
+        """The controller has proved the salt on a new connection. Relays can dial `address`."""
+        self._listens = address is not None
         self.uplink.replace(peer, now)
         groups = self._groups.values()
         hello = m.HostHello(
-            self._host,
+            self.host,
             self._name,
             self.uplink.dials,
             {n: m.SeatReport(seat.claim, seat.rank is not None) for n, seat in self.seats.items()},
             tuple(self._left_cleanly),
             tuple(group.last for group in groups),
             tuple(plan for group in groups if (plan := group.relink())),
+            address,
+            tuple(self.peers.by_host),
         )
         self.uplink.send(hello)
         for seat in self.seats.values():
@@ -85,10 +93,14 @@ class Relay:
             self._from_controller(message, payload, now)
         elif seat := self._by_peer.get(peer):
             self._from_rank(seat, message, payload)
+        elif peer in self.peers.by_peer:
+            self._from_peer(peer, message, payload, now)
 
     def heard(self, peer: Peer, now: float) -> None:
         if peer == self.uplink.peer:
             self.uplink.heard(now)
+        elif peer in self.peers.by_peer:
+            self.peers.heard(peer)
         elif (seat := self._by_peer.get(peer)) and seat.lost_at is not None:
             self.watch(seat, True, now)
 
@@ -98,6 +110,8 @@ class Relay:
             self.outbox.log("warning", "controller link lost", why=reason)
         elif seat := self._by_peer.get(peer):
             self._remove(seat, reason)
+        elif peer in self.peers.by_peer:
+            self.peers.closed(peer, reason, now)
 
     def tick(self, now: float) -> None:
         deadlines = self._deadlines
@@ -107,6 +121,9 @@ class Relay:
         self.uplink.heard_at = min(self.uplink.heard_at + paused_s, now)
         self._starved = (self._starved[0], self._starved[1] + paused_s)
         self.uplink.beat()
+        attempts = [g.attempt for g in self._groups.values() if g.attempt and not g.attempt.held]
+        in_use = {host for attempt in attempts for host in attempt.plan.partners(self.host)}
+        self.peers.tick(in_use, paused_s, now)
         for seat in list(self.seats.values()):
             if seat.lost_at is not None:
                 seat.lost_at = min(seat.lost_at + paused_s, now + deadlines.silence_s)
@@ -174,10 +191,6 @@ class Relay:
 
     def _from_controller(self, message: m.Message, payload: Bytes | None, now: float) -> None:
         match message:
-            case m.Reduced(attempt_id, index):
-                group = self._groups.get(attempt_id.group)
-                if group and group.attempt and group.attempt.plan.id == attempt_id:
-                    group.attempt.reduced(index, payload)
             case m.Start(plan):
                 self._start(plan)
             case m.Decided(outcome):
@@ -201,10 +214,51 @@ class Relay:
             case m.Refused(failure):
                 self.outbox.append(Close(self.uplink.peer))
                 self.closed(self.uplink.peer, failure.text, now)
+            case m.Directory():
+                self.peers.learn(message, self._listens, now)
+            case m.Sound(helpers):
+                self._sound(helpers, now)
             case m.Heartbeat():
                 pass
             case _:
+                self._from_daemon(self.uplink.peer, message, payload, now)
+
+    def _from_peer(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
+        if isinstance(message, m.Refused):
+            self.peers.drop(peer, message.failure.text, now)
+            return
+        if isinstance(message, m.Heartbeat | m.Probe | m.Echo):
+            self.peers.needs_no_answer(peer)
+        if not isinstance(message, m.Heartbeat):
+            self._from_daemon(peer, message, payload, now)
+
+    def _from_daemon(
+        self, peer: Peer, message: m.Message, payload: Bytes | None, now: float
+    ) -> None:
+        match message:
+            case m.Part(attempt_id) | m.Reduced(attempt_id):
+                if group := self._groups.get(attempt_id.group):
+                    group.take_chunk(message, payload)
+            case m.Probe():
+                self._sounder.answer(peer, message)
+            case m.Echo():
+                if found := self._sounder.echoed(peer, message, now):
+                    self.uplink.send(m.Sounded(found))
+            case _:
                 raise unexpected(message)
+
+    def _sound(self, helpers: tuple[str, ...], now: float) -> None:
+        links = self.peers.by_host | {CONTROLLER: [self.uplink.peer]}
+        if all(host in links for host in helpers):
+            self._sounder.begin([links[host][-1] for host in helpers], now)
+        else:
+            self.uplink.send(m.Sounded(None))
+
+    def _post(self, host: str, message: m.Message, payload: Bytes | None) -> None:
+        if host == CONTROLLER:
+            self.uplink.send(message, payload)
+        else:
+            self.peers.send(host, message, payload)
 
     def _group_of(self, outcome: Outcome) -> HostGroup | None:
         group = self._groups.get(outcome.group)
@@ -213,7 +267,7 @@ class Relay:
     def _admit(self, seat: Seat, rank: int, last: Outcome) -> None:
         group = self._group_of(last)
         if group is None:
-            group = HostGroup(self._host, last, self.uplink, self.outbox, self.memory, self._sizing)
+            group = HostGroup(self.host, last, self._post, self.outbox, self.memory, self._sizing)
             self._groups[last.group] = group
         group.decide(last)
         seat.rank = rank

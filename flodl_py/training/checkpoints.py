@@ -118,8 +118,12 @@ class Archive:
         ahead = state.is_fresh or (ours and manifest.step > progress.windows)
         return shelved, visit.fetch(manifest) if ahead else None
 
+    @property
+    def is_storing(self) -> bool:
+        return self._upload is not None and self._upload.is_alive()
+
     def store_in_background(self) -> None:
-        if self._upload and self._upload.is_alive():
+        if self.is_storing:
             return
         if deposit := self._prepare():
             self._upload = threading.Thread(target=self._try, args=(deposit, 0.0), daemon=True)

@@ -93,7 +93,7 @@ class Link:
             follows=follows,
         )
         try:
-            group._in_place(op, arrays, stake, wire, root)
+            group._in_place(op, arrays, stake, wire, root, None if wire == "f32" else "window")
         except LOST:
             self.close()
             raise

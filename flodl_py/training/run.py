@@ -1,25 +1,26 @@
 """`join` and the `Run` that it returns."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
-
-import torch
-from torch.utils.data import DataLoader
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from flodl_py.client.arguments import check_choice, checked_number, checked_whole
 from flodl_py.client.connecting import find_destination
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.ops import Wire
 from flodl_py.training.cadence import Policy
-from flodl_py.training.feed import feed_of
-from flodl_py.training.inner import check_extra
 from flodl_py.training.link import Link
-from flodl_py.training.metrics import Metrics
 from flodl_py.training.outer import Nesterov, SlowMo, checked_outer
-from flodl_py.training.state import Options, State
-from flodl_py.training.trainer import Trainer
 from flodl_py.wire.run_name import find_run_name
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+    from flodl_py.training.metrics import Metrics
+    from flodl_py.training.trainer import Trainer
 
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
 
@@ -35,7 +36,7 @@ def join(
     wire: Wire = "f32",
     gamma: float = 1.0,
     extra_state: Any = None,
-) -> "Run":
+) -> Run:
     """Join a training. On return the model, optimizer and scheduler hold the run's state.
 
     `policy` says when ranks sync, `outer` how their mean change moves the weights, and `wire` how
@@ -45,6 +46,15 @@ def join(
 
     With no relay set, the script trains alone, exactly as it would without this call.
     """
+    # Not at the top, so that `from flodl_py import *` works without torch.
+    import torch
+
+    from flodl_py.training.feed import feed_of
+    from flodl_py.training.inner import check_extra
+    from flodl_py.training.metrics import Metrics
+    from flodl_py.training.state import Options, State
+    from flodl_py.training.trainer import Trainer
+
     for name, value, kind in (
         ("model", model, torch.nn.Module),
         ("optimizer", optimizer, torch.optim.Optimizer),
@@ -96,7 +106,7 @@ class Run:
         self._started = False
 
     @property
-    def loader(self) -> "DataLoader[Any] | _Loader":
+    def loader(self) -> DataLoader[Any] | _Loader:
         """Iterate over it once in each epoch, for this rank's batches."""
         return self._loader
 

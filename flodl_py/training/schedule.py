@@ -5,6 +5,7 @@ batches stand for are added here. A scheduler that is stepped by the epoch is le
 """
 
 import copy
+import sys
 import warnings
 from collections import deque
 from statistics import median_low
@@ -77,6 +78,8 @@ class Schedule:
         if period := self.period or period:
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
+            if self.position > self._last_in_epoch(ledger, period):
+                self._load(self._mark)
             self._advance(self._target(ledger, period, int(ahead)))
         self._seen = self.position
 
@@ -109,7 +112,14 @@ class Schedule:
         batches = min((ledger.done + ahead) // self._batch, self._batches)
         if 2 * period > self._batches:  # such a script counts on across epochs
             return (ledger.epoch * self._batches + batches) // period
-        return ledger.epoch * (self._batches // period) + batches // period
+        target = ledger.epoch * (self._batches // period) + batches // period
+        return min(target, self._last_in_epoch(ledger, period))
+
+    def _last_in_epoch(self, ledger: Ledger, period: int) -> int:
+        """Any batch may end in a step, and some schedulers raise on one step too many."""
+        if self._batches is None or 2 * period > self._batches:
+            return sys.maxsize
+        return (ledger.epoch + 1) * (self._batches // period) - 1
 
     def _advance(self, target: int) -> None:
         target = min(target, getattr(self._scheduler, "total_steps", target))

@@ -32,6 +32,7 @@ class Trainer:
         self._epoch: int | None = None  # the one that the script is in
         self._is_first_batch = False
         self._checks_in = False  # before it spends a window on weights that may be stale
+        self._was_storing = False  # as the last window closed, so its call for one may be stale
         self._busy = 0
         self._is_torn = False  # by an exception in the middle of applying a window
         try:
@@ -123,7 +124,7 @@ class Trainer:
     def _attend_to_duties(self) -> bool:
         """Not straight after an epoch's last window, so that the state includes the epoch's end."""
         progress = self._state.progress
-        if self._windows.checkpoint_due and progress.saver == self.rank:
+        if self._windows.checkpoint_due and progress.saver == self.rank and not self._was_storing:
             self._archive.store_in_background()
         self._windows.checkpoint_due = False
         if progress.muster_due:
@@ -213,7 +214,7 @@ class Trainer:
         if self._flight:
             self._land()
             return False
-        self._checks_in = False
+        self._checks_in, self._was_storing = False, self._archive.is_storing
         try:
             self._flight = self._windows.launch(intent, self._timing.grace_s())
         except BEHIND as error:

@@ -20,6 +20,8 @@ class Deadlines:
     heartbeat_s: float = 0.25
     redial_s: float = 1.5  # TCP's own back-off can outlast `silence_s`, so a relay dials afresh
     reset_s: float = 0.1  # for a live relay to come back after its connection was reset
+    peer_s: float = 2.5  # until a silent link between relays is routed round
+    probe_s: float = 0.2  # for which each direction of a short link is measured
     late_notice_s: float = 10.0
     grace_s: float = 3.0  # the least for which a training window waits for a late rank
 

@@ -1,8 +1,9 @@
-"""Dialling the controller from an event loop."""
+"""Dialling a daemon from an event loop."""
 
 import asyncio
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, FlodlError
@@ -59,7 +60,8 @@ async def _connect_eagerly(address: Address, deadlines: Deadlines) -> socket.soc
                 task.result().close()
 
 
-async def dial_controller(
+async def dial_daemon(
+    service: handshake.Service,
     address: Address,
     salt: Salt,
     deadlines: Deadlines,
@@ -76,14 +78,17 @@ async def dial_controller(
     def parse(connection: Connection) -> Parser[None]:
         connection.on_closed.append(lambda _: settled.set())
         connection.framing = yield from handshake.dial(
-            connection.write, salt, handshake.Service.CONTROLLER, loopback=connection.loopback
+            connection.write, salt, service, loopback=connection.loopback
         )
         settled.set()
         yield from serve(connection)
 
     connection = Connection(parse, log, deadlines.handshake_s)
     try:
-        sock = await _connect_eagerly(address, deadlines)
+        if service is handshake.Service.CONTROLLER:
+            sock = await _connect_eagerly(address, deadlines)
+        else:  # there may be hundreds of peers behind firewalls, and no round waits for one
+            sock = await asyncio.wait_for(_connect(address), deadlines.handshake_s)
         await loop.create_connection(lambda: connection, sock=sock)
         try:
             async with asyncio.timeout(deadlines.handshake_s):
@@ -96,7 +101,8 @@ async def dial_controller(
     except OSError as error:
         if is_hopeless(error):
             raise ConfigError(
-                f"Cannot dial the controller at {address}: {error}. Does this host have IPv6?"
+                f"Cannot dial the {service.name.lower()} at {address}: {error}. "
+                "Does this host have IPv6?"
             ) from None
         raise ConnectionLostError(str(error)) from None
     if connection.framing is None:
@@ -104,3 +110,6 @@ async def dial_controller(
             raise connection.error
         raise ConnectionLostError("the connection closed during the handshake")
     return connection
+
+
+dial_controller = partial(dial_daemon, handshake.Service.CONTROLLER)

@@ -25,6 +25,7 @@ _REFUSED = bytes(_PROOF_BYTES)
 class Service(IntEnum):
     CONTROLLER = 1
     RELAY = 2
+    PEER = 3  # a relay, to other relays
 
 
 class _Keys:
@@ -42,7 +43,7 @@ class _Keys:
 
 
 def _greeting(service: Service, loopback: bool) -> bytes:
-    encrypt = service is Service.CONTROLLER or not loopback
+    encrypt = service is not Service.RELAY or not loopback
     return _GREETING.pack(VERSION, service, encrypt, secrets.token_bytes(24))
 
 
@@ -60,6 +61,11 @@ def _check_greeting(greeting: bytes, service: Service) -> None:
         raise ProtocolError(
             f"Expected protocol version {VERSION}, but the peer speaks {version}. "
             "Install the same flodl-py release on every machine."
+        )
+    if their_service != service and Service.PEER in (service, their_service):
+        raise ProtocolError(
+            "A relay's address for other relays (--peer-listen, --advertise) is mixed up with "
+            "another address."
         )
     if their_service != service:
         raise ProtocolError(

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from flodl_py.wire.records import (
     AttemptId,
+    Bandwidth,
     Call,
     Claim,
     Count,
@@ -39,6 +40,40 @@ class Refused(Message, frozen=True):
 
 class Leave(Message, frozen=True):
     clean: bool = True
+
+
+# Between two daemons
+
+
+class Probe(Message, frozen=True):
+    """Answered at once by an `Echo`. A payload on either is filler, to measure the link."""
+
+    sounding: Count  # 0 only asks for a sign of life
+    fill_echo: bool = False
+
+
+class Echo(Message, frozen=True):
+    sounding: Count
+
+
+class Part(Message, frozen=True):
+    """A host's fold of one chunk. Without a payload it only says that the host keeps up."""
+
+    attempt: AttemptId
+    index: Count
+    host: Name
+
+
+class Reduced(Message, frozen=True):
+    attempt: AttemptId
+    index: Count
+
+
+class Greet(Message, frozen=True):
+    """The first message in each direction between two relays."""
+
+    host: Name
+    to: Name
 
 
 # From a rank to its relay
@@ -145,6 +180,8 @@ class HostHello(Message, frozen=True):
     left_cleanly: tuple[int, ...]
     outcomes: tuple[Outcome, ...]  # the last one heard in each group
     held: tuple[Plan, ...]
+    address: Name | None = None  # at which other relays can dial it
+    links: tuple[Name, ...] = ()
 
 
 class Join(Message, frozen=True):
@@ -164,11 +201,15 @@ class Offers(Message, frozen=True):
     stakes: dict[int, Stake]  # by seat
 
 
-class Part(Message, frozen=True):
-    """A host's fold of one chunk. Without a payload it only says that the host keeps up."""
+class Linked(Message, frozen=True):
+    """News of this relay's link to another. A loss may have cost chunks."""
 
-    attempt: AttemptId
-    index: Count
+    host: Name
+    up: bool
+
+
+class Sounded(Message, frozen=True):
+    found: Bandwidth | None
 
 
 class Held(Message, frozen=True):
@@ -206,9 +247,18 @@ class Start(Message, frozen=True):
     plan: Plan
 
 
-class Reduced(Message, frozen=True):
-    attempt: AttemptId
-    index: Count
+class Directory(Message, frozen=True):
+    """Where other relays listen, or None for one that does not."""
+
+    addresses: dict[str, Name | None]
+    gone: tuple[Name, ...] = ()
+    whole: bool = False
+
+
+class Sound(Message, frozen=True):
+    """Measure this host's link, with these hosts at the other end. Answered by `Sounded`."""
+
+    helpers: tuple[Name, ...]
 
 
 class Decided(Message, frozen=True):
@@ -297,10 +347,11 @@ class Receipt(Message, frozen=True):
 
 AnyMessage: TypeAlias = (
     Heartbeat | Refused | Leave
+    | Probe | Echo | Part | Reduced | Greet
     | Hello | Vouch | Offer | Block | Added | SitOut
     | Attached | Want | Add | Result | Done
-    | HostHello | Join | Left | Offers | Part | Held | Abort
-    | Welcome | Admitted | Dismiss | Start | Reduced | Decided | Missed
+    | HostHello | Join | Left | Offers | Linked | Sounded | Held | Abort
+    | Welcome | Admitted | Dismiss | Start | Directory | Sound | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt
 )  # fmt: skip

@@ -7,9 +7,12 @@ from msgspec import Meta, Struct
 
 from flodl_py import errors
 from flodl_py._limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
+from flodl_py.reduce.feedback import Feedback
 from flodl_py.reduce.fold import Fold
 from flodl_py.reduce.layout import Chunk, chunks_of
 from flodl_py.reduce.ops import Op, Wire
+from flodl_py.reduce.owner import ChunkOwner
+from flodl_py.reduce.transit import Transit
 
 Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -76,6 +79,7 @@ class Call(Struct, frozen=True, array_like=True):
     schema: Annotated[bytes, Meta(max_length=MAX_SCHEMA_BYTES)]
     wire: Wire = "f32"
     root: Rank = 0
+    feedback: Name | None = None  # the key under which rounding errors are carried
 
 
 class Stake(Struct, frozen=True, array_like=True):
@@ -138,10 +142,26 @@ class Plan(Struct, frozen=True, array_like=True):
     narrow_result: bool  # round the result to the wire's type
     screens_ranks: bool
     outcome: Outcome  # what a commit will announce
+    detoured: tuple[str, ...] = ()  # hosts that reach the owners through the controller
 
     def fold(self) -> Fold:
         call = self.call
         return Fold(call.op, call.wire, self.divisor, self.narrow_result, self.screens_ranks)
+
+    def transit(self, feedback: Feedback) -> Transit:
+        chunks = self.chunks()
+        carries = self.call.feedback is not None and self.narrow_result and chunks
+        return Transit(self.fold(), chunks, feedback.carry(self.call, chunks) if carries else None)
+
+    def chunk_owner(self, transit: Transit) -> ChunkOwner:
+        return ChunkOwner(transit, {share.host: len(share.scales) for share in self.shares})
+
+    def partners(self, host: str) -> set[str]:
+        """The relays with which this one exchanges chunks directly."""
+        direct = {share.host for share in self.shares}.difference(self.detoured)
+        if host not in direct:
+            return set()
+        return (direct if host in self.owners else direct.intersection(self.owners)) - {host}
 
     def chunks(self) -> tuple[Chunk, ...]:
         """None at all if nobody contributes."""
@@ -154,6 +174,13 @@ class Plan(Struct, frozen=True, array_like=True):
     @property
     def contributors(self) -> list[int]:
         return [rank for share in self.shares for rank in share.scales]
+
+
+class Bandwidth(Struct, frozen=True):
+    """What a sounding found."""
+
+    bytes_per_s: Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # of the slower direction
+    round_trip_s: Amount  # to the farthest helper
 
 
 class StoredFile(Struct, frozen=True):

@@ -1,8 +1,7 @@
 """The packed form of ternary weights, and the quantiser that produces it.
 
-A trit takes two bits: 00 is 0, 01 is +1, 10 is -1, and 11 reads as 0. Sixteen fill a 32-bit word,
-lowest bits first, and each row is padded to whole words. Kernels see a word as four little-endian
-bytes, each with four trits.
+The form is the ternary wire's, with each row padded to whole words. Kernels see a word as four
+little-endian bytes, each with four trits.
 """
 
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flodl_py.errors import ConfigError
+from flodl_py.reduce.quantisers import KEEP_ABOVE_MEAN, TRITS_PER_BYTE, TRITS_PER_WORD
 from flodl_py.worker._arguments import (
     F32,
     FLOATS,
@@ -26,13 +26,8 @@ from flodl_py.worker._arguments import (
 )
 from flodl_py.worker._tiles import ceil_div, row_tiles
 
-TRITS_PER_BYTE = 4
-TRITS_PER_WORD = 16
 WORDS: Dtypes = (torch.uint32, torch.int32)
 TRITS: Dtypes = (torch.int8, torch.int16, *INDICES, *FLOATS)
-
-# Keeps about the error-minimising share of both normally and uniformly distributed weights.
-KEEP_ABOVE_MEAN = 0.7
 
 
 def byte_trits(device: torch.device) -> Tensor:

@@ -108,12 +108,12 @@ def test_a_relays_name_stays_text_in_the_console_log(start):
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch):
     config = tmp_path / "relay.toml"
     config.write_bytes('controller = "file:1000"\r\nsalt-file = "salt"\r\n'.encode("utf-8-sig"))
-    from_file = relay_settings(None, None, None, config)
+    from_file = relay_settings(config)
     assert (from_file.controller, from_file.listen) == (("file", 1000), ("127.0.0.1", 1004))
     assert from_file.salt_file == tmp_path / "salt"
     monkeypatch.setenv("FLODL_CONTROLLER", "variable:2000")
-    assert relay_settings(None, None, None, config).controller == ("variable", 2000)
-    assert relay_settings("flag:3000", None, None, config).controller == ("flag", 3000)
+    assert relay_settings(config).controller == ("variable", 2000)
+    assert relay_settings(config, controller="flag:3000").controller == ("flag", 3000)
 
 
 @pytest.mark.parametrize(
@@ -132,4 +132,4 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
 def test_a_bad_config_is_named(tmp_path, text, cause):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(ConfigError, match=cause):
-        controller_settings(None, None, None, None, tmp_path / "c.toml")
+        controller_settings(tmp_path / "c.toml")

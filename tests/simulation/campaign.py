@@ -11,6 +11,15 @@ RECOVERY_PATHS = {
     "retry without a NaN": ("retrying the round", "NaN"),
     "retry with headroom": ("retrying the round", "not finite"),
     "retry outside shared memory": ("retrying the round", "gave it up"),
+    "retry without a link between relays": ("retrying the round", "link between relays"),
+    "a silent link between relays is dropped": ("peer link lost", "silent"),
+    "a link is measured": ("link measured", ""),
+    **{
+        f"a {route} round on the {wire} wire": (f"a {route} attempt", wire)
+        for route in ("star", "mesh", "detour")
+        for wire in ("f32", "bf16", "int8", "ternary")
+    },
+    "carried errors add up": ("errors add up", ""),
     "a rank sends its payload again": ("payload sent again", ""),
     "a held result is committed despite a loss": ("attempt salvaged", "is gone"),
     "a held result is committed after a reconnect": ("attempt salvaged", "reconnected"),

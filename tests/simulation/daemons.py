@@ -9,10 +9,11 @@ from flodl_py._limits import Sizing
 from flodl_py.controller.machine import Controller, Rules
 from flodl_py.controller.snapshot import Store
 from flodl_py.relay.machine import Relay
+from flodl_py.relay.peers import Dial
 from flodl_py.relay.seat import Share
 from flodl_py.wire.actions import Close, Event, Send
 from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.messages import Hello, Result
+from flodl_py.wire.messages import Greet, Hello, Result, Start
 from flodl_py.wire.shared_memory import Segment
 from tests.simulation.network import Process, connect
 
@@ -25,8 +26,11 @@ SIZING = Sizing(
     min_chunk_bytes=16,
     host_window_bytes=64,
     total_window_bytes=128,
+    probe_bytes=8,
+    probe_pieces=2,
+    brief_bytes=16,
 )
-DEADLINES = Deadlines(heartbeat_s=1.0, redial_s=2.0, late_notice_s=2.0)
+DEADLINES = Deadlines(heartbeat_s=1.0, redial_s=2.0, probe_s=0.01, late_notice_s=2.0)
 HOST_LATENCY_S = 0.004
 LOOPBACK_LATENCY_S = 0.001
 
@@ -89,11 +93,20 @@ class Daemon(Process):
 class ControllerProcess(Daemon):
     def __init__(self, world):
         super().__init__(world)
-        rules = Rules(len(world.slots), world.max_wait_s, DEADLINES, SIZING)
+        rules = Rules(len(world.slots), world.max_wait_s, DEADLINES, SIZING, world.route)
         self.machine = Controller(
-            rules, world.disk, world.clock.now, lambda: world.new_id("run"), lambda _: 0.0
+            rules,
+            world.disk,
+            world.clock.now,
+            lambda: world.new_id("run"),
+            lambda end: (0.0, end.other.process.host.is_local),
         )
         self.flush()
+
+    def perform(self, action):
+        if isinstance(getattr(action, "message", None), Start):
+            self.world.on_plan(action.message.plan)
+        super().perform(action)
 
     def kill(self, *, silently=False):
         super().kill(silently=silently)
@@ -122,6 +135,10 @@ class RelayProcess(Daemon):
         return kind(np.full(nbytes, 0xEE, np.uint8), self.world.new_id("segment"))
 
     def on_message(self, end, message, payload):
+        if isinstance(message, Greet):
+            self.machine.peers.attach(end, message.host, self.world.clock.now)
+            self.flush()
+            return
         if not isinstance(message, Hello):
             super().on_message(end, message, payload)
             return
@@ -133,6 +150,24 @@ class RelayProcess(Daemon):
     def on_close(self, end):
         super().on_close(end)
         self._dial()
+
+    def perform(self, action):
+        if isinstance(action, Dial):
+            self.later(3 * HOST_LATENCY_S, self._peer_answered, action)
+        else:
+            super().perform(action)
+
+    def _peer_answered(self, order):
+        ours, theirs, now = self.host, self.world.hosts[int(order.address)], self.world.clock.now
+        routes = self.world.routes_between(ours, theirs)
+        is_there = theirs.relay.alive and theirs.relay.machine.host == order.host
+        is_open = all(route.up_at <= now for route in routes) and not theirs.relay.frozen
+        if is_there and is_open and "walled in" not in (ours.reach, theirs.reach):
+            end = connect(self, theirs.relay, HOST_LATENCY_S, routes)
+            end.send(Greet(self.machine.host, order.host))
+            self.machine.peers.attach(end, order.host, now)
+        self.machine.peers.dialled(order.host, now)
+        self.flush()
 
     def before_tick(self):
         for seat in self.machine.seats.values():
@@ -156,7 +191,8 @@ class RelayProcess(Daemon):
         if wanted:
             if self.machine.uplink.peer is not None:
                 self.world.reach("silent link replaced")
-            self.machine.link(connect(self, controller, HOST_LATENCY_S, self.host.routes), now)
+            end = connect(self, controller, HOST_LATENCY_S, self.host.routes)
+            self.machine.link(end, None if self.host.reach == "dials" else self.host.name, now)
             self.flush()
 
     def kill(self, *, silently=False):

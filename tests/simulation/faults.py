@@ -76,6 +76,23 @@ def reset_link(world):
         link.reset()
 
 
+def _peer_link(world):
+    links = list(world.random.choice(world.hosts).relay.machine.peers.by_peer)
+    return world.random.choice(links) if links else None
+
+
+def reset_peer_link(world):
+    if link := _peer_link(world):
+        link.reset()
+
+
+def block_peer_link(world):
+    """One way, and for as long as it likes: it may cost nobody a place."""
+    if link := _peer_link(world):
+        wire = world.wires[link.process.host.name, link.other.process.host.name]
+        wire.up_at = max(wire.up_at, world.clock.now + world.random.choice((*ANY_S, 1000.0)))
+
+
 def dawdle(world):
     _rank(world).next_whim = "dawdle"
     world.disturb(8.0)
@@ -131,6 +148,8 @@ GENTLE = (
     freeze_host,
     partition,
     reset_link,
+    reset_peer_link,
+    block_peer_link,
 )
 ALL = (
     *GENTLE,

@@ -65,6 +65,17 @@ class Route:
         self.up_at = 0.0
 
 
+class Path:
+    """Routes one after the other. It is down while any of them is."""
+
+    def __init__(self, *routes):
+        self.routes = routes
+
+    @property
+    def up_at(self):
+        return max(route.up_at for route in self.routes)
+
+
 class End:
     """One end of a connection. It delivers in order, and what it loses is always a suffix."""
 

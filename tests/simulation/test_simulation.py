@@ -2,6 +2,7 @@ import pytest
 
 from flodl_py.controller.hosts import Hosts
 from flodl_py.controller.rounds import Rounds
+from flodl_py.reduce.feedback import Feedback
 from flodl_py.relay.buffers import Buffer
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
@@ -10,6 +11,11 @@ from tests.simulation.world import World
 def test_a_thousand_seeds_stay_correct_and_reach_every_recovery_path():
     counts = run_seeds(range(1000))
     assert [path for path, count in counts.items() if not count] == []
+
+
+def test_256_hosts_run_on_the_mesh_through_faults():
+    reached = World(0, hosts=256).run()
+    assert {name for name, _ in reached} >= {"a detour attempt", "retrying the round"}
 
 
 def test_a_seed_repeats_exactly():
@@ -43,4 +49,22 @@ def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
 
     monkeypatch.setattr(Buffer, "take", take_regardless)
     with pytest.raises(AssertionError, match=r"different results|was reused|wrong"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_errors_that_advance_without_a_commit(monkeypatch):
+    carry = Feedback.carry
+
+    def carry_and_commit(self, key, chunks):
+        self.commit(made := carry(self, key, chunks))
+        return made
+
+    monkeypatch.setattr(Feedback, "carry", carry_and_commit)
+    with pytest.raises(AssertionError, match="errors were lost"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_a_controller_that_ignores_a_lost_link_between_relays(monkeypatch):
+    monkeypatch.setattr(Rounds, "unlink", lambda *_: None)
+    with pytest.raises(AssertionError, match="progress did not resume"):
         run_seeds(range(1000))

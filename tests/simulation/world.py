@@ -2,14 +2,17 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from flodl_py.controller.snapshot import Snapshot
-from flodl_py.wire.messages import Heartbeat
+from flodl_py.wire.messages import Echo, Heartbeat, Probe
+from flodl_py.wire.records import CONTROLLER, WORLD
 from tests.simulation import faults
 from tests.simulation.daemons import ControllerProcess, RelayProcess
-from tests.simulation.network import Clock, Route
+from tests.simulation.network import Clock, Path, Route
 from tests.simulation.rank import RankProcess
 from tests.simulation.workload import Workload
 
@@ -20,6 +23,8 @@ _RECOVERY_LIMIT_S = 90.0
 class Host:
     name: str
     small_shm: bool
+    reach: str  # "listens", "dials", or "walled in", where only the controller can be dialled
+    is_local: bool
     routes: tuple = field(default_factory=lambda: (Route(), Route()))
     relay: RelayProcess = None
 
@@ -36,7 +41,7 @@ class Slot:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, hosts=None):
         rng = self.random = random.Random(seed)
         self.clock = Clock()
         self.reached = Counter()
@@ -44,19 +49,32 @@ class World:
         # With only faults that the deadlines cover, nobody may be lost or see an error.
         self.gentle = rng.random() < 0.2
         self.max_wait_s = 4.0 if not self.gentle and rng.random() < 0.15 else None
-        self.hosts = [Host(f"h{i}", rng.random() < 0.05) for i in range(rng.choice((1, 2, 2, 3)))]
+        self.route = "mesh" if hosts else rng.choice(("auto", "star", "mesh", "mesh"))
+        reaches = rng.choices(
+            ("listens", "dials", "walled in"), (7, 2, 1), k=hosts or rng.randint(1, 4)
+        )
+        self.hosts = [
+            Host(str(i), rng.random() < 0.05, reach, not i and rng.random() < 0.5)
+            for i, reach in enumerate(reaches)
+        ]
+        self.wires = defaultdict(Route)  # between two relays, beside each one's own link
         homes = self.hosts + rng.choices(self.hosts, k=rng.randint(0, 2))
         self.slots = [
             Slot(rank, host, rng.random() < 0.7, rng.random() < 0.5)
             for rank, host in enumerate(homes)
         ]
-        self.workload = Workload(seed, len(self.slots), with_grace=rng.random() < 0.2)
+        self.workload = Workload(
+            seed, len(self.slots), with_grace=rng.random() < 0.2, spoils=not hosts
+        )
         self.touched = set()  # the ranks that a fault has struck, or whose host it has
         self.calm_at = 0.0  # when the last fault will have ended
         self._ids = itertools.count(1)
         self._results = {}
+        self._last_plan = None
         self._faults_left = rng.randint(2, 5)
-        self._deliveries_to_fault = rng.randint(1, 80)
+        self._deliveries_to_fault = rng.randint(1, 50) * len(self.hosts)
+        self._faults_from = 0.0 if rng.random() < 0.5 and not hosts else 1.0  # once links are up
+        self._owed = defaultdict(float)  # by call, what lossy results have fallen short of means
         self._recovered = set()
         self.controller = ControllerProcess(self)
         for host in self.hosts:
@@ -67,7 +85,34 @@ class World:
     @property
     def think_s(self):
         """Long while a fault runs its course, so that few rounds are spent on waiting it out."""
-        return min(max(self.calm_at - self.clock.now, 0.0) / 2, 1.5)
+        return min(max(max(self.calm_at, self._faults_from) - self.clock.now, 0.0) / 2, 1.5)
+
+    def routes_between(self, one, other):
+        return tuple(
+            Path(a.routes[0], self.wires[a.name, b.name], b.routes[1])
+            for a, b in ((one, other), (other, one))
+        )
+
+    def on_plan(self, plan):
+        if len(plan.shares) < 2 or not plan.chunks() or plan.id == self._last_plan:
+            return
+        self._last_plan = plan.id
+        route = "star" if CONTROLLER in plan.owners else "detour" if plan.detoured else "mesh"
+        self.reach(f"a {route} attempt", plan.call.wire)
+        # Every host has offered, so each has heard of all commits. None has lost its errors.
+        is_settled = not plan.outcome.absent and plan.id.incarnation == 1
+        if self.gentle and is_settled and plan.call.feedback:
+            self._check_feedback(plan)
+
+    def _check_feedback(self, plan):
+        """The errors that the processes carry add up to just what the results have missed."""
+        machines = [self.controller.machine, *(host.relay.machine for host in self.hosts)]
+        stores = (machine._groups[WORLD].feedback.errors for machine in machines)
+        carried = sum(errors.get(plan.call, 0.0) for errors in stores)
+        owed = self._owed[plan.call]
+        assert np.allclose(carried, owed, atol=0.01), "errors were lost, or counted twice"
+        if np.any(owed):
+            self.reach("errors add up")
 
     def new_id(self, kind):
         return next(self._ids) if kind == "segment" else f"{kind}{next(self._ids)}"
@@ -76,12 +121,17 @@ class World:
         self.reached[name, why] += 1
 
     def note_delivery(self, message):
-        if self._faults_left and not isinstance(message, Heartbeat):
+        if (
+            self._faults_left
+            and self.clock.now >= self._faults_from
+            and not isinstance(message, Heartbeat | Probe | Echo)
+        ):
             self._deliveries_to_fault -= 1
             if self._deliveries_to_fault == 0:
                 self._faults_left -= 1
                 self._deliveries_to_fault = self.random.choice((1, 3, 9, 27, 60))
                 self._deliveries_to_fault += self.random.randrange(self._deliveries_to_fault)
+                self._deliveries_to_fault *= max(len(self.hosts) // 2, 1)
                 self.clock.after(0.0, faults.strike, self)
 
     def disturb(self, seconds):
@@ -120,7 +170,9 @@ class World:
             result = workload.values(rank.rank, outcome.number)  # the root keeps its own
         seen = (outcome, order, None if result is None else result.tobytes())
         if key not in self._results and not outcome.failure:
-            workload.check(outcome, order, result)
+            shortfall = workload.check(outcome, order, result)
+            if shortfall is not None:
+                self._owed[workload.offer(rank.rank, outcome.number)[0]] += shortfall
         assert self._results.setdefault(key, seen) == seen, "two ranks saw different results"
         assert not self.gentle or len(outcome.members) == len(self.slots)
         whole = len(outcome.members) == len(self.slots) and not outcome.absent

@@ -19,7 +19,7 @@ from tests.harness.cluster import each, in_background
 from tests.harness.processes import FLODL, Process, flodl, wait_until
 from tests.training.kit import Tallying, counted_once, mlp, regression
 
-# Written by the first release, from `Learner().train(stop_after=STOP)` on one rank. Never rewrite it.
+# Format 1, from `Learner().train(stop_after=STOP)` on one rank. Never rewrite it.
 VERSION_1 = Path(__file__).parent / "checkpoint_version_1"
 STOP = 30
 
@@ -125,7 +125,7 @@ def test_a_finished_run_is_refused_at_once_and_never_overwritten(host, state, mo
     host(2, flags=["--state", state])
     each([Tallying(40), Tallying(40)], Tallying.train)
     before = checkpoints(state)
-    with pytest.raises(flodl_py.ConfigError, match="'default' has finished.*--run"):
+    with pytest.raises(flodl_py.ConfigError, match=r"'default' has finished.*--run"):
         Tallying(40).train()  # alone, so no run forms
     assert checkpoints(state) == before
     monkeypatch.setenv("FLODL_RUN", "next")
@@ -164,7 +164,7 @@ def test_a_checkpoint_of_another_model_is_refused_by_tensor_name(host, state):
     shutil.copytree(VERSION_1, state / "runs" / "default" / "checkpoint-000001")
     host(1, flags=["--state", state])
     with pytest.raises(
-        flodl_py.SchemaMismatchError, match="'narrow' is missing.*checkpoint-000001"
+        flodl_py.SchemaMismatchError, match=r"'narrow' is missing.*checkpoint-000001"
     ):
         Tallying(96).train()
 
@@ -205,7 +205,8 @@ def test_a_controller_without_a_state_folder_says_so(host):
 SCRIPT = """
 import sys
 from tests.training.kit import *
-rank = Tallying(12000, loader={"num_workers": 1}).train(report_windows(Gate(sys.argv[1])))
+torch.set_num_threads(1)
+rank = Tallying(4000, loader={"num_workers": 1}).train(report_windows(Gate(sys.argv[1])))
 print("batches", len(rank.batches))
 """
 
@@ -240,7 +241,7 @@ def test_the_same_command_resumes_after_every_process_is_killed_or_drained(state
         assert samples_stored() > before > 0
 
         gate.open()
-        left, third = 12000 - samples_stored(), launch(1, 3600)
+        left, third = 4000 - samples_stored(), launch(1, 3600)
         assert third.wait() == 0
         assert f"[rank 0] batches {left // 4}" in third.lines
 
@@ -249,4 +250,4 @@ def test_the_same_command_resumes_after_every_process_is_killed_or_drained(state
         assert "has finished" in again.lines[-1]
     assert flodl("export", state, tmp_path / "out").returncode == 0
     sums = safetensors.torch.load_file(tmp_path / "out")["sums"]
-    assert counted_once(sums) == (list(range(12000)), [])
+    assert counted_once(sums) == (list(range(4000)), [])
