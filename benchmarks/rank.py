@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -25,6 +26,7 @@ class Engine(NamedTuple):
     barrier: Callable[[], object]
     average: Callable[[list[Any]], object]
     tolerance: float = 0.0  # f32 holds these sums exactly
+    by_norm: bool = False  # for a wire that rounds by the group, and not each value alone
 
 
 def flodl_engines() -> dict[str, Engine]:
@@ -32,6 +34,10 @@ def flodl_engines() -> dict[str, Engine]:
     return {
         "flodl": Engine(group.barrier, group.average),
         "flodl bf16": Engine(group.barrier, lambda ts: group.average(ts, wire="bf16"), 2**-7),
+        "flodl int8": Engine(group.barrier, lambda ts: group.average(ts, wire="int8"), 0.01, True),
+        "flodl ternary": Engine(
+            group.barrier, lambda ts: group.average(ts, wire="ternary"), 0.4, True
+        ),
     }
 
 
@@ -80,25 +86,37 @@ def pieces(flats: list[Any]) -> Iterator[Any]:
             yield flat[start : start + len(PATTERN)]
 
 
+def bytes_sent() -> int:
+    """By this host, headers included. 0 outside the benchmark's namespaces."""
+    if os.environ.get("GLOO_SOCKET_IFNAME") != "eth0":
+        return 0
+    return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
+
+
 def time_rounds(
     engine: Engine, tensors: list[Any], flats: list[Any], rank: int, size: int, rounds: int
-) -> list[float]:
-    seconds = []
+) -> list[tuple[float, int]]:
+    """The seconds and the bytes sent."""
+    costs = []
     used = PATTERN[: max(map(len, flats))]
     for number in range(1 + rounds):  # the first warms up
         mine, mean = used * (rank + 1) + number, used * ((size + 1) / 2) + number
         for piece in pieces(flats):
             piece[:] = mine[: len(piece)]
+        before = bytes_sent()
         engine.barrier()
         started = time.perf_counter()
         engine.average(tensors)
-        seconds.append(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
         engine.barrier()
+        costs.append((seconds, bytes_sent() - before))
         for piece in pieces(flats):
             expected = mean[: len(piece)]
-            if not (abs(piece.astype(np.float32) - expected) <= engine.tolerance * expected).all():
+            measure = np.linalg.norm if engine.by_norm else np.abs
+            error = measure(piece.astype(np.float32) - expected)
+            if not (error <= engine.tolerance * measure(expected)).all():
                 sys.exit(f"Round {number} gave a wrong mean.")
-    return seconds[1:]
+    return costs[1:]
 
 
 def main() -> None:
@@ -112,12 +130,13 @@ def main() -> None:
         | (mpi_engines(size) if "mpi" in names else {})
     )
     data = [allocate(c["shapes"], c["engine"] == "gloo bf16", "gloo" in names) for c in cases]
-    seconds: list[list[float]] = [[] for _ in cases]
+    costs: list[list[tuple[float, int]]] = [[] for _ in cases]
     for _ in range(TURNS):
-        for case, (tensors, flats), timed in zip(cases, data, seconds, strict=True):
+        for case, (tensors, flats), timed in zip(cases, data, costs, strict=True):
             rounds = math.ceil(case["rounds"] / TURNS)
             timed += time_rounds(engines[case["engine"]], tensors, flats, rank, size, rounds)
-    report = {"event": "timed", "seconds": seconds}
+    seconds, sent = ([[cost[column] for cost in timed] for timed in costs] for column in (0, 1))
+    report = {"event": "timed", "seconds": seconds, "sent": sent}
     if "mpi" in names:
         from mpi4py import MPI
 

@@ -22,9 +22,9 @@ def case(engine: str, rounds: int, nbytes: int = 0, shapes: Sequence[Any] = ()) 
     return {"engine": engine, "rounds": rounds, "shapes": shapes or [[nbytes // 4]]}
 
 
-def medians(reports: Sequence[dict[str, Any]]) -> list[float]:
-    """For each case, the median over the rounds of the slowest rank's time."""
-    by_case = zip(*(report["seconds"] for report in reports), strict=True)
+def medians(reports: Sequence[dict[str, Any]], of: str = "seconds") -> list[float]:
+    """For each case, the median over the rounds of the ranks' largest figure."""
+    by_case = zip(*(report[of] for report in reports), strict=True)
     return [statistics.median(map(max, zip(*ranks, strict=True))) for ranks in by_case]
 
 
@@ -34,15 +34,20 @@ class Stage:
     relays: list[Process]
     ranks: list[Process]
 
-    def medians(self) -> list[float]:
-        return medians([rank.wait_for("timed", seconds=LONGEST_S) for rank in self.ranks])
+    def reports(self) -> list[dict[str, Any]]:
+        return [rank.wait_for("timed", seconds=LONGEST_S) for rank in self.ranks]
+
+    def medians(self, of: str = "seconds") -> list[float]:
+        return medians(self.reports(), of)
 
 
 @contextlib.contextmanager
 def staged(
     ranks_on: Sequence[int],
-    cases: Sequence[dict[str, Any]],
+    cases: object,
     *,
+    program: Sequence[str] = RANK,
+    route: str = "auto",
     transport: str = "auto",
     network: Network | None = None,
 ) -> Iterator[Stage]:
@@ -63,13 +68,14 @@ def staged(
             return process
 
         listen = f"{network.addresses[0] if network else '127.0.0.1'}:0"
-        flags = ["--world-size", sum(ranks_on), "--listen", listen]
+        flags = ["--world-size", sum(ranks_on), "--listen", listen, "--route", route]
         stage = Stage(start(0, [*FLODL, "controller", *flags]), [], [])
         flags = ["--controller", stage.controller.wait_for("listening")["address"]]
         for host, count in enumerate(ranks_on):
-            stage.relays.append(start(host, [*FLODL, "relay", *flags, "--listen", "127.0.0.1:0"]))
+            own_flags = ["--listen", "127.0.0.1:0", "--name", f"h{host}"]
+            stage.relays.append(start(host, [*FLODL, "relay", *flags, *own_flags]))
             relay = stage.relays[-1].wait_for("listening")["address"]
             for _ in range(count):
                 own = {"RANK": str(len(stage.ranks)), "FLODL_RELAY": relay}
-                stage.ranks.append(start(host, [*RANK, json.dumps(cases)], **own))
+                stage.ranks.append(start(host, [*program, json.dumps(cases)], **own))
         yield stage

@@ -175,6 +175,8 @@ class Controller:
         self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
         if self._rules.route != "star":
             host.address, host.links = hello.address, set(hello.links)
+            if hello.bandwidth:
+                self._survey.recall(host.id, hello.bandwidth, now)
             self._hosts.introduce(host)
         for outcome in hello.outcomes:
             if group := self._groups.get(outcome.group):
@@ -248,13 +250,15 @@ class Controller:
             self._queue_arrivals()
         if not self._groups and not self._hosts.detached:
             self._try_to_form()
+        groups = self._groups.values()
+        if not any(group.is_under_way for group in groups):
+            self._survey.start_jobs(now, round_waits=any(group.has_offers for group in groups))
         self._context.is_surveying = bool(self._survey.jobs)
-        for group in self._groups.values():
+        for group in groups:
             group.advance(now)
             self.deadline = min(self.deadline, group.grace_ends_at())
-        # After the rounds have had their turn, so that they wait for one sounding at most.
-        if all(group.is_idle for group in self._groups.values()):
-            self._survey.start_jobs(now)
+        if not any(group.is_under_way or group.has_offers for group in groups):
+            self._survey.start_jobs(now, round_waits=False)  # a commit has just freed the links
 
     def _queue_arrivals(self) -> None:
         for seat, claim in self._arrivals.items():

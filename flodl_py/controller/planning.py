@@ -15,6 +15,7 @@ from flodl_py.wire.records import AttemptId, Call, HostShare, Outcome, Plan, Sta
 
 _CHUNK_S = 0.004  # on the slowest link; longer chunks leave it idle as a round starts and ends
 _QUEUE_S = 0.06  # of data in flight beyond the round trip's; much more overflows a switch's queue
+_ROUND_TRIPS = 4  # of data in flight, so that a path that measured slow is still filled
 _MIN_WINDOW_CHUNKS = 4
 _CHUNKS_AN_OWNER = 4  # at least, in a round and in the window, so that all links stay busy
 _LONGEST_PATTERN = 64  # of owners, unless there are more owners than that
@@ -115,7 +116,7 @@ def _cut(sizing: Sizing, route: Route, hosts: int, nbytes: int, shrink: float) -
     chunk_bytes = sizing.block_bytes
     while chunk_bytes > largest and chunk_bytes * min(shrink, 1) > sizing.min_chunk_bytes:
         chunk_bytes //= 2
-    in_flight = (2 * route.round_trip_s + _QUEUE_S) / route.cost / shrink
+    in_flight = (_ROUND_TRIPS * route.round_trip_s + _QUEUE_S) / route.cost / shrink
     return chunk_bytes, max(int(min(max(in_flight, least * chunk_bytes), room)) // chunk_bytes, 2)
 
 

@@ -66,8 +66,12 @@ class Rounds:
         self._logged_route: object = None
 
     @property
-    def is_idle(self) -> bool:
-        return self._attempt is None and not self._attempts and not self._offers
+    def is_under_way(self) -> bool:
+        return self._attempt is not None or self._attempts > 0
+
+    @property
+    def has_offers(self) -> bool:
+        return bool(self._offers)
 
     def offer(self, rank: int, call: Call, stake: Stake) -> None:
         self._offers[rank] = call, stake

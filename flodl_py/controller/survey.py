@@ -76,16 +76,29 @@ class Survey:
             round_trip_ms=round(found.round_trip_s * 1e3, 1),
         )
 
-    def start_jobs(self, now: float) -> None:
-        """Call only while no round loads the links."""
-        if not self._may_start:
+    def recall(self, node: str, found: Bandwidth, now: float) -> None:
+        """What a relay measured for an earlier controller."""
+        if node not in self._records:
+            self._records[node] = _Record(
+                _HELPERS, now + _LASTS_BEATS * self._deadlines.heartbeat_s
+            )
+            self._hosts.bandwidths[node] = found
+
+    def start_jobs(self, now: float, *, round_waits: bool) -> None:
+        """Call only while no round loads the links.
+
+        A round waits only for hosts that were never measured, whose slices would be guesses.
+        """
+        if not self._may_start or (
+            round_waits and self._hosts.by_id.keys() <= self._records.keys()
+        ):
             return
         self._may_start = False
         live = [host for host in self._hosts.by_id.values() if host.peer is not None]
         busy = {self._machine(n) for node, job in self.jobs.items() for n in (node, *job.helpers)}
         nodes = [host.id for host in live] + [CONTROLLER] * (not any(h.is_local for h in live))
-        for node in nodes:
-            if self._machine(node) in busy:
+        for node in sorted(nodes, key=self._records.__contains__):
+            if self._machine(node) in busy or (round_waits and (not node or node in self._records)):
                 continue
             most = _HELPERS if node else _CONTROLLERS_HELPERS
             record = self._records.get(node)

@@ -80,6 +80,7 @@ class Relay:
             tuple(plan for group in groups if (plan := group.relink())),
             address,
             tuple(self.peers.by_host),
+            self._sounder.found,
         )
         self.uplink.send(hello)
         for seat in self.seats.values():

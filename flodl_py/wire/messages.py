@@ -182,6 +182,7 @@ class HostHello(Message, frozen=True):
     held: tuple[Plan, ...]
     address: Name | None = None  # at which other relays can dial it
     links: tuple[Name, ...] = ()
+    bandwidth: Bandwidth | None = None
 
 
 class Join(Message, frozen=True):

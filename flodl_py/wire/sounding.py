@@ -15,7 +15,7 @@ from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.messages import Echo, Probe
 from flodl_py.wire.records import Bandwidth
 
-_ROUND_TRIPS = 10  # that TCP needs to reach a long path's speed
+_ROUND_TRIPS = 16  # twice what TCP needs to reach a long path's speed
 _QUEUE_S = 0.03  # of delay, past which more pieces in flight would only wait
 
 
@@ -27,6 +27,7 @@ class _Path:
 
 class Sounder:
     def __init__(self, outbox: Outbox, deadlines: Deadlines, sizing: Sizing) -> None:
+        self.found: Bandwidth | None = None
         self._outbox = outbox
         self._deadlines = deadlines
         self._sizing = sizing
@@ -66,8 +67,8 @@ class Sounder:
     def _turn(self, now: float) -> Bandwidth | None:
         self._rates = [] if self._rates is None else [*self._rates, self._rate(now)]
         if len(self._rates) == 2:
-            found, self._paths = Bandwidth(min(self._rates), self._round_trip_s()), {}
-            return found
+            self.found, self._paths = Bandwidth(min(self._rates), self._round_trip_s()), {}
+            return self.found
         self._began_at, self._arrivals = now, []
         for peer in self._paths:
             self._send(peer, 2, now)

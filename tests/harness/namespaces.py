@@ -1,9 +1,14 @@
 """Hosts as network namespaces on a private bridge. Needs root and iproute2."""
 
+import contextlib
 import functools
 import secrets
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.harness.processes import Process, wait_until
 
 
 def _run(command):
@@ -22,12 +27,19 @@ def namespaces_work():
     return bool(shutil.which("ip") and shutil.which("tc")) and can_unshare("--net", "--mount")
 
 
+def delay_works():
+    return namespaces_work() and bool(shutil.which("wirefilter"))
+
+
 class Network:
-    def __init__(self, hosts, mbit_per_s=None):
+    def __init__(self, hosts, mbit_per_s=None, round_trip_ms=0):
+        """One rate for all links, or a list. The last host is `round_trip_ms` from the rest."""
         tag = f"flodl{secrets.token_hex(3)}"
         self._switch = f"{tag}-switch"
         self._names = [f"{tag}-{host}" for host in range(hosts)]
-        self._rate = mbit_per_s
+        self._rates = mbit_per_s if isinstance(mbit_per_s, list) else [mbit_per_s] * hosts
+        self._round_trip_ms = round_trip_ms
+        self._stack = contextlib.ExitStack()
         self.addresses = [f"10.213.0.{host + 1}" for host in range(hosts)]
 
     def __enter__(self):
@@ -49,10 +61,29 @@ class Network:
             _run(f"ip -n {name} address add {self.addresses[host]}/24 dev eth0")
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
-            if self._rate:
-                shape = f"root tbf rate {self._rate}mbit burst 256kb latency 50ms"
+            if rate := self._rates[host]:
+                shape = f"root tbf rate {rate}mbit burst 256kb latency 50ms"
                 _run(f"tc -n {name} qdisc add dev eth0 {shape}")
                 _run(f"tc -n {switch} qdisc add dev port{host} {shape}")
+        if self._round_trip_ms:
+            self._delay(f"port{len(self._names) - 1}")
+
+    def _delay(self, port):
+        """Through VDE's wirefilter, since not every kernel has netem."""
+        switch = self._switch
+        _run(f"ip -n {switch} link add br1 up type bridge")
+        _run(f"ip -n {switch} link set {port} master br1")
+        for tap, bridge in (("near", "br1"), ("far", "br0")):
+            _run(f"ip -n {switch} tuntap add {tap} mode tap")
+            _run(f"ip -n {switch} link set {tap} master {bridge} txqueuelen 10000 up")
+        hub = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "hub")
+        inside = ["ip", "netns", "exec", switch]
+        self._stack.enter_context(
+            Process([*inside, "vde_switch", "--hub", "--tap", "near", "--sock", hub])
+        )
+        wait_until((hub / "ctl").exists, "the hub is up")
+        plugs = ["-v", f"{hub}:tap://far", "-d", self._round_trip_ms / 2]
+        self._stack.enter_context(Process([*inside, "wirefilter", *plugs]))
 
     def on(self, host):
         """What to put before a command to run it on this host."""
@@ -63,5 +94,6 @@ class Network:
         _run(f"ip -n {self._switch} link set port{host} {'master br0' if plugged else 'nomaster'}")
 
     def __exit__(self, *_):
+        self._stack.close()
         for name in (*self._names, self._switch):
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
