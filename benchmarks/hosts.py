@@ -34,7 +34,7 @@ def compare(
 ) -> None:
     """`targets` are times gloo's speed for each wire, or with `of_limit` a share of the link's."""
     if not (delay_works() if round_trip_ms else namespaces_work()):
-        table.row(name, "not run: needs root, iproute2 and, for delay, wirefilter", *[""] * 5)
+        table.row(name, "not run: needs root, iproute2 and, for delay, /dev/net/tun", *[""] * 5)
         return
     engines = ["flodl" if wire == "f32" else f"flodl {wire}" for wire in targets] + ["gloo"]
     cases = [case(engine, rounds, mib * MIB) for engine in engines]
@@ -103,7 +103,6 @@ PARTS = {
         rates=[200] * 2,
         mib=64,
         targets={"f32": 0.8},
-        rounds=3,
         round_trip_ms=100,
         of_limit=True,
     ),

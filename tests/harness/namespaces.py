@@ -5,10 +5,10 @@ import functools
 import secrets
 import shutil
 import subprocess
-import tempfile
+import sys
 from pathlib import Path
 
-from tests.harness.processes import Process, wait_until
+from tests.harness.processes import Process
 
 
 def _run(command):
@@ -28,7 +28,7 @@ def namespaces_work():
 
 
 def delay_works():
-    return namespaces_work() and bool(shutil.which("wirefilter"))
+    return namespaces_work() and Path("/dev/net/tun").exists()
 
 
 class Network:
@@ -69,21 +69,22 @@ class Network:
             self._delay(f"port{len(self._names) - 1}")
 
     def _delay(self, port):
-        """Through VDE's wirefilter, since not every kernel has netem."""
         switch = self._switch
         _run(f"ip -n {switch} link add br1 up type bridge")
         _run(f"ip -n {switch} link set {port} master br1")
         for tap, bridge in (("near", "br1"), ("far", "br0")):
             _run(f"ip -n {switch} tuntap add {tap} mode tap")
             _run(f"ip -n {switch} link set {tap} master {bridge} txqueuelen 10000 up")
-        hub = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "hub")
-        inside = ["ip", "netns", "exec", switch]
-        self._stack.enter_context(
-            Process([*inside, "vde_switch", "--hub", "--tap", "near", "--sock", hub])
-        )
-        wait_until((hub / "ctl").exists, "the hub is up")
-        plugs = ["-v", f"{hub}:tap://far", "-d", self._round_trip_ms / 2]
-        self._stack.enter_context(Process([*inside, "wirefilter", *plugs]))
+        line = [
+            sys.executable,
+            "-m",
+            "tests.harness.delay_line",
+            "near",
+            "far",
+            self._round_trip_ms / 2e3,
+        ]
+        process = self._stack.enter_context(Process(["ip", "netns", "exec", switch, *line]))
+        process.wait_for_text("attached")
 
     def on(self, host):
         """What to put before a command to run it on this host."""
