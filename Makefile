@@ -22,7 +22,7 @@ lint: $(INSTALLED)
 # Every benchmark runs even if one misses a target, and the status says whether any did.
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	@status=0; for name in averaging memory recovery ternary placement; do \
+	@status=0; for name in averaging hosts training memory recovery ternary placement; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 soak: $(INSTALLED)

@@ -131,9 +131,10 @@ def main() -> None:
     )
     data = [allocate(c["shapes"], c["engine"] == "gloo bf16", "gloo" in names) for c in cases]
     costs: list[list[tuple[float, int]]] = [[] for _ in cases]
-    for _ in range(TURNS):
+    turns = min(case.get("turns", TURNS) for case in cases)
+    for _ in range(turns):
         for case, (tensors, flats), timed in zip(cases, data, costs, strict=True):
-            rounds = math.ceil(case["rounds"] / TURNS)
+            rounds = math.ceil(case["rounds"] / turns)
             timed += time_rounds(engines[case["engine"]], tensors, flats, rank, size, rounds)
     seconds, sent = ([[cost[column] for cost in timed] for timed in costs] for column in (0, 1))
     report = {"event": "timed", "seconds": seconds, "sent": sent}

@@ -67,7 +67,7 @@ def staged(
             stack.callback(process.kill)
             return process
 
-        listen = f"{network.addresses[0] if network else '127.0.0.1'}:0"
+        listen = f"{network.addresses[0]}:1337" if network else "127.0.0.1:0"
         flags = ["--world-size", sum(ranks_on), "--listen", listen, "--route", route]
         stage = Stage(start(0, [*FLODL, "controller", *flags]), [], [])
         flags = ["--controller", stage.controller.wait_for("listening")["address"]]

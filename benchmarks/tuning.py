@@ -21,12 +21,13 @@ from benchmarks.workloads import (
     train_step,
     validation_loss,
 )
-from flodl_py import Nesterov, SlowMo
+from flodl_py import Nesterov
 from flodl_py.training.outer import Outer, step
 
 RATES = (2.5e-3, 5e-3, 1e-2, 2e-2)
 WINDOWS = (10, 20, 60)
-OUTERS = (None, Nesterov(1.0, 0.3), Nesterov(1.0, 0.5), Nesterov(1.0, 0.7), SlowMo(1.0, 0.5))
+OUTERS = (None, Nesterov(0.7, 0.5), Nesterov(1.0, 0.3), Nesterov(1.0, 0.5))
+GRIDS = {"MLP": (30, RATES[1:3]), "transformer": (20, RATES[:2])}  # a window, and the rates
 SEED = 100  # none of those that the result is measured on
 
 Curve = Iterator[tuple[float, float]]
@@ -68,7 +69,7 @@ def windowed(load: Workload, rate: float, window: int, outer: Outer) -> Curve:
         yield now, validation_loss(agreed)
 
 
-def show(load: Workload, name: str, curve: Curve) -> float:
+def show(load: Workload, name: str, curve: Curve) -> None:
     points = []
     for now, loss in curve:
         points.append((now, loss))
@@ -76,22 +77,20 @@ def show(load: Workload, name: str, curve: Curve) -> float:
             break
     steps = crossing(points, load.target)
     print(f"  {name}: {steps:.0f}", flush=True)
-    return steps
 
 
-def tune(load: Workload) -> None:
+def tune(load: Workload, usual_window: int, rates: tuple[float, ...]) -> None:
     for engine, speeds in (("alone", SPEEDS[:1]), ("DDP", SPEEDS)):
         for rate in RATES:
             show(load, f"{engine}, rate {rate}", lockstep(load, rate, speeds))
-    best = min(RATES, key=lambda r: show(load, f"rate {r}", windowed(load, r, 20, Nesterov())))
-    for window in WINDOWS:
-        for outer in OUTERS:
-            name = f"rate {best}, window {window}, {outer or 'average'}"
-            show(load, name, windowed(load, best, window, outer))
+    trials = [(rate, usual_window, outer) for outer in OUTERS for rate in rates]
+    for rate, window, outer in trials + [(RATES[1], window, None) for window in WINDOWS]:
+        name = f"rate {rate}, window {window}, {outer or 'average'}"
+        show(load, name, windowed(load, rate, window, outer))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for model_name in sys.argv[1:] or WORKLOADS:
         print(model_name)
-        tune(WORKLOADS[model_name])
+        tune(WORKLOADS[model_name], *GRIDS[model_name])

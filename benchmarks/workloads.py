@@ -52,8 +52,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "MLP": Workload(Perceptron, 8, 0.012, 900, 1.53, {}),
-    "transformer": Workload(LanguageModel, 8, 0.030, 900, 1.65, {}),
+    "MLP": Workload(Perceptron, 8, 0.012, 800, 1.53, {"alone": 5e-3, "DDP": 1e-2, "flodl": 1e-2}),
+    "transformer": Workload(
+        LanguageModel, 8, 0.030, 1000, 1.65, {"alone": 2.5e-3, "DDP": 1e-2, "flodl": 5e-3}
+    ),
 }
 
 
@@ -68,7 +70,7 @@ def validation_loss(model: nn.Module) -> float:
 
 
 def train_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor, number: int
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor, number: float
 ) -> None:
     """The rate warms up and then stays, so that a run can be stopped at any loss."""
     optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * min(1, number / WARM_UP_STEPS)

@@ -63,7 +63,8 @@ class Int8:
         peaks = work.view(np.int32).max(axis=1).view(F32)
         if not np.isfinite(peaks).all():
             raise SumOverflowError
-        steps = (peaks / _LEVELS).clip(_RANGE.smallest_normal, _LARGEST_STEP)
+        # A step that is too small for a normal float is coarse, so it must be rounded up.
+        steps = np.minimum(peaks / _LEVELS + _RANGE.smallest_subnormal, _LARGEST_STEP)
         np.rint(np.divide(rows, steps[:, None], out=work), out=work)
         return _join(steps, work.reshape(-1)[: len(values)].astype(np.int8))
 

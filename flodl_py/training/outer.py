@@ -12,7 +12,7 @@ _PIECE = 1 << 16  # elements; several passes over one stay in cache
 
 @dataclass(frozen=True)
 class _Momentum:
-    lr: float = 1.0
+    lr: float = 0.7
     momentum: float = 0.5
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from flodl_py.training.metrics import Metrics
     from flodl_py.training.trainer import Trainer
 
+DEFAULT_WIRE: Wire = "int8"
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
 
 
@@ -33,7 +34,7 @@ def join(
     *,
     policy: Policy = "cadence",
     outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
-    wire: Wire = "f32",
+    wire: Wire | None = None,
     gamma: float = 1.0,
     extra_state: Any = None,
 ) -> Run:
@@ -62,6 +63,8 @@ def join(
         if not isinstance(value, kind):
             raise ConfigError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
     check_choice("policy", policy, get_args(Policy))
+    if wire is None:  # whoever syncs every step wants one process's result
+        wire = "f32" if policy == "sync" else DEFAULT_WIRE
     check_choice("wire", wire, get_args(Wire))
     check_extra(extra_state)
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:

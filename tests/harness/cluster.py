@@ -35,8 +35,12 @@ def errors_of(items, call):
 
 
 class Cluster:
-    def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=()):
-        """`ranks_on` counts the ranks that each host has when the run forms."""
+    def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=(), reach=None):
+        """`ranks_on` counts the ranks that each host has when the run forms.
+
+        `reach` says for each host how other relays get to it: "direct", "proxy", "dial-only" or
+        "nowhere". Without it, a proxied cluster is a star, so that all passes through its proxies.
+        """
         self.homes = [host for host, count in enumerate(ranks_on) for _ in range(count)]
         self.salt = secrets.token_hex(16)
         self.env = {"FLODL_SALT": self.salt, "FLODL_NET_TIMEOUT_SCALE": str(scale)}
@@ -44,7 +48,9 @@ class Cluster:
         self.relays = [None] * len(ranks_on)
         self.relay_addresses = ["127.0.0.1:0"] * len(ranks_on)
         self.proxies = []  # between each relay and the controller
-        self._flags = flags
+        self.peer_proxies = {}  # by the host that they lead to
+        self._flags = ["--route", "star", *flags] if proxied and not reach else flags
+        self._reach = reach or ["direct"] * len(ranks_on)
         self._proxied = proxied
         self._relay_prefix = relay_prefix
         self._processes = []
@@ -75,11 +81,21 @@ class Cluster:
             self.relay_addresses[host],
             "--name",
             f"h{host}",
+            *self._peer_flags(host),
         ]
         relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env))
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]
         relay.wait_for("controller connected")
+        if self._reach[host] == "proxy":
+            self.peer_proxies[host].aim_at(relay.wait_for("listening for relays")["address"])
+
+    def _peer_flags(self, host):
+        if self._reach[host] in ("direct", "dial-only"):
+            return ["--dial-only"] * (self._reach[host] == "dial-only")
+        if host not in self.peer_proxies:
+            self.peer_proxies[host] = self.own(Proxy(None))
+        return ["--peer-listen", "127.0.0.1:0", "--advertise", self.peer_proxies[host].address]
 
     def relay_of(self, rank):
         return self.relay_addresses[self.homes[rank]]

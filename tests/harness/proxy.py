@@ -54,17 +54,22 @@ class Direction:
 class Proxy:
     def __init__(self, target):
         self.up, self.down = Direction(), Direction()
-        self._target = split_address(target)
+        self._target = target and split_address(target)  # without one, it hangs up on all
         self._sockets = []
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def aim_at(self, target):
+        self._target = split_address(target)
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._server.accept()
                 try:
+                    if not self._target:
+                        raise ConnectionRefusedError
                     far = socket.create_connection(self._target)
                 except OSError:
                     near.close()

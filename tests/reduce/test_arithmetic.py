@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from flodl_py import ProtocolError
-from flodl_py.reduce.codecs import convert
+from flodl_py.reduce.codecs import SumOverflowError, convert
 from flodl_py.reduce.dtypes import BF16, F32, FLOATS, U8
-from flodl_py.reduce.fold import Fold, SumOverflowError
+from flodl_py.reduce.fold import Fold
 from flodl_py.reduce.layout import Chunk
 from flodl_py.reduce.owner import ChunkOwner
 from flodl_py.reduce.ring import SumRing
 from flodl_py.reduce.scaling import scale_weights
+from flodl_py.reduce.transit import Transit
 
 
 @given(hnp.arrays(np.uint32, 64))
@@ -38,20 +39,22 @@ def attempt(inputs, weights, hosts, wire, headroom):
     """One chunk through the ring of each host and then through its owner."""
     dtype = inputs[0].dtype
     scales, divisor = scale_weights(dict(enumerate(weights)), (), headroom=headroom)
-    fold = Fold("average", wire, divisor, wire == "bf16", screens_ranks=True)
+    fold = Fold("average", wire, divisor, wire != "f32", screens_ranks=True)
     chunks = [Chunk(0, inputs[0].nbytes, dtype)]
     ranks_on = {str(host): range(host, len(inputs), hosts) for host in range(hosts)}
-    owner = ChunkOwner(fold, chunks, {host: len(ranks) for host, ranks in ranks_on.items()})
+    transit = Transit(fold, chunks)
+    owner = ChunkOwner(transit, {host: len(ranks) for host, ranks in ranks_on.items()})
     for host, ranks in reversed(ranks_on.items()):
         ring = SumRing(np.empty(1024, U8), 1024, fold, chunks)
         for position, rank in enumerate(ranks):
             assert ring.add(0, np.array_split(inputs[rank].view(U8), 2), position, scales[rank])
-        part = ring.part(0, len(ranks)).astype(fold.part_dtype(dtype)).view(U8) if ranks else None
-        result = owner.add(host, 0, part)
-    return result.view(fold.result_dtype(dtype))
+        parts = owner.add(
+            host, 0, transit.write_part(0, ring.part(0, len(ranks)) if ranks else None)
+        )
+    return transit.read_result(0, owner.finish(0, parts), 1).astype(dtype)
 
 
-@pytest.mark.parametrize("wire", ["f32", "bf16"])
+@pytest.mark.parametrize("wire", ["f32", "bf16", "int8", "ternary"])
 @pytest.mark.parametrize("dtype", sorted(FLOATS, key=str), ids=str)
 @given(st.data())
 def test_the_mean_matches_float64_over_the_whole_range(dtype, wire, data):
@@ -67,8 +70,10 @@ def test_the_mean_matches_float64_over_the_whole_range(dtype, wire, data):
     except SumOverflowError:
         mean = attempt(inputs, weights, hosts, wire, headroom=True)
     exact = weights / weights.sum() @ (np.array(inputs).astype(np.float64) / size)
-    lossy = wire == "bf16" and dtype != np.float64
-    tolerance = float(info.eps) * (1 if dtype.itemsize < 4 else 8) + (2**-6 if lossy else 0)
+    loss = (
+        0 if dtype == np.float64 else {"f32": 0, "bf16": 2**-6, "int8": 2**-6, "ternary": 2}[wire]
+    )
+    tolerance = float(info.eps) * (1 if dtype.itemsize < 4 else 8) + loss
     assert np.abs(mean.astype(np.float64) / size - exact).max() <= tolerance
 
 
@@ -84,13 +89,15 @@ def test_the_screen_tells_large_values_from_bad_ones(bad):
 def test_the_order_of_arrival_does_not_change_the_bits():
     parts = {"a": 1e8, "b": 1.0, "c": -1e8}
     for arrival in ("abc", "cab", "bca"):
-        owner = ChunkOwner(Fold("sum"), [Chunk(0, 4, F32)], dict.fromkeys(parts, 1))
-        *_, result = (owner.add(h, 0, np.array([parts[h]], F32).view(U8)) for h in arrival)
-        assert result.view(F32)[0] == 0  # (a + b) + c, where (a + c) + b would be 1
+        owner = ChunkOwner(Transit(Fold("sum"), [Chunk(0, 4, F32)]), dict.fromkeys(parts, 1))
+        *_, ordered = (owner.add(h, 0, np.array([parts[h]], F32).view(U8)) for h in arrival)
+        assert (
+            owner.finish(0, ordered).view(F32)[0] == 0
+        )  # (a + b) + c, where (a + c) + b would be 1
 
 
 @pytest.mark.parametrize(("host", "index", "size"), [("x", 0, 4), ("a", 1, 4), ("a", 0, 8)])
 def test_an_owner_refuses_a_part_that_is_not_in_the_plan(host, index, size):
-    owner = ChunkOwner(Fold("sum"), [Chunk(0, 4, F32)], {"a": 1})
+    owner = ChunkOwner(Transit(Fold("sum"), [Chunk(0, 4, F32)]), {"a": 1})
     with pytest.raises(ProtocolError):
         owner.add(host, index, np.zeros(size, U8))

@@ -64,7 +64,7 @@ class Workload:
         call = Call(op, schema, wire, root, None if wire == "f32" else "key")
         contributes = rank == root if op == "broadcast" else weight > 0
         grace_s = 0.3 if self._with_grace and op == "average" else None
-        return call, Stake(number, weight, contributes, note=bytes([rank]), grace_s=grace_s), values
+        return call, Stake(number, weight, contributes, note=b"%d" % rank, grace_s=grace_s), values
 
     def check(self, outcome, order, result):
         """`result` is None where the tensors were left alone. Returns a lossy one's error."""
@@ -75,7 +75,7 @@ class Workload:
         if outcome.attempt is None:  # an admit, which followers call out of turn when alone
             assert result is None
             return None
-        assert outcome.notes == {rank: bytes([rank]) for rank in present}
+        assert outcome.notes == {rank: b"%d" % rank for rank in present}
         weights = [self.weight(rank, number) for rank in ranks]
         assert outcome.mass == sum(weights)
         assert all(self.spoiled(rank, number) for rank in outcome.rejected)

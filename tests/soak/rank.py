@@ -11,6 +11,8 @@ import flodl_py
 
 PATTERN = (np.arange(3_500_000) % 251).astype(np.float32)
 SIZES = (256, 256, 256, 262_144, 262_144, 262_144, len(PATTERN))
+WIRES = ("f32", "int8", "f32", "ternary", "f32")
+ERRORS = {"f32": 0, "int8": 0.05, "ternary": 0.5}  # as a share of the mean's norm
 LOSSES = (flodl_py.EvictedError, flodl_py.ConnectionLostError, flodl_py.DeadlineError)
 
 
@@ -19,9 +21,9 @@ def run_round(group, number):
         return group.admit(), 0
     pattern, offset = PATTERN[: SIZES[number % len(SIZES)]], number % 97
     mine = pattern * (group.rank + 1) + offset
-    values = mine.copy()
+    values, wire = mine.copy(), WIRES[number % len(WIRES)]
     try:
-        done = group.average([values], weight=group.rank + 1)
+        done = group.average([values], group.rank + 1, wire, "soak" if wire == "int8" else None)
     except LOSSES:
         assert np.array_equal(values, mine), "a round that failed changed the tensor"
         raise
@@ -29,7 +31,8 @@ def run_round(group, number):
     weights = [rank + 1 for rank in done.ranks]
     total = pattern * sum(weight**2 for weight in weights) + offset * sum(weights)
     assert done.mass == sum(weights)
-    assert np.array_equal(values, total / sum(weights)), "the mean is wrong"
+    mean = total / sum(weights)
+    assert np.linalg.norm(values - mean) <= ERRORS[wire] * np.linalg.norm(mean), "the mean is wrong"
     return done, zlib.crc32(values)
 
 

@@ -19,6 +19,7 @@ SILENCE_S = 5 * SCALE
 HANG_S = 30
 # Host 0 and its ranks are never killed, so that whatever they leak has the whole run to show.
 RANKS_ON = [2, 2, 1]
+REACH = ["proxy", "proxy", "dial-only"]
 
 
 class Soak:
@@ -27,11 +28,12 @@ class Soak:
         self.random = random.Random(seed)
         self.faults = Counter()
         self.results = {}
+        self.routes = Counter()  # how often the controller changed to each
         self.slowest_recovery_s = 0.0
         self.spare_controller = False
         self._bystanders = set()  # ranks that no fault of this burst has touched
         self._repairs = []  # (when, call)
-        for proxy in cluster.proxies:
+        for proxy in (*cluster.proxies, *cluster.peer_proxies.values()):
             proxy.up.recording = proxy.down.recording = False
         self.ranks = [self._start_rank(rank) for rank in range(sum(RANKS_ON))]
         self._all_ranks = list(self.ranks)
@@ -67,6 +69,8 @@ class Soak:
         host, mortal = rng.randrange(len(RANKS_ON)), rng.randrange(1, len(RANKS_ON))
         proxy = cluster.proxies[host]
         way = rng.choice((proxy.up, proxy.down))
+        between = rng.choice(list(cluster.peer_proxies.values()))
+        across = rng.choice((between.up, between.down))
         victim, anyone = rng.choice(self._host(mortal)[1:]), rng.choice(self.ranks)
         faults = {  # what each does, and which processes it may cost their place
             "kill a rank": (lambda: self._kill([victim]), [victim]),
@@ -82,6 +86,11 @@ class Soak:
                 self._host(host),
             ),
             "reset a link": (proxy.cut, self._host(host)),
+            "reset links between relays": (between.cut, []),
+            "block links between relays": (
+                lambda: self._for_a_while(across.hold, across.release),
+                [],
+            ),
             "leave and rejoin": (lambda: anyone.signal(signal.SIGUSR1), [anyone]),
         }
         if self.spare_controller:
@@ -107,6 +116,9 @@ class Soak:
 
     def _recover(self):
         cluster, started = self.cluster, time.monotonic()
+        while cluster.controller.records:
+            if (record := cluster.controller.records.pop())["event"] == "route chosen":
+                self.routes["detour" if record["detoured"] else record["route"]] += 1
         if _was_killed(cluster.controller):
             cluster.start_controller()
         for rank, process in enumerate(self.ranks):
@@ -167,7 +179,9 @@ def soak(seconds, least_faults, seed=0):
     """Runs for `seconds`, and longer if that is needed to reach `least_faults`."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as state:
-        cluster = Cluster(RANKS_ON, flags=["--state", state], scale=SCALE, proxied=True)
+        cluster = Cluster(
+            RANKS_ON, flags=["--state", state], scale=SCALE, proxied=True, reach=REACH
+        )
         with contextlib.closing(cluster):
             run = Soak(cluster.start(), seed)
             for _ in range(5):  # until every buffer has been used
@@ -181,14 +195,16 @@ def soak(seconds, least_faults, seed=0):
                 run.burst()
             after = run.usage()
     cluster.assert_no_internal_errors()
+    assert run.routes["mesh"], "no round ran on the mesh"
     for (mib, threads, descriptors), late in zip(before, after, strict=True):
         # A rank's own arrays for one large round are 84 MB. A leaked segment holds descriptors.
-        limits = (mib + 96, threads, descriptors + 4)
+        limits = (mib + 96, threads, descriptors + 4 + len(RANKS_ON))  # links come and go
         assert all(map(operator.le, late, limits)), f"{before} grew to {after}"
     return {
         "seconds": round(elapsed),
         "faults": run.faults.total(),
         "by kind": dict(run.faults),
+        "changes of route": dict(run.routes),
         "rounds": len(run.results),
         "runs": len({name for name, _ in run.results}),
         "slowest recovery, in seconds": round(run.slowest_recovery_s, 1),

@@ -40,9 +40,12 @@ class Learner:
 
     def train(self, stop_after=None):
         model, loader = self.model, DataLoader(regression(), 8, shuffle=True)
-        run = flodl_py.join(
-            model, self.optimizer, loader, self.scheduler, policy="sync", extra_state=self.extra
-        )
+        options = {
+            "policy": "sync",
+            "outer": flodl_py.Nesterov(1.0, 0.5),
+            "extra_state": self.extra,
+        }
+        run = flodl_py.join(model, self.optimizer, loader, self.scheduler, **options)
         with contextlib.closing(run.epochs(4)) as epochs:
             for _ in epochs:
                 for batch in run.loader:

@@ -58,7 +58,7 @@ def test_the_outer_step_is_sgd_with_momentum_on_the_mean_change(world, outer):
                 fit(model, optimizer, batch)
 
     each(models, train)
-    outer = flodl_py.Nesterov(1.0, 0.5) if outer == "nesterov" else outer
+    outer = flodl_py.Nesterov(0.7, 0.5) if outer == "nesterov" else outer
     nesterov = isinstance(outer, flodl_py.Nesterov)
     optimizer = torch.optim.SGD(
         alone.parameters(), 0.1 * outer.lr, outer.momentum, nesterov=nesterov

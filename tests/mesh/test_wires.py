@@ -1,0 +1,71 @@
+"""The lossy wires and their error feedback, between real relays."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from flodl_py import ConfigError, SchemaMismatchError
+from tests.harness.cluster import each, errors_of
+from tests.mesh.kit import average, await_route, inputs
+
+
+@pytest.mark.parametrize("route", ["star", "mesh"])
+def test_with_feedback_the_errors_do_not_add_up_however_the_weights_change(cluster, route):
+    hosts = cluster([2, 1, 1], flags=["--route", route])
+    groups = hosts.connect_all()
+    await_route(hosts, groups, [0, 1, 2] * (route == "mesh"))
+    values = inputs(groups, 100_000)
+    for wire, one_round in (("bf16", 0.003), ("int8", 0.01), ("ternary", 1.0)):
+        drift = {None: 0.0, "a": 0.0, "b": 0.0}
+        for number in range(40):
+            weights = np.array([1, 2, 3, number % 4 != 2]) * 10.0 ** (number % 3)
+            exact = np.average(list(values.values()), axis=0, weights=weights)
+            for key, sign in ((None, 1), ("a", 1), ("b", -100)):
+                signed = {group: sign * each for group, each in values.items()}
+                drift[key] += average(signed, list(weights), wire=wire, feedback=key) / sign - exact
+        plain, *fed = (np.linalg.norm(each) / np.linalg.norm(exact) for each in drift.values())
+        assert max(fed) < min(5 * one_round, plain / 5)
+
+
+@pytest.mark.parametrize(("wire", "share"), [("int8", 0.27), ("ternary", 0.08)])
+def test_fewer_bytes_go_both_ways_and_wide_or_odd_tensors_are_safe(cluster, wire, share):
+    hosts = cluster([1, 1], proxied=True)
+    groups, proxy = hosts.connect_all(), hosts.proxies[0]
+    average(inputs(groups, 1_000_000), wire=wire)
+    assert max(len(proxy.up.seen), len(proxy.down.seen)) < share * 4_000_000
+
+    def call(group):
+        tensors = [np.array([1 + group.rank * 1e-12]), np.zeros((0, 3), np.float32)]
+        tensors += [np.full(3, 3e38, np.float32), np.full(200, 65504, np.float16)]
+        tensors += [np.array(2.0 + 2 * group.rank, ml_dtypes.bfloat16)]
+        for _ in range(3):
+            group.average(tensors, wire=wire, feedback="odd")
+        return [tensor.astype(np.float64).sum() for tensor in tensors]
+
+    for wide, *rest in each(groups, call):
+        assert wide == (1 + (1 + 1e-12)) / 2
+        assert rest == pytest.approx([0, 9e38, 200 * 65504, 3], rel=1e-6)
+
+
+def test_a_rejected_attempt_leaves_no_error_behind(cluster):
+    groups = cluster([1, 1, 1], flags=["--route", "star"]).connect_all()
+    values = inputs(groups, 500_000)
+    clean = [average(values, [1, 1, 0], wire="ternary", feedback="clean") for _ in range(2)]
+    values[groups[2]][-1] = np.nan
+    for expected in clean:
+        assert np.array_equal(average(values, wire="ternary", feedback="spoiled"), expected)
+
+
+def test_on_one_host_no_wire_rounds_anything(cluster):
+    values = inputs(cluster([2]).connect_all(), 1000)
+    assert np.array_equal(average(values, wire="ternary", feedback="k"), average(values))
+
+
+def test_the_key_must_be_text_and_the_same_on_every_rank(cluster):
+    groups = cluster([1, 1]).connect_all()
+    for bad in (7, "x" * 256, "\udc80"):
+        with pytest.raises(ConfigError, match="feedback must be"):
+            groups[0].average([np.ones(1)], wire="int8", feedback=bad)
+    for error in errors_of(groups, lambda g: g.average([np.ones(1)], 1, "int8", f"k{g.rank}")):
+        assert isinstance(error, SchemaMismatchError)
+        assert "feedback='k1') on rank 1" in str(error)
