@@ -10,6 +10,7 @@ MAX_ROUND_BYTES = 64 * GIB  # 17 billion f32 parameters
 MAX_TENSORS = 65_536  # the same as flodl's frames
 MAX_DIMENSIONS = 64  # numpy's own limit
 MAX_RANKS = 4096
+MAX_SUBGROUPS = 4096  # that one rank has open
 MAX_NOTE_BYTES = 2 * KIB  # every rank's note still fits one message
 MAX_SCHEMA_BYTES = 4 * MIB
 MAX_MESSAGE_BYTES = 32 * MIB

@@ -13,7 +13,6 @@ from weakref import finalize
 
 from flodl_py.client.connecting import make_session
 from flodl_py.client.group import Group, Round
-from flodl_py.client.session import Session
 from flodl_py.client.tensors import Tensor, as_list
 from flodl_py.reduce.ops import ReduceOp, Wire
 
@@ -38,9 +37,9 @@ class AsyncGroup:
     rank out of the run, and its tensors then hold either their old values or the whole result.
     """
 
-    def __init__(self, _session: Session) -> None:
-        self._session = _session
-        self._group = Group(_session)
+    def __init__(self, _group: Group) -> None:
+        self._session = _group._session
+        self._group = _group
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         # A daemon thread, unlike an executor's, cannot hold up the exit while it waits for a peer.
         self._thread = Thread(target=_work, args=(self._jobs,), name="flodl", daemon=True)
@@ -75,6 +74,13 @@ class AsyncGroup:
 
     async def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
         return await self._call(lambda: self._group.all_gather(tensor), [tensor])
+
+    async def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        return await self._call(lambda: self._group.reduce_scatter(tensor, op), [tensor])
+
+    async def subgroup(self, ranks: Iterable[int]) -> "AsyncGroup | None":
+        group = await self._call(lambda: self._group.subgroup(ranks))
+        return AsyncGroup(group) if group else None
 
     async def barrier(self) -> None:
         await self._call(self._group.barrier)
@@ -128,7 +134,7 @@ async def connect_async(
 ) -> AsyncGroup:
     """`connect()` for asyncio. Cancelling it gives up the rank's place."""
     session = make_session(relay, rank, salt, strict)
-    group = AsyncGroup(session)
+    group = AsyncGroup(Group(session))
     try:
         await group._call(session.open)
     except BaseException:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 
 from flodl_py._limits import MAX_RANKS
 from flodl_py.errors import ConfigError
@@ -35,6 +36,15 @@ def checked_rank(rank: int, name: str) -> int:
     if not 0 <= (number := checked_whole(rank, name)) < MAX_RANKS:
         raise ConfigError(f"{name} must be from 0 to {MAX_RANKS - 1}, but is {rank!r}.")
     return number
+
+
+def checked_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(ranks, Iterable):
+        raise ConfigError(f"ranks must be a list of ranks, but is {ranks!r}.")
+    listed = sorted(checked_rank(rank, "Each of ranks") for rank in ranks)
+    if not listed or len(set(listed)) < len(listed):
+        raise ConfigError(f"ranks must name at least one rank, and each once, but is {listed}.")
+    return tuple(listed)
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

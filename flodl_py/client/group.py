@@ -3,7 +3,8 @@
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self, get_args
@@ -12,10 +13,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from flodl_py._limits import MAX_NOTE_BYTES
-from flodl_py.client.arguments import check_choice, check_key, checked_rank, checked_weight
-from flodl_py.client.session import Reply, Session
+from flodl_py.client.arguments import (
+    check_choice,
+    check_key,
+    checked_rank,
+    checked_ranks,
+    checked_weight,
+)
+from flodl_py.client.session import Reply, Session, group_number
 from flodl_py.client.tensors import Stager, Tensor, as_list, like
 from flodl_py.errors import ConfigError
+from flodl_py.reduce.dtypes import U8, Bytes
+from flodl_py.reduce.layout import Layout, Spec, encode_schema
 from flodl_py.reduce.ops import Op, ReduceOp, Wire
 from flodl_py.reduce.packing import Packed
 from flodl_py.wire.records import Call, Stake
@@ -61,6 +70,9 @@ class Group:
         self._session = _session
         self._stager = Stager()
         self._lock = threading.Lock()
+        self._branching = threading.Lock()
+        self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since the last admission
+        self._parent: Group | None = None  # kept, since dropping it would leave the run
         weakref.finalize(self, _close_when_dropped, _session, self._lock)
 
     @property
@@ -112,13 +124,37 @@ class Group:
                 for rank in sorted(rows)
             }
 
+    def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
+        check_choice("op", op, get_args(ReduceOp))
+        with self._lock:
+            schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
+            reply = self._run(Call(op, schema, scatters=True), _PLAIN, source)
+            (dtype, shape), ranks = source.layout.specs[0], reply.outcome.ranks
+            whole = np.empty(0, U8) if reply.result is None else reply.result
+            own = np.split(whole, len(ranks))[ranks.index(self.rank)].copy()
+            return like(own.view(dtype).reshape(shape[0] // len(ranks), *shape[1:]), tensor)
+
+    def subgroup(self, ranks: Iterable[int]) -> "Group | None":
+        """A group of these members, whose rounds run apart from this one's. None on other ranks.
+
+        It waits for nobody. Each of `ranks` must make the same call, in the same order among its
+        calls for those ranks and its calls of `admit`. Ranks keep their numbers.
+        """
+        return self._branch(ranks, "")
+
     def barrier(self) -> None:
         """Return once every live rank has called this."""
         self._in_place("barrier", [], _PLAIN)
 
     def admit(self) -> Round:
         """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
-        return self._in_place("admit", [], _PLAIN)
+        if self._parent:
+            raise ConfigError("A subgroup cannot grow. Call admit() on the whole group.")
+        try:
+            return self._in_place("admit", [], _PLAIN)
+        finally:
+            self._branches.clear()
 
     def close(self) -> None:
         """Leave the run. From another thread, this makes a waiting collective fail."""
@@ -157,6 +193,47 @@ class Group:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
         stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
         return self._in_place("average", tensors, stake, wire, feedback=feedback)
+
+    def _branch(self, ranks: Iterable[int], label: str) -> "Group | None":
+        """Calls with different labels may come in any order."""
+        listed = checked_ranks(ranks)
+        if strangers := set(listed) - set(self.members):
+            raise ConfigError(
+                f"A subgroup is made of {self.members}, but got rank {min(strangers)}."
+            )
+        if self.rank not in listed:
+            return None
+        with self._branching:
+            count = self._branches[listed, label]
+            group = Group(self._session.branch(group_number(listed, label, count), listed))
+            self._branches[listed, label] += 1
+        group._parent = self
+        return group
+
+    def _all_to_all(self, blocks: Mapping[int, Sequence[Bytes]], longest: int) -> dict[int, Bytes]:
+        """Views of what each rank sent this one, which are good until the next call.
+
+        `longest` is the same on all ranks, and none sends more than that in all.
+        """
+        # Each starts at its neighbour, so that not all send to one host at once.
+        targets = sorted(blocks, key=lambda target: (target <= self.rank, target))
+        sends = tuple((target, sum(map(len, blocks[target]))) for target in targets)
+        total = sum(nbytes for _, nbytes in sends)
+        arrays = [array for target in targets for array in blocks[target]]
+        arrays.append(np.zeros(longest - total, U8))  # untouched pages cost no memory
+        source = Packed(arrays, Layout([Spec(U8, array.shape) for array in arrays]))
+        call = Call("all_to_all", encode_schema([("uint8", (longest,))]))
+        with self._lock:
+            reply = self._run(call, Stake(0, 1.0, total > 0, sends=sends), source)
+        if reply.result is None:
+            return {}
+        return dict(
+            zip(
+                reply.order,
+                np.split(reply.result, np.cumsum(reply.sizes[:-1], dtype=int)),
+                strict=True,
+            )
+        )
 
     def _sit_out(self, away: bool = True) -> None:
         """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""

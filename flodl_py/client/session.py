@@ -1,11 +1,14 @@
 """A rank's connection to its relay, and the rounds that run over it."""
 
 import contextlib
+import hashlib
 import os
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
+
+import msgspec
 
 from flodl_py._limits import Sizing
 from flodl_py.client.forks import disown_in_children
@@ -18,7 +21,7 @@ from flodl_py.wire.address import Address
 from flodl_py.wire.blocking import BlockingChannel
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.process import this_process
-from flodl_py.wire.records import WORLD, Call, Claim, Failure, Outcome, Stake
+from flodl_py.wire.records import Branch, Call, Claim, Failure, Outcome, Stake
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import Mailbox, Segment
 from flodl_py.wire.turn import Inbox, Turn
@@ -33,6 +36,7 @@ class Reply:
     outcome: Outcome
     result: Bytes | None = None  # good until the next call; None leaves the tensors alone
     order: tuple[int, ...] = ()  # whose payloads a gathered result holds
+    sizes: tuple[int, ...] = ()  # of those payloads, in an all-to-all
 
 
 class Session(Protocol):
@@ -41,9 +45,16 @@ class Session(Protocol):
 
     def open(self) -> None: ...
     def run(self, call: Call, stake: Stake, source: Packed) -> Reply: ...
+    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "Session": ...
     def sit_out(self, away: bool) -> None: ...
     def interrupt(self) -> None: ...
     def close(self, *, clean: bool) -> None: ...
+
+
+def group_number(*key: object) -> int:
+    """The same in every process, and never the world's."""
+    digest = hashlib.blake2b(msgspec.msgpack.encode(key), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1 | 1
 
 
 def closed_error() -> ConnectionLostError:
@@ -54,10 +65,20 @@ class RelaySession:
     rank: int
     last: Outcome
 
-    def __init__(self, relay: Address, salt: Salt, claim: Claim, *, share_memory: bool) -> None:
+    def __init__(
+        self,
+        relay: Address,
+        salt: Salt,
+        claim: Claim,
+        *,
+        share_memory: bool,
+        branch: Branch | None = None,
+    ) -> None:
         self._relay = relay
         self._salt = salt
         self._claim = claim
+        self._branch = branch
+        self._admitted_at = 0  # the round that last let ranks in
         self._share_memory = share_memory
         self._channel = BlockingChannel(relay, Deadlines.from_environment())
         self._sizing = Sizing()
@@ -77,7 +98,7 @@ class RelaySession:
                 with contextlib.suppress(OSError):
                     self._mailbox = Mailbox()
             mailbox = self._mailbox.name if self._mailbox else None
-            self._channel.send(m.Hello(self._claim, mailbox, this_process()))
+            self._channel.send(m.Hello(self._claim, mailbox, this_process(), self._branch))
             while not isinstance(message := self._channel.receive()[0], m.Admitted):
                 if isinstance(message, m.Attached):
                     self._attach(message)
@@ -89,6 +110,20 @@ class RelaySession:
             self._end(error)
             raise
         self.rank, self._seat, self.last = message.rank, message.seat, message.last
+        self._admitted_at = self.last.number
+
+    def branch(self, group_id: int, ranks: tuple[int, ...]) -> Session:
+        """An open session for a subgroup. Its ranks must all give the same `group_id`."""
+        if self._ended:
+            raise self._ended.error()
+        # A rank that was started again counts its subgroups afresh, so all do at each admission.
+        group_id = group_number(self.last.run, self.last.group, self._admitted_at, group_id)
+        branch = Branch(self.last.run, self._seat, group_id, ranks)
+        session = RelaySession(
+            self._relay, self._salt, self._claim, share_memory=self._share_memory, branch=branch
+        )
+        session.open()
+        return session
 
     def _attach(self, attached: m.Attached) -> None:
         if self._mailbox and attached.courier:
@@ -113,7 +148,7 @@ class RelaySession:
             raise self._ended.error()
         channel = self._channel
         eager = self._mailbox is None or source.layout.nbytes <= self._sizing.eager_bytes
-        offer = m.Offer(WORLD, call, stake, eager)
+        offer = m.Offer(self.last.group, call, stake, eager)
         turn = Turn(offer, source, self._inbox, self._sizing, self._map)
         try:
             while turn.end is None:
@@ -122,7 +157,9 @@ class RelaySession:
                 turn.receive(*channel.receive())
             if isinstance(turn.end, m.Done):
                 self.last = turn.end.outcome
-                return Reply(self.last, self._result(turn.end), turn.end.order)
+                if call.op == "admit":
+                    self._admitted_at = self.last.number
+                return Reply(self.last, self._result(turn.end), turn.end.order, turn.end.sizes)
         except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
             self._end(error)
             raise
@@ -134,13 +171,13 @@ class RelaySession:
             return None
         if done.segment is None:
             return self._inbox.array[: done.nbytes]
-        return self._map(done.segment, writable=False)[: done.nbytes]
+        return self._map(done.segment, writable=False)[done.offset : done.offset + done.nbytes]
 
     def sit_out(self, away: bool) -> None:
         if self._ended:
             raise self._ended.error()
         try:
-            self._channel.send(m.SitOut(WORLD, self._seat, away))
+            self._channel.send(m.SitOut(self.last.group, self._seat, away))
         except BaseException as error:
             self._end(error)
             raise

@@ -4,15 +4,15 @@ from flodl_py._limits import MIB
 from flodl_py.client.session import Reply, closed_error
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.fold import all_finite
-from flodl_py.reduce.ops import check_domain
+from flodl_py.reduce.ops import check_domain, check_slices
 from flodl_py.reduce.packing import Packed
 from flodl_py.wire.records import WORLD, Call, Outcome, Stake
 
 
 class SoloSession:
-    def __init__(self) -> None:
+    def __init__(self, group: int = WORLD) -> None:
         self.rank = 0
-        self.last = Outcome("solo", WORLD, 0, (0,))
+        self.last = Outcome("solo", group, 0, (0,))
         self._closed = False
 
     def open(self) -> None:
@@ -22,12 +22,14 @@ class SoloSession:
         if self._closed:
             raise closed_error()
         check_domain(call.op, source.layout)
+        if call.scatters:
+            check_slices(source.layout.specs[0].shape, 1)
         if call.root != self.rank:
             raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
         rejected = call.op == "average" and stake.contributes and not _is_finite(source)
         self.last = Outcome(
             self.last.run,
-            WORLD,
+            self.last.group,
             stake.number,
             members=(0,),
             ranks=() if rejected else (0,),
@@ -35,9 +37,15 @@ class SoloSession:
             rejected=(0,) if rejected else (),
             notes={0: stake.note} if stake.note else {},
         )
-        if call.op == "all_gather" and source.layout.nbytes:
-            return Reply(self.last, source.read(0, source.layout.nbytes), (0,))
+        whole = source.layout.nbytes if call.op == "all_gather" or call.scatters else 0
+        if nbytes := whole or sum(size for _, size in stake.sends):
+            return Reply(self.last, source.read(0, nbytes), (0,), (nbytes,))
         return Reply(self.last)
+
+    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "SoloSession":
+        if self._closed:
+            raise closed_error()
+        return SoloSession(group_id)
 
     def sit_out(self, away: bool) -> None:
         """No round runs without the only rank."""

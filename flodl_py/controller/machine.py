@@ -9,13 +9,14 @@ from flodl_py.controller.roster import Departure, Roster, SeatId
 from flodl_py.controller.rounds import Context, Rounds
 from flodl_py.controller.routing import RouteChoice, Router
 from flodl_py.controller.snapshot import Snapshot, Store
+from flodl_py.controller.subgroup import StoredSubgroup, Subgroup
 from flodl_py.controller.survey import Survey
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.wire import messages as m
 from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
-from flodl_py.wire.records import CONTROLLER, WORLD, Claim, Failure, Outcome
+from flodl_py.wire.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Controller:
             stored.incarnation + 1,
             self._store,
         )
-        self._groups = {last.group: Rounds(last, self._context) for last in stored.outcomes}
+        self._subgroups = {n: Subgroup(self._roster, s) for n, s in stored.subgroups.items()}
+        self._groups = {
+            last.group: Rounds(last, self._subgroups.get(last.group, self._roster), self._context)
+            for last in stored.outcomes
+        }
         self._arrivals: dict[SeatId, Claim] = {}
         self._unstored = False
         self._nagger = Nagger(rules.deadlines.late_notice_s)
@@ -138,7 +143,7 @@ class Controller:
             case m.Offers(group_id, call, stakes):
                 for number, stake in stakes.items():
                     rank = self._roster.rank_of(SeatId(host.id, number))
-                    if rank is not None and (group := self._groups.get(group_id)):
+                    if (group := self._groups.get(group_id)) and rank in group.membership.members:
                         group.offer(rank, call, stake)
             case m.Held(attempt):
                 if group := self._groups.get(attempt.group):
@@ -156,6 +161,13 @@ class Controller:
                     group.unlink(host.id, other)
             case m.Join(number, claim):
                 self._arrivals[SeatId(host.id, number)] = claim
+            case m.Enter(branch):
+                if self._roster.rank_of(SeatId(host.id, branch.seat)) is not None:
+                    self._open_subgroup(branch)
+            case m.Quit(group_id, number, clean):
+                if (rank := self._roster.rank_of(SeatId(host.id, number))) is not None:
+                    reason = "it left the subgroup" + ("" if clean else " with an error")
+                    self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
             case m.Left(number, clean, reason):
                 self._remove(SeatId(host.id, number), Departure(clean, reason))
             case m.Leave():
@@ -182,9 +194,11 @@ class Controller:
             if group := self._groups.get(outcome.group):
                 group.learn(outcome)
         self._reconcile_seats(host, hello)
-        if host.id in self._roster.hosts():
-            held = {plan.id.group: plan for plan in hello.held}
-            for group_id, group in self._groups.items():
+        for news in hello.branches:
+            self._from_host(host, news)
+        held = {plan.id.group: plan for plan in hello.held}
+        for group_id, group in self._groups.items():
+            if host.id in group.membership.hosts():
                 self.outbox.send(peer, m.Decided(group.last))
                 group.resume(host.id, held.get(group_id))
 
@@ -228,8 +242,24 @@ class Controller:
             self.outbox.log("info", "rank left", rank=rank)
         else:
             self.outbox.log("warning", "rank lost", rank=rank, why=departure.reason)
-        for group in self._groups.values():
-            group.lose(rank)
+        self._groups[WORLD].lose(rank)
+        for group_id in list(self._subgroups):
+            self._remove_from_subgroup(group_id, rank, departure)
+
+    def _open_subgroup(self, branch: Branch) -> None:
+        if branch.group not in self._groups:
+            subgroup = Subgroup(self._roster, StoredSubgroup(branch.ranks))
+            start = Outcome(branch.run, branch.group, 0, branch.ranks)
+            self._subgroups[branch.group] = subgroup
+            self._groups[branch.group] = Rounds(start, subgroup, self._context)
+            self._unstored = True
+
+    def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
+        if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
+            self._unstored = True
+            self._groups[group_id].lose(rank)
+            if not subgroup.members:
+                del self._subgroups[group_id], self._groups[group_id]
 
     def _dismiss(self, seat: SeatId, reason: str) -> None:
         self._remove(seat, Departure(False, reason))
@@ -276,7 +306,7 @@ class Controller:
             return
         admitted = self._roster.form()
         start = Outcome(self._new_run_id(), WORLD, 0, tuple(sorted(admitted)))
-        self._groups[WORLD] = Rounds(start, self._context)
+        self._groups[WORLD] = Rounds(start, self._roster, self._context)
         self._store()
         self.outbox.log("info", "run formed", ranks=list(start.members))
         for rank, seat in admitted.items():
@@ -290,7 +320,7 @@ class Controller:
         elif self._nagger.due(self._waiting_since, now):
             joined, needed = len(self._roster.waiting), self._rules.world_size
             self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
-        for group in self._groups.values():
+        for group in list(self._groups.values()):
             if self._hosts.detached or self._hosts.alone_since is not None:
                 group.excuse(self._rules.deadlines.heartbeat_s, now)  # offers may be on the way
                 continue
@@ -298,7 +328,7 @@ class Controller:
                 continue
             waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s
             if limit_s is not None and waited_s >= limit_s:
-                for rank in late:
+                for rank in self._roster.members.keys() & late:
                     reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
                     self._dismiss(self._roster.members[rank].seat, reason)
             elif self._nagger.due(group.opened_at, now):
@@ -314,5 +344,6 @@ class Controller:
             dict(roster.members),
             dict(roster.departed),
             tuple(group.last for group in self._groups.values()),
+            {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
         )
         self.outbox.append(Store(snapshot))

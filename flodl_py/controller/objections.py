@@ -1,25 +1,25 @@
 """Reasons why a round cannot run. Every rank of the round raises the same one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from flodl_py.controller.roster import Roster
+from flodl_py.controller.subgroup import Membership
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.layout import check_round_size, layout_of
-from flodl_py.reduce.ops import check_domain
-from flodl_py.wire.records import Call, Failure, Outcome
+from flodl_py.reduce.ops import check_domain, check_slices
+from flodl_py.wire.records import Call, Failure, Outcome, Stake
 
 _SHOWN_RANKS = 16
 _SHOWN_SIDES = 8
 
 
-def find_objection(calls: Mapping[int, Call], roster: Roster, last: Outcome) -> Failure | None:
+def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
     call = next(iter(calls.values()))
     if any(other != call for other in calls.values()):
         return _mismatch(calls)
     if gone := _indispensable_departures(call, roster, last):
         rank = min(gone)
-        needs = "A strict group" if roster.strict else f"The {call.op}"
+        needs = "A strict group" if roster.strict else f"The {_name_of(call)}"
         return Failure(
             "peer",
             f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. "
@@ -30,22 +30,56 @@ def find_objection(calls: Mapping[int, Call], roster: Roster, last: Outcome) -> 
         if call.root in roster.members:
             return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
         return Failure("config", f"The root must be one of {_name(calls)}, but is {call.root}.")
+    if _needs_everyone(call) and (away := roster.members.keys() - calls.keys()):
+        return Failure("peer", f"Rank {min(away)} sits the {_name_of(call)} out.", min(away))
     try:
         # Here and not on each rank: one that failed alone would pair its next call with this round.
         layout = layout_of(call.schema)
         check_domain(call.op, layout)
         if call.op == "all_gather":
             check_round_size(layout.nbytes * len(calls))
+        if call.scatters:
+            check_slices(layout.specs[0].shape, len(calls))
     except ConfigError as error:
         return Failure.of(error)
     return None
 
 
-def _indispensable_departures(call: Call, roster: Roster, last: Outcome) -> Collection[int]:
+def find_bad_sends(call: Call, stakes: Mapping[int, Stake]) -> Failure | None:
+    if call.op != "all_to_all":
+        return None
+    longest, incoming = layout_of(call.schema).nbytes, Counter[int]()
+    for rank, stake in stakes.items():
+        if sum(nbytes for _, nbytes in stake.sends) > longest * stake.contributes:
+            return Failure(
+                "protocol", f"Rank {rank} sends more than the exchange's {longest} bytes."
+            )
+        for target, nbytes in stake.sends:
+            incoming[target] += nbytes
+    if strangers := incoming.keys() - stakes.keys():
+        return Failure("config", f"An exchange cannot send to {_name(strangers)}: not a member.")
+    try:
+        check_round_size(max(incoming.values(), default=0))
+    except ConfigError as error:
+        return Failure.of(error)
+    return None
+
+
+def _needs_everyone(call: Call) -> bool:
+    return call.scatters or call.op == "all_to_all"
+
+
+def _name_of(call: Call) -> str:
+    return "reduce_scatter" if call.scatters else call.op.replace("all_to_all", "exchange")
+
+
+def _indispensable_departures(call: Call, roster: Membership, last: Outcome) -> Collection[int]:
     if not roster.departed:
         return ()
     if roster.strict:
         return roster.departed.keys() - (roster.candidates() if call.op == "admit" else ())
+    if _needs_everyone(call):  # the callers have cut their tensors for these too
+        return roster.departed.keys() & last.members
     if call.op != "broadcast":
         return ()
     if call.root in roster.departed:
@@ -81,10 +115,10 @@ def _describe_call(call: Call) -> str:
             return f"average(wire={call.wire!r}{key})"
         case "broadcast":
             return f"broadcast(root={call.root})"
-        case "all_gather" | "barrier" | "admit":
-            return f"{call.op}()"
+        case "all_gather" | "all_to_all" | "barrier" | "admit":
+            return f"{_name_of(call)}()"
         case _:
-            return f"all_reduce(op={call.op!r})"
+            return f"{'reduce_scatter' if call.scatters else 'all_reduce'}(op={call.op!r})"
 
 
 def _sides(calls: Mapping[int, Call], describe: Callable[[Call], str]) -> str:

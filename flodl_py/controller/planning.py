@@ -46,16 +46,19 @@ def make_plan(
     owners: tuple[str, ...] = (shares[0].host,)
     detoured: tuple[str, ...] = ()
     chunk_bytes, window_chunks = sizing.block_bytes, 1
+    # A gathered chunk is as large as all its contributions, and a host's as all of that host's.
+    on_a_host = max(len(share.scales) for share in shares)
+    spread = max({"all_gather": len(scales), "all_to_all": on_a_host}.get(call.op, 1), 1)
     if not one_host:
         nbytes = layout_of(call.schema).nbytes
-        spread = len(scales) if call.op == "all_gather" else 1
         shrink = _wire_bytes(call) / nbytes if nbytes else 1.0
         route = router.route(tuple(ranks_on), nbytes * shrink * spread if scales else 0)
         chunk_bytes, window_chunks = _cut(sizing, route, len(shares), nbytes * spread, shrink)
         owners = _pattern(route.shares, max(-(-nbytes * spread // chunk_bytes), 1))
+        if call.op == "all_to_all":  # nothing is owned, but the owners say which links exist
+            owners = tuple(route.shares)
         detoured = route.detoured
-    if call.op == "all_gather":  # a chunk's result is as large as all its contributions
-        chunk_bytes = max(chunk_bytes >> (len(scales) - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
+    chunk_bytes = max(chunk_bytes >> (spread - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
     # flodl ranks get their reply as bf16 even on one host, and all ranks must get the same bits.
     narrow = not one_host or any(stake.premultiplied for stake in stakes.values())
     return Plan(
@@ -82,6 +85,7 @@ def make_plan(
             attempt=attempt,
         ),
         detoured=detoured,
+        sends={rank: stake.sends for rank, stake in stakes.items() if stake.sends},
     )
 
 

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from flodl_py._limits import Sizing
 from flodl_py.controller.hosts import Hosts
-from flodl_py.controller.objections import find_objection
+from flodl_py.controller.objections import find_bad_sends, find_objection
 from flodl_py.controller.planning import make_plan
 from flodl_py.controller.roster import Roster
 from flodl_py.controller.routing import Router
+from flodl_py.controller.subgroup import Membership
 from flodl_py.reduce.codecs import SumOverflowError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.feedback import Carry, Feedback
@@ -23,7 +24,7 @@ from flodl_py.reduce.layout import layout_of
 from flodl_py.reduce.owner import ChunkOwner
 from flodl_py.wire.actions import Outbox
 from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
-from flodl_py.wire.records import CONTROLLER, AttemptId, Call, Failure, Outcome, Plan, Stake
+from flodl_py.wire.records import CONTROLLER, WORLD, AttemptId, Call, Failure, Outcome, Plan, Stake
 
 
 @dataclass
@@ -51,8 +52,9 @@ class _Attempt:
 
 
 class Rounds:
-    def __init__(self, last: Outcome, context: Context) -> None:
+    def __init__(self, last: Outcome, membership: Membership, context: Context) -> None:
         self.last = last
+        self.membership = membership
         self.opened_at: float | None = None  # when the first offer of this round came
         self.feedback = Feedback()  # of the results that the controller has rounded
         self._context = context
@@ -100,7 +102,7 @@ class Rounds:
             for host in plan.detoured:
                 hosts.send(host, message, payload)
         elif attempt.owner is None:
-            hosts.send(plan.owner(index), message, payload)
+            hosts.send(message.to or plan.owner(index), message, payload)
         elif parts := attempt.owner.add(message.host, index, payload):
             try:
                 result = attempt.owner.finish(index, parts)
@@ -141,7 +143,7 @@ class Rounds:
             self._break("a relay reconnected")
 
     def awaited(self) -> list[int]:
-        missing = self._context.roster.members.keys() - self._offers.keys()
+        missing = self.membership.members.keys() - self._offers.keys()
         # Followers alone cannot go on: a member that is away may know more than all of them.
         return sorted(missing - self._away if self._leaders() else missing)
 
@@ -196,7 +198,7 @@ class Rounds:
         self._attempt.owner = None
 
     def _all_survivors_hold(self, attempt: _Attempt) -> bool:
-        members = self._context.roster.members
+        members = self.membership.members
         shares = attempt.plan.shares
         survivors = {share.host for share in shares if any(r in members for r in share.ranks)}
         return bool(survivors) and survivors <= attempt.holders
@@ -208,7 +210,7 @@ class Rounds:
                 self._offered_at.pop(rank, None)
                 if stake.number == self.last.number and self.last.includes(rank):
                     continue  # its relay has been sent the outcome
-                seat = self._context.roster.members[rank].seat
+                seat = self.membership.members[rank].seat
                 self._context.hosts.send(seat.host, Missed(seat.number, self.last))
                 self._context.outbox.log("debug", "rank missed rounds", rank=rank)
             self._away.discard(rank)
@@ -219,7 +221,8 @@ class Rounds:
         call = self._offers[next(iter(self._leaders() or self._offers))][0]
         taken = {r: (c, s) for r, (c, s) in self._offers.items() if c == call or not s.follows}
         stakes = {rank: stake for rank, (_, stake) in taken.items()}
-        failure = find_objection({rank: c for rank, (c, _) in taken.items()}, context.roster, last)
+        failure = find_objection({rank: c for rank, (c, _) in taken.items()}, self.membership, last)
+        failure = failure or find_bad_sends(call, stakes)
         if failure or call.op == "admit":
             self._decide_alone(stakes, failure)
             return
@@ -228,7 +231,7 @@ class Rounds:
             AttemptId(last.run, last.group, last.number + 1, context.incarnation, self._attempts),
             call,
             stakes,
-            context.roster.members,
+            self.membership.members,
             context.sizing,
             context.router,
             rejected=self._rejected,
@@ -239,7 +242,7 @@ class Rounds:
             news = replace(plan.outcome, knocking=knocking, checkpoint_due=context.checkpoint_due)
             plan = replace(plan, outcome=news)
         self._attempt = _Attempt(plan)
-        if CONTROLLER in plan.owners:
+        if CONTROLLER in plan.owners and call.op != "all_to_all":
             transit = plan.transit(self.feedback)
             self._attempt.owner, self._attempt.carry = plan.chunk_owner(transit), transit.carry
         self._log_route(plan)
@@ -262,16 +265,16 @@ class Rounds:
     def _decide_alone(self, stakes: dict[int, Stake], failure: Failure | None) -> None:
         """A failure or an admission, neither of which moves a payload."""
         context, last = self._context, self.last
-        admitted = {} if failure else context.roster.admit()
+        admitted = {} if failure or last.group != WORLD else context.roster.admit()
         ranks = stakes.keys() | admitted.keys()
         outcome = Outcome(
             last.run,
             last.group,
             last.number + 1,
-            members=tuple(sorted(context.roster.members)),
+            members=tuple(sorted(self.membership.members)),
             ranks=tuple(sorted(ranks)),
             mass=float(len(ranks)),
-            absent=tuple(sorted(context.roster.members.keys() - ranks)),
+            absent=tuple(sorted(self.membership.members.keys() - ranks)),
             notes={rank: stake.note for rank, stake in stakes.items() if stake.note},
             failure=failure,
         )
@@ -293,5 +296,5 @@ class Rounds:
         self._headroom = False
         if outcome.attempt is None or outcome.absent:
             self._context.store()
-        for host in sorted(self._context.roster.hosts()):
+        for host in sorted(self.membership.hosts()):
             self._context.hosts.send(host, Decided(outcome))

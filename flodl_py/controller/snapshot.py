@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from flodl_py.controller.roster import Departure, Member
+from flodl_py.controller.subgroup import StoredSubgroup
 from flodl_py.wire.actions import Action
 from flodl_py.wire.records import Outcome
 
@@ -15,6 +16,7 @@ class Snapshot(Struct, frozen=True):
     members: dict[int, Member] = {}
     departed: dict[int, Departure] = {}
     outcomes: tuple[Outcome, ...] = ()  # one a group; the relays may know later ones
+    subgroups: dict[int, StoredSubgroup] = {}
 
 
 @dataclass(slots=True)

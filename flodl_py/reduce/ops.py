@@ -9,7 +9,9 @@ from flodl_py.reduce.dtypes import COMPLEX, FLOATS, INTEGERS, DType
 from flodl_py.reduce.layout import Layout
 
 ReduceOp: TypeAlias = Literal["sum", "min", "max", "prod", "and", "or", "xor"]
-Op: TypeAlias = Literal["average", "broadcast", "all_gather", "barrier", "admit", ReduceOp]
+Op: TypeAlias = Literal[
+    "average", "broadcast", "all_gather", "all_to_all", "barrier", "admit", ReduceOp
+]
 Wire: TypeAlias = Literal["f32", "bf16", "int8", "ternary"]
 
 UFUNCS: dict[Op, np.ufunc] = {
@@ -41,3 +43,11 @@ def check_domain(op: Op, layout: Layout) -> None:
     if not allowed.issuperset(layout.lanes):
         index, spec = next(item for item in enumerate(layout.specs) if item[1].dtype not in allowed)
         raise ConfigError(f"{op!r} needs {kind} tensors, but tensor {index} is {spec}.")
+
+
+def check_slices(shape: tuple[int, ...], members: int) -> None:
+    if not shape or shape[0] % members:
+        raise ConfigError(
+            f"reduce_scatter cuts axis 0 into {members} equal slices, one for each member, but the "
+            f"tensor's shape is {list(shape)}. Pad it."
+        )

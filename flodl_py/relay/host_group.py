@@ -6,9 +6,11 @@ from flodl_py._limits import Sizing
 from flodl_py.errors import ProtocolError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.feedback import Feedback
-from flodl_py.relay.attempt import HostAttempt, Post
+from flodl_py.relay.all_to_all import AllToAll
+from flodl_py.relay.attempt import HostAttempt, Post, Site
 from flodl_py.relay.buffers import Buffer, SharedMemory
 from flodl_py.relay.host_fold import HostFold
+from flodl_py.relay.reduction import Reduction
 from flodl_py.relay.seat import Seat, Share
 from flodl_py.wire.actions import Outbox
 from flodl_py.wire.messages import Done, Offers, Part, Reduced
@@ -37,6 +39,7 @@ class HostGroup:
         self._started: AttemptId | None = None
         self._early: list[tuple[Part, Bytes | None]] = []  # of one attempt, ahead of its plan
         self._outbox = outbox
+        self._site = Site(host, self.seats, self.results, self.feedback, outbox, post)
 
     def report_if_ready(self) -> None:
         """Hold offers back while a local rank's is still to come, to send them as one message."""
@@ -85,9 +88,8 @@ class HostGroup:
             fold = None
             if plan.chunks():
                 fold = HostFold(plan, share, self.seats, self._ring, self._sizing, self._outbox)
-            self.attempt = HostAttempt(
-                plan, share, self.seats, fold, self.results, self.feedback, self._outbox, self._post
-            )
+            kind = AllToAll if plan.call.op == "all_to_all" else Reduction
+            self.attempt = kind(plan, share, self._site, fold)
             self.attempt.advance()
         for part, payload in early:
             self.take_chunk(part, payload)
@@ -141,7 +143,4 @@ class HostGroup:
         if key is not None and seat.result_key != key:
             seat.result_key = key
             self._outbox.append(Share(seat.peer, attempt.segment))
-        gathers = attempt.plan.call.op == "all_gather"
-        return Done(
-            outcome, tuple(attempt.plan.contributors) if gathers else (), attempt.nbytes, key
-        )
+        return attempt.done(seat, outcome, key)

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
-from flodl_py._limits import MAX_RANKS, Sizing
-from flodl_py.errors import ProtocolError
+from flodl_py._limits import MAX_RANKS, MAX_SUBGROUPS, Sizing
+from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.layout import layout_of
 from flodl_py.relay.buffers import SharedMemory
@@ -17,9 +17,11 @@ from flodl_py.wire import messages as m
 from flodl_py.wire.actions import Close, Outbox, Peer, unexpected
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
-from flodl_py.wire.records import CONTROLLER, WORLD, Claim, Failure, Outcome, Plan
+from flodl_py.wire.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome, Plan
 from flodl_py.wire.shared_memory import Segment
 from flodl_py.wire.sounding import Sounder
+
+_PARENT_CLOSED = Failure("lost", "This subgroup ended when its rank left the run.")
 
 
 class Relay:
@@ -61,6 +63,20 @@ class Relay:
         self.uplink.send(m.Join(seat.number, claim))
         return seat
 
+    def attach_branch(self, peer: Peer, branch: Branch, can_map: bool, now: float) -> Seat:
+        """A member enters a subgroup. It need not wait for the others, or for the controller."""
+        parent, world = self.seats.get(branch.seat), self._groups.get(WORLD)
+        if not (parent and world and world.last.run == branch.run and parent.rank in branch.ranks):
+            raise ConnectionLostError("This rank is no longer in the run. Connect again.")
+        if branch.group in parent.branches or len(parent.branches) >= MAX_SUBGROUPS:
+            raise ConfigError(f"A rank can have {MAX_SUBGROUPS} subgroups open. Close some.")
+        seat = Seat(parent.number, peer, parent.claim, can_map, now, branch=branch)
+        parent.branches[branch.group] = self._by_peer[peer] = seat
+        self.uplink.send(m.Enter(branch))
+        start = Outcome(branch.run, branch.group, 0, branch.ranks)
+        self._admit(seat, m.Admitted(seat.number, parent.rank, start))
+        return seat
+
     def watch(self, seat: Seat, watched: bool, now: float) -> None:
         """While a seat is watched, `heard` is called for as long as its process runs."""
         seat.lost_at = now + self._deadlines.silence_s if watched else None
@@ -81,6 +97,10 @@ class Relay:
             address,
             tuple(self.peers.by_host),
             self._sounder.found,
+            (
+                *(m.Enter(seat.branch) for seat in self._by_peer.values() if seat.branch),
+                *(news for seat in self.seats.values() for news in seat.quits),
+            ),
         )
         self.uplink.send(hello)
         for seat in self.seats.values():
@@ -136,7 +156,8 @@ class Relay:
                     "`flodl controller` runs, and that this host can reach it."
                 )
                 self._dismiss(seat, Failure("deadline", text), "it gave up on the controller")
-            elif seat.pending or seat.rank is None:
+        for seat in self._by_peer.values():
+            if seat.pending or seat.rank is None:
                 self.outbox.send(seat.peer, m.Heartbeat())
         for group in list(self._groups.values()):
             group.report()
@@ -154,10 +175,10 @@ class Relay:
             case m.Block():
                 if seat.pending:  # else the round was answered while the block was on its way
                     seat.pending.feed.add(message, payload)
-                    if attempt := self._groups[seat.pending.offer.group].attempt:
+                    if attempt := self._groups[seat.group].attempt:
                         attempt.advance()
             case m.Added(finite) if seat.unanswered:
-                self._groups[WORLD].added(seat, finite)
+                self._groups[seat.group].added(seat, finite)
             case m.Offer(group_id, call, stake, eager):
                 group = self._open_turn(seat, group_id, message)
                 layout = layout_of(call.schema)
@@ -175,8 +196,8 @@ class Relay:
                 self.uplink.send(m.SitOut(group_id, seat.number, away))
                 group.report_if_ready()
             case m.Leave(clean):
-                for group in self._groups.values():
-                    group.results.users.discard(seat.number)
+                if own := self._groups.get(seat.group):
+                    own.results.users.discard(seat.number)
                 self._remove(seat, "it left" if clean else "it left with an error", clean=clean)
                 self.outbox.append(Close(seat.peer))
             case _:
@@ -184,7 +205,7 @@ class Relay:
 
     def _open_turn(self, seat: Seat, group_id: int, message: m.Message) -> HostGroup:
         """The rank is between rounds, so it has finished reading the last result."""
-        if seat.rank is None or seat.pending or group_id not in self._groups:
+        if seat.rank is None or seat.pending or group_id != seat.group:
             raise unexpected(message)
         group = self._groups[group_id]
         group.results.users.discard(seat.number)
@@ -197,12 +218,12 @@ class Relay:
             case m.Decided(outcome):
                 if group := self._group_of(outcome):
                     group.decide(outcome)
-            case m.Admitted(number, rank, last):
+            case m.Admitted(number):
                 if (seat := self.seats.get(number)) and seat.rank is None:
-                    self._admit(seat, rank, last)
-                    self.outbox.send(seat.peer, message)
+                    self._admit(seat, message)
             case m.Missed(number, last):
                 seat = self.seats.get(number)
+                seat = seat.branches.get(last.group) if seat and last.group != WORLD else seat
                 if seat and seat.pending and seat.pending.offer.stake.number <= last.number:
                     seat.pending = None
                     self.outbox.send(seat.peer, message)
@@ -265,7 +286,8 @@ class Relay:
         group = self._groups.get(outcome.group)
         return group if group and group.last.run == outcome.run else None
 
-    def _admit(self, seat: Seat, rank: int, last: Outcome) -> None:
+    def _admit(self, seat: Seat, admitted: m.Admitted) -> None:
+        rank, last = admitted.rank, admitted.last
         group = self._group_of(last)
         if group is None:
             group = HostGroup(self.host, last, self._post, self.outbox, self.memory, self._sizing)
@@ -273,6 +295,7 @@ class Relay:
         group.decide(last)
         seat.rank = rank
         group.seats[rank] = seat
+        self.outbox.send(seat.peer, admitted)
 
     def _start(self, plan: Plan) -> None:
         if group := self._group_of(plan.outcome):
@@ -306,17 +329,34 @@ class Relay:
         self._dismiss(seat, Failure.evicted(reason), reason)
 
     def _dismiss(self, seat: Seat, failure: Failure, reason: str) -> None:
-        self._remove(seat, reason)
+        self._remove(seat, reason, failure=failure)
         self.outbox.send(seat.peer, m.Refused(failure))
         self.outbox.append(Close(seat.peer))
 
-    def _remove(self, seat: Seat, reason: str, *, clean: bool = False) -> None:
-        del self.seats[seat.number], self._by_peer[seat.peer]
-        if clean:
-            self._left_cleanly.append(seat.number)
-        self.uplink.send(m.Left(seat.number, clean, reason))
-        for group_id, group in list(self._groups.items()):
-            if seat.rank is not None and group.seats.get(seat.rank) is seat:
-                group.remove(seat.rank)
-                if not group.seats:
-                    del self._groups[group_id]  # and its result buffer with it
+    def _remove(
+        self, seat: Seat, reason: str, *, clean: bool = False, failure: Failure = _PARENT_CLOSED
+    ) -> None:
+        """`failure` is for the rank's subgroups, which end with it."""
+        if seat.branch:
+            parent, news = self.seats[seat.number], m.Quit(seat.group, seat.number, clean)
+            del parent.branches[seat.group]
+            parent.quits.append(news)
+            self.uplink.send(news)
+        else:
+            del self.seats[seat.number]
+            if clean:
+                self._left_cleanly.append(seat.number)
+            self.uplink.send(m.Left(seat.number, clean, reason))
+        self._unseat(seat)
+        for branch in seat.branches.values():
+            self._unseat(branch)
+            self.outbox.send(branch.peer, m.Refused(failure))
+            self.outbox.append(Close(branch.peer))
+
+    def _unseat(self, seat: Seat) -> None:
+        del self._by_peer[seat.peer]
+        group = self._groups.get(seat.group)
+        if group and seat.rank is not None and group.seats.get(seat.rank) is seat:
+            group.remove(seat.rank)
+            if not group.seats:
+                del self._groups[seat.group]  # and its result buffer with it

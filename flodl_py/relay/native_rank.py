@@ -25,11 +25,17 @@ class NativeRank:
             except OSError as error:
                 relay.memory.notice(error)
         connection.linger_s = None  # a stopped rank must still find out why, whenever it wakes
-        seat = self._seat = relay.attach(self, hello.claim, self._courier is not None, driver.now())
-        relay.watch(seat, self._process is not None, driver.now())
+        can_map, now = self._courier is not None, driver.now()
+        if hello.branch:  # its first connection is the one that is watched
+            seat = self._seat = relay.attach_branch(self, hello.branch, can_map, now)
+        else:
+            seat = self._seat = relay.attach(self, hello.claim, can_map, now)
+            relay.watch(seat, self._process is not None, now)
         driver.watch(connection, self)
         sender = self._courier.name if self._courier else None
-        connection.send(Attached(seat.number, sender, needs_voucher=self._process is None))
+        connection.send(
+            Attached(seat.number, sender, needs_voucher=not (self._process or hello.branch))
+        )
         driver.flush()
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:

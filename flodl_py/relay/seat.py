@@ -1,11 +1,13 @@
 """What the relay knows of one local rank."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
+from flodl_py._limits import MAX_SUBGROUPS
 from flodl_py.relay.feed import Feed
 from flodl_py.wire.actions import Action, Peer
-from flodl_py.wire.messages import Offer
-from flodl_py.wire.records import Claim
+from flodl_py.wire.messages import Offer, Quit
+from flodl_py.wire.records import WORLD, Branch, Claim
 from flodl_py.wire.shared_memory import Segment
 
 
@@ -32,6 +34,13 @@ class Seat:
     result_key: int | None = None
     unanswered: int = 0  # `Add` messages
     lost_at: float | None = None  # set while something watches its process
+    branch: Branch | None = None  # set on a seat in a subgroup, which has its parent's number
+    branches: dict[int, "Seat"] = field(default_factory=dict)  # by group
+    quits: deque[Quit] = field(default_factory=lambda: deque(maxlen=MAX_SUBGROUPS))
+
+    @property
+    def group(self) -> int:
+        return self.branch.group if self.branch else WORLD
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from flodl_py.wire.records import (
     AttemptId,
     Bandwidth,
+    Branch,
     Call,
     Claim,
     Count,
@@ -62,6 +63,7 @@ class Part(Message, frozen=True):
     attempt: AttemptId
     index: Count
     host: Name
+    to: Name | None = None  # in an all-to-all, where chunks have no owner
 
 
 class Reduced(Message, frozen=True):
@@ -83,6 +85,7 @@ class Hello(Message, frozen=True):
     claim: Claim
     mailbox: Name | None = None  # where to send shared memory
     process: ProcessId | None = None
+    branch: Branch | None = None
 
 
 class Vouch(Message, frozen=True):
@@ -160,9 +163,25 @@ class Done(Message, frozen=True):
     order: tuple[Rank, ...] = ()  # whose payloads a gathered result holds
     nbytes: Count = 0
     segment: int | None = None  # None if the result was streamed
+    offset: Count = 0  # in the segment
+    sizes: tuple[Count, ...] = ()  # of the payloads of an all-to-all
 
 
 # From a relay to the controller
+
+
+class Enter(Message, frozen=True):
+    """The first of a subgroup's ranks to say so creates it."""
+
+    branch: Branch
+
+
+class Quit(Message, frozen=True):
+    """The rank has left this subgroup, and may still be in the run."""
+
+    group: Count
+    seat: Count
+    clean: bool
 
 
 class SeatReport(Struct, frozen=True):
@@ -183,6 +202,7 @@ class HostHello(Message, frozen=True):
     address: Name | None = None  # at which other relays can dial it
     links: tuple[Name, ...] = ()
     bandwidth: Bandwidth | None = None
+    branches: tuple[Enter | Quit, ...] = ()  # said again, in case the last link lost them
 
 
 class Join(Message, frozen=True):
@@ -351,7 +371,7 @@ AnyMessage: TypeAlias = (
     | Probe | Echo | Part | Reduced | Greet
     | Hello | Vouch | Offer | Block | Added | SitOut
     | Attached | Want | Add | Result | Done
-    | HostHello | Join | Left | Offers | Linked | Sounded | Held | Abort
+    | HostHello | Join | Left | Enter | Quit | Offers | Linked | Sounded | Held | Abort
     | Welcome | Admitted | Dismiss | Start | Directory | Sound | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt

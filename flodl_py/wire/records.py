@@ -18,6 +18,9 @@ Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Amount: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Name: TypeAlias = Annotated[str, Meta(max_length=255)]
+Sends: TypeAlias = tuple[
+    tuple[Rank, Count], ...
+]  # who gets an all-to-all's next bytes, and how many
 
 WORLD = 0  # the group of all members
 CONTROLLER = ""  # as a chunk's owner, in place of a host's id
@@ -72,6 +75,15 @@ class Claim(Struct, frozen=True):
     carries_on: bool = False  # it holds a run's state, so it need not wait for others to form one
 
 
+class Branch(Struct, frozen=True):
+    """A member's further connection, for one subgroup."""
+
+    run: Name
+    seat: Count  # of its first connection
+    group: Annotated[int, Meta(gt=WORLD)]
+    ranks: tuple[Rank, ...]
+
+
 class Call(Struct, frozen=True, array_like=True):
     """What all ranks of a round must agree on."""
 
@@ -80,6 +92,7 @@ class Call(Struct, frozen=True, array_like=True):
     wire: Wire = "f32"
     root: Rank = 0
     feedback: Name | None = None  # the key under which rounding errors are carried
+    scatters: bool = False  # each member keeps a slice of the result, so none may be missing
 
 
 class Stake(Struct, frozen=True, array_like=True):
@@ -92,6 +105,7 @@ class Stake(Struct, frozen=True, array_like=True):
     note: Annotated[bytes, Meta(max_length=MAX_NOTE_BYTES)] = b""
     grace_s: Amount | None = None  # this long after the offer, the round goes on without the late
     follows: bool = False  # it has lost track, so it is left out if the others call something else
+    sends: Sends = ()
 
 
 class AttemptId(Struct, frozen=True, order=True, array_like=True):
@@ -143,6 +157,7 @@ class Plan(Struct, frozen=True, array_like=True):
     screens_ranks: bool
     outcome: Outcome  # what a commit will announce
     detoured: tuple[str, ...] = ()  # hosts that reach the owners through the controller
+    sends: dict[int, Sends] = {}  # by rank
 
     def fold(self) -> Fold:
         call = self.call

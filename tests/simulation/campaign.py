@@ -15,9 +15,9 @@ RECOVERY_PATHS = {
     "a silent link between relays is dropped": ("peer link lost", "silent"),
     "a link is measured": ("link measured", ""),
     **{
-        f"a {route} round on the {wire} wire": (f"a {route} attempt", wire)
+        f"a {route} round, {wire}": (f"a {route} attempt", wire)
         for route in ("star", "mesh", "detour")
-        for wire in ("f32", "bf16", "int8", "ternary")
+        for wire in ("f32", "bf16", "int8", "ternary", "all-to-all")
     },
     "carried errors add up": ("errors add up", ""),
     "a rank sends its payload again": ("payload sent again", ""),

@@ -1,6 +1,7 @@
 """A rank that runs one round after another, through the client's own `Turn`."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from flodl_py.reduce.layout import encode_schema, layout_of
 from flodl_py.reduce.packing import Packed
@@ -47,6 +48,9 @@ class RankProcess(Process):
 
     def _offer(self):
         call, stake, values = self.world.workload.offer(self.rank, self.last.number + 1)
+        if call.op == "all_to_all":
+            sends = self.world.workload.sends(self.rank, stake.number, self.last.members)
+            stake = replace(stake, sends=sends)
         if self._follows:
             call, values = Call("admit", encode_schema([("float32", (0,))])), values[:0]
             stake = Stake(stake.number, follows=True)
@@ -84,8 +88,14 @@ class RankProcess(Process):
         result = None
         if done.nbytes:
             memory = self._inbox if done.segment is None else self.mailbox[done.segment]
-            result = memory.array[: done.nbytes].copy().view(np.float32)
-        self.world.record(self, outcome, done.order, result)
+            result = memory.array[done.offset * bool(done.segment) :][: done.nbytes].tobytes()
+        if outcome.attempt and self.world.workload.op(outcome.number) == "all_to_all":
+            self.world.workload.check_all_to_all(self.rank, outcome, done, result or b"")
+            self.world.record(self, outcome, (), None)  # each rank's result is its own
+        else:
+            self.world.record(
+                self, outcome, done.order, result and np.frombuffer(result, np.float32)
+            )
         self._follows = False
         self._go_on(outcome)
 

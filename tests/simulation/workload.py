@@ -11,7 +11,7 @@ import numpy as np
 from flodl_py.reduce.layout import encode_schema
 from flodl_py.wire.records import Call, Stake
 
-_OPS = ("average",) * 5 + ("sum", "broadcast", "all_gather", "barrier")
+_OPS = ("average",) * 5 + ("sum", "broadcast", "all_gather", "barrier", "all_to_all")
 _BOUNDS = {"bf16": 4.0, "int8": 4.0, "ternary": 200.0}  # values are from 100 to 200
 _HUGE = np.float32(2.0**120)  # values then fit f32, and their sums do not
 
@@ -66,6 +66,23 @@ class Workload:
         grace_s = 0.3 if self._with_grace and op == "average" else None
         return call, Stake(number, weight, contributes, note=b"%d" % rank, grace_s=grace_s), values
 
+    def sends(self, rank, number, members):
+        """Uneven numbers of bytes, which may leave some of the payload unsent."""
+        most = self.values(rank, number).nbytes // len(members)
+        return tuple((to, self._roll(most + 1, "sends", rank, to, number)) for to in members[::-1])
+
+    def check_all_to_all(self, rank, outcome, done, result):
+        expected = {}
+        for source in outcome.members:
+            payload = self.values(source, outcome.number).tobytes()
+            for target, nbytes in self.sends(source, outcome.number, outcome.members):
+                block, payload = payload[:nbytes], payload[nbytes:]
+                expected |= {source: block} if target == rank and block else {}
+        assert dict(zip(done.order, done.sizes, strict=True)) == {
+            r: len(b) for r, b in expected.items()
+        }
+        assert result == b"".join(expected.values()), "the result is wrong"
+
     def check(self, outcome, order, result):
         """`result` is None where the tensors were left alone. Returns a lossy one's error."""
         number, ranks = outcome.number, outcome.ranks
@@ -80,7 +97,7 @@ class Workload:
         assert outcome.mass == sum(weights)
         assert all(self.spoiled(rank, number) for rank in outcome.rejected)
         inputs = [self.values(rank, number).astype(np.float64) for rank in ranks]
-        if op == "barrier" or not outcome.mass:
+        if op in ("barrier", "all_to_all") or not outcome.mass:
             assert result is None
         elif op == "broadcast":
             assert np.array_equal(result, self.values(self.root(number), number))

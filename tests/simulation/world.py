@@ -98,7 +98,7 @@ class World:
             return
         self._last_plan = plan.id
         route = "star" if CONTROLLER in plan.owners else "detour" if plan.detoured else "mesh"
-        self.reach(f"a {route} attempt", plan.call.wire)
+        self.reach(f"a {route} attempt", "all-to-all" if plan.sends else plan.call.wire)
         # Every host has offered, so each has heard of all commits. None has lost its errors.
         is_settled = not plan.outcome.absent and plan.id.incarnation == 1
         if self.gentle and is_settled and plan.call.feedback:
