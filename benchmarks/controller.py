@@ -1,0 +1,61 @@
+"""The controller's own work for a round on the mesh, as hosts are added.
+
+The real state machine plans and commits, and what it says is encoded and sealed. Sockets are not
+counted.
+"""
+
+import statistics
+import time
+
+from benchmarks.report import Table, ms
+from benchmarks.stage import MIB
+from flodl_py.controller.machine import Controller, Rules
+from flodl_py.controller.snapshot import Snapshot
+from flodl_py.reduce.layout import encode_schema
+from flodl_py.wire import messages as m
+from flodl_py.wire.actions import Send
+from flodl_py.wire.frames import Framing
+from flodl_py.wire.records import WORLD, Call, Claim, Stake
+from flodl_py.wire.seal import Encrypted
+
+ROUNDS = 7
+NOTE = bytes(100)  # about what a training rank sends
+CALL = Call("average", encode_schema([("float32", (128 * MIB,))]))
+
+
+def round_cost(count: int) -> tuple[float, int]:
+    """Seconds of CPU, and bytes sent."""
+    hosts = tuple(f"{host:016x}" for host in range(count))
+    controller = Controller(Rules(count), Snapshot(), 0.0, lambda: "run", lambda _: (0.0, False))
+    for rank, host in enumerate(hosts):
+        seats = {1: m.SeatReport(Claim(rank), False)}
+        controller.receive(
+            host, m.HostHello(host, host, 1, seats, (), (), (), None, hosts), None, 0
+        )
+        controller.outbox.clear()
+    for host in hosts:  # a relay has no link to itself
+        controller.receive(host, m.Linked(host, False), None, 0)
+    framing, costs = Framing(Encrypted(bytes(32)), Encrypted(bytes(32))), []
+    for number in range(1, ROUNDS + 1):
+        began = time.process_time()
+        for host in hosts:
+            offers = m.Offers(WORLD, CALL, {1: Stake(number, 1.0, note=NOTE)})
+            controller.receive(host, offers, None, 0)
+        sends = (action for action in controller.outbox if isinstance(action, Send))
+        plan = next(send.message.plan for send in sends if isinstance(send.message, m.Start))
+        assert set(plan.owners) == set(hosts)
+        for host in hosts:
+            controller.receive(host, m.Held(plan.id), None, 0)
+        sends = (action for action in controller.outbox if isinstance(action, Send))
+        sent = sum(len(framing.encode(send.message)[0]) for send in sends)
+        controller.outbox.clear()
+        costs.append(time.process_time() - began)
+    return statistics.median(costs), sent
+
+
+if __name__ == "__main__":
+    table = Table("Hosts", "CPU a round", "For each host", "Sent a round", "To each host")
+    for size in (4, 16, 64, 256, 1024):
+        seconds, nbytes = round_cost(size)
+        sent = (f"{nbytes / MIB:.2f} MiB", f"{nbytes / size / 1024:.1f} KiB")
+        table.row(str(size), ms(seconds), ms(seconds / size), *sent)
