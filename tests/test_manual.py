@@ -12,7 +12,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/failures.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/api.md", "docs/failures.md"]
+)
 def test_the_python_examples_run_on_two_ranks(tmp_path, page):
     examples = blocks(page, "python")
     assert examples

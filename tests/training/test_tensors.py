@@ -251,3 +251,21 @@ def test_a_rank_whose_anchor_has_drifted_is_repaired(world):
     afters = each(models, drift)
     assert_identical(afters)
     assert afters[0][0].bias[0] < 50
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("policy", ["cadence", "async"])
+def test_a_rank_on_a_gpu_and_one_on_the_cpu_end_identical(world, policy):
+    world(2)
+
+    def train(device):
+        model = mlp(nn.BatchNorm1d(8)).to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        run = flodl_py.join(model, optimizer, DataLoader(regression(), 4), policy=policy)
+        for _ in run.epochs(3):
+            for batch in run.loader:
+                fit(model, optimizer, [tensor.to(device) for tensor in batch])
+        return model.cpu()
+
+    assert_identical(each(["cuda", "cpu"], train))
