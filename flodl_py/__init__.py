@@ -21,6 +21,7 @@ from flodl_py.errors import (
 
 # Loaded on first use, so that the daemons can set numpy's threads before it is imported.
 _HOMES = {
+    "Agreement": "client.agreement",
     "AsyncGroup": "client.aio",
     "CpuReduceClient": "client.cpu_reduce",
     "Group": "client.group",
@@ -36,6 +37,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from flodl_py.client.agreement import Agreement
     from flodl_py.client.aio import AsyncGroup, connect_async
     from flodl_py.client.connecting import connect
     from flodl_py.client.cpu_reduce import CpuReduceClient
@@ -56,6 +58,7 @@ else:
 
 
 __all__ = [
+    "Agreement",
     "AsyncGroup",
     "AuthenticationError",
     "ConfigError",

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
@@ -77,6 +77,12 @@ class AsyncGroup:
 
     async def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         return await self._call(lambda: self._group.reduce_scatter(tensor, op), [tensor])
+
+    async def exchange(
+        self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None = None
+    ) -> dict[int, Tensor]:
+        listed = list(tensors.values()) if isinstance(tensors, Mapping) else []
+        return await self._call(lambda: self._group.exchange(tensors, max_chunk_bytes), listed)
 
     async def subgroup(self, ranks: Iterable[int]) -> "AsyncGroup | None":
         group = await self._call(lambda: self._group.subgroup(ranks))

@@ -1,10 +1,11 @@
 """The collectives, as the caller sees them."""
 
+import contextlib
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self, get_args
@@ -20,16 +21,21 @@ from flodl_py.client.arguments import (
     checked_ranks,
     checked_weight,
 )
+from flodl_py.client.ballots import Standing
+from flodl_py.client.exchange import Exchange
 from flodl_py.client.session import Reply, Session, group_number
 from flodl_py.client.tensors import Stager, Tensor, as_list, like
+from flodl_py.client.tripwire import Tripwire
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.dtypes import U8, Bytes
 from flodl_py.reduce.layout import Layout, Spec, encode_schema
 from flodl_py.reduce.ops import Op, ReduceOp, Wire
 from flodl_py.reduce.packing import Packed
-from flodl_py.wire.records import Call, Stake
+from flodl_py.wire.records import Call, Outcome, Stake
 
 _PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
+_BARRIER = Call("barrier", encode_schema([]))
+_NO_PAYLOAD = Packed([], Layout([]))
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,9 @@ class Group:
         self._branching = threading.Lock()
         self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since the last admission
         self._parent: Group | None = None  # kept, since dropping it would leave the run
+        self._former_members: set[int] = set()
+        self._standing: Standing | None = None  # while an agreement runs its steps
+        self._tripwire = Tripwire()
         weakref.finalize(self, _close_when_dropped, _session, self._lock)
 
     @property
@@ -113,16 +122,7 @@ class Group:
     def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
         """A new tensor for each rank that took part, on the device of `tensor`."""
         with self._lock:
-            schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
-            reply = self._run(Call("all_gather", schema), _PLAIN, source)
-            dtype, shape = source.layout.specs[0]
-            if reply.result is None:
-                return {rank: like(np.empty(shape, dtype), tensor) for rank in reply.outcome.ranks}
-            rows = dict(zip(reply.order, reply.result.reshape(len(reply.order), -1), strict=True))
-            return {
-                rank: like(rows[rank].copy().view(dtype).reshape(shape), tensor)
-                for rank in sorted(rows)
-            }
+            return self._gather(tensor)
 
     def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
@@ -134,6 +134,18 @@ class Group:
             whole = np.empty(0, U8) if reply.result is None else reply.result
             own = np.split(whole, len(ranks))[ranks.index(self.rank)].copy()
             return like(own.view(dtype).reshape(shape[0] // len(ranks), *shape[1:]), tensor)
+
+    def exchange(
+        self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None = None
+    ) -> dict[int, Tensor]:
+        """Send each rank its tensor, and return a new one from each rank that addressed this one.
+
+        The tensors may differ only in their number of rows. No row moves until every rank has
+        made room and voted yes, and at most `max_chunk_bytes` are on their way to this rank at a
+        time. A rank that fails raises its own error, and the others raise `PeerFailedError`.
+        """
+        with self._leaving_if_interrupted(), self._lock:
+            return Exchange(self).run(tensors, max_chunk_bytes)
 
     def subgroup(self, ranks: Iterable[int]) -> "Group | None":
         """A group of these members, whose rounds run apart from this one's. None on other ranks.
@@ -207,11 +219,39 @@ class Group:
             count = self._branches[listed, label]
             group = Group(self._session.branch(group_number(listed, label, count), listed))
             self._branches[listed, label] += 1
-        group._parent = self
+        group._parent, group._tripwire = self, self._tripwire
         return group
 
+    @contextlib.contextmanager
+    def _leaving_if_interrupted(self) -> Iterator[None]:
+        """For a call of several rounds, whose peers would otherwise wait for the rest."""
+        try:
+            yield
+        except Exception:
+            raise
+        except BaseException:
+            _close(self._session, self._lock, clean=False)
+            raise
+
+    def _post(self, note: bytes) -> Outcome:
+        """A barrier that gives every rank all the notes. The caller holds the lock."""
+        return self._run(_BARRIER, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
+
+    def _gather(self, tensor: Tensor) -> dict[int, Tensor]:
+        """The caller holds the lock."""
+        schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
+        reply = self._run(Call("all_gather", schema), _PLAIN, source)
+        dtype, shape = source.layout.specs[0]
+        if reply.result is None:
+            return {rank: like(np.empty(shape, dtype), tensor) for rank in reply.outcome.ranks}
+        rows = dict(zip(reply.order, reply.result.reshape(len(reply.order), -1), strict=True))
+        return {
+            rank: like(rows[rank].copy().view(dtype).reshape(shape), tensor)
+            for rank in sorted(rows)
+        }
+
     def _all_to_all(self, blocks: Mapping[int, Sequence[Bytes]], longest: int) -> dict[int, Bytes]:
-        """Views of what each rank sent this one, which are good until the next call.
+        """Views of what each rank sent this one, which are good while the caller holds the lock.
 
         `longest` is the same on all ranks, and none sends more than that in all.
         """
@@ -223,8 +263,7 @@ class Group:
         arrays.append(np.zeros(longest - total, U8))  # untouched pages cost no memory
         source = Packed(arrays, Layout([Spec(U8, array.shape) for array in arrays]))
         call = Call("all_to_all", encode_schema([("uint8", (longest,))]))
-        with self._lock:
-            reply = self._run(call, Stake(0, 1.0, total > 0, sends=sends), source)
+        reply = self._run(call, Stake(0, 1.0, total > 0, sends=sends), source)
         if reply.result is None:
             return {}
         return dict(
@@ -262,7 +301,10 @@ class Group:
 
     def _run(self, call: Call, stake: Stake, source: Packed) -> Reply:
         stake = replace(stake, number=self._session.last.number + 1)
+        members = self.members
         reply = self._session.run(call, stake, source)
+        if reply.outcome.members != members:
+            self._former_members.update(set(members).difference(reply.outcome.members))
         if reply.outcome.failure:
             raise reply.outcome.failure.error()
         return reply

@@ -1,0 +1,88 @@
+"""What a round gives each rank, worked out in one place with the relays' own arithmetic."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from flodl_py._limits import MIB
+from flodl_py.client.session import Reply
+from flodl_py.reduce.dtypes import U8, Bytes
+from flodl_py.reduce.fold import Fold, all_finite
+from flodl_py.reduce.layout import layout_of
+from flodl_py.reduce.packing import Packed
+from flodl_py.reduce.scaling import scale_weights
+from flodl_py.wire.records import Call, Outcome, Stake
+
+
+class Offer(NamedTuple):
+    call: Call
+    stake: Stake
+    source: Packed
+
+
+def replies(offers: Mapping[int, Offer], outcome: Outcome) -> dict[int, Reply]:
+    """`offers` are sorted by rank, and nobody objects to them."""
+    call = next(iter(offers.values())).call
+    nbytes = layout_of(call.schema).nbytes
+    if call.op == "average":
+        outcome = _screened(offers, outcome)
+    givers = {rank: offers[rank] for rank in outcome.ranks if offers[rank].stake.contributes}
+    if not (nbytes and givers):
+        return dict.fromkeys(offers, Reply(outcome))
+    if call.op == "all_to_all":
+        return _delivered(offers, outcome)
+    if call.op not in ("all_gather", "broadcast"):
+        return dict.fromkeys(offers, Reply(outcome, _reduced(call, givers)))
+    whole = np.concatenate([offer.source.read(0, nbytes) for offer in givers.values()])
+    root = {call.root: Reply(outcome)} if call.op == "broadcast" else {}
+    return dict.fromkeys(offers, Reply(outcome, whole, tuple(givers))) | root
+
+
+def _screened(offers: Mapping[int, Offer], outcome: Outcome) -> Outcome:
+    ranks = tuple(
+        rank
+        for rank, (_, stake, source) in offers.items()
+        if not stake.contributes
+        or all(all_finite(source.read(a, b).view(kind)) for a, b, kind in source.layout.chunks(MIB))
+    )
+    mass = min(sum((offers[rank].stake.weight for rank in ranks), 0.0), sys.float_info.max)
+    rejected = tuple(rank for rank in offers if rank not in ranks)
+    return replace(outcome, ranks=ranks, mass=mass, rejected=rejected)
+
+
+@np.errstate(all="ignore")
+def _reduced(call: Call, givers: Mapping[int, Offer]) -> Bytes:
+    scales, divisor = dict.fromkeys(givers, 1.0), 1.0
+    if call.op == "average":
+        weights = {rank: offer.stake.weight for rank, offer in givers.items()}
+        scales, divisor = scale_weights(weights, (), headroom=True)
+    fold, layout = Fold(call.op, divisor=divisor), layout_of(call.schema)
+    result = np.empty(layout.nbytes, U8)
+    for start, stop, dtype in layout.chunks(MIB):
+        out = result[start:stop].view(dtype)
+        total = np.empty(len(out), fold.sum_dtype(dtype))
+        for position, (rank, offer) in enumerate(givers.items()):
+            values = offer.source.read(start, stop).view(dtype)
+            fold.add(values, scales[rank], total, first=not position)
+        fold.finish([total], dtype, out)
+    return result
+
+
+def _delivered(offers: Mapping[int, Offer], outcome: Outcome) -> dict[int, Reply]:
+    inboxes: dict[int, dict[int, Bytes]] = defaultdict(dict)
+    for rank, (_, stake, source) in offers.items():
+        start = 0
+        for target, nbytes in stake.sends:
+            if nbytes:
+                inboxes[target][rank] = source.read(start, start + nbytes)
+                start += nbytes
+    return dict.fromkeys(offers, Reply(outcome)) | {
+        target: Reply(
+            outcome, np.concatenate([*got.values()]), tuple(got), tuple(map(len, got.values()))
+        )
+        for target, got in inboxes.items()
+    }
