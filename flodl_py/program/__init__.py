@@ -1,0 +1,35 @@
+"""Collectives as data: plan them, lower them to one rank, or run them on a group."""
+
+from flodl_py.program._lowering import lower_single_rank
+from flodl_py.program._nodes import (
+    AllGather,
+    AllReduce,
+    Block,
+    Broadcast,
+    Copy,
+    If,
+    Loop,
+    Node,
+    ReduceScatter,
+    Region,
+)
+from flodl_py.program._plan import OpCounts, TransportPlan, transport_plan
+from flodl_py.program._program import Program
+
+__all__ = [
+    "AllGather",
+    "AllReduce",
+    "Block",
+    "Broadcast",
+    "Copy",
+    "If",
+    "Loop",
+    "Node",
+    "OpCounts",
+    "Program",
+    "ReduceScatter",
+    "Region",
+    "TransportPlan",
+    "lower_single_rank",
+    "transport_plan",
+]

@@ -1,0 +1,44 @@
+"""Rewrites a program for a world of one, so that no collective is left in it."""
+
+from typing import cast
+
+from flodl_py.errors import ConfigError
+from flodl_py.program._nodes import WORLD, AllGather, Collective, Copy, ReduceScatter
+from flodl_py.program._plan import needs_transport
+from flodl_py.program._program import Program, check_program
+from flodl_py.program._tree import Tree, assemble, bottom_up, pop_bodies
+from flodl_py.program._walk import walk
+
+
+def lower_single_rank(program: Program) -> Program:
+    """Drop each AllReduce and Broadcast, and turn each AllGather and ReduceScatter into a Copy.
+
+    The result is right only in a world of one, which this cannot check. A program without
+    collectives is returned itself. Raises ConfigError for a group or a root other than 0.
+    """
+    check_program(program)
+    _refuse_other_ranks(program)
+    lowered: list[Tree | None] = []  # None holds the place of a node that was dropped
+    for tree in bottom_up(program):
+        bodies = pop_bodies(lowered, tree._lengths())
+        if not tree._communicates:
+            lowered.append(tree)
+        elif isinstance(tree, AllGather | ReduceScatter):
+            lowered.append(Copy(tree.input, tree.output))
+        elif isinstance(tree, Collective):
+            lowered.append(None)
+        else:
+            kept = [[node for node in body if node is not None] for body in bodies]
+            lowered.append(assemble(type(tree), tree._settings(), kept))
+    return cast(Program, lowered[0])
+
+
+def _refuse_other_ranks(program: Program) -> None:
+    for visit in walk(program.body):
+        if isinstance(node := visit.node, Collective) and needs_transport(node):
+            setting = "root" if node.group == WORLD else "group"
+            raise ConfigError(
+                f"{visit} cannot be lowered to a single rank, which has only {setting} 0, not "
+                f"{setting} {getattr(node, setting)}. Use {setting}=0, or give the program a "
+                "multi-rank transport: call Program.run on several ranks."
+            )

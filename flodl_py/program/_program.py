@@ -1,0 +1,47 @@
+"""A list of nodes that every rank runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, final
+
+from flodl_py.errors import ConfigError
+from flodl_py.program._nodes import Node, checked_body
+from flodl_py.program._tree import Checks, Tree
+
+if TYPE_CHECKING:
+    from flodl_py.client.group import Group
+    from flodl_py.client.tensors import Tensor
+
+
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class Program(Tree):
+    """Collectives on named buffers. It is immutable, and equal to any program written alike."""
+
+    body: Sequence[Node]
+
+    _BODIES: ClassVar[Checks] = {"body": checked_body}
+
+    def run(
+        self,
+        group: "Group",
+        buffers: Mapping[str, "Tensor"],
+        *,
+        subgroups: Mapping[int, Iterable[int]] | None = None,
+    ) -> None:
+        """Run on every member of `group`, and leave the results in the tensors of `buffers`.
+
+        `subgroups` gives the ranks of each group id other than 0. The ranks first check that
+        they hold the same program and buffers that fit it. After an error, which all of them
+        raise, the buffers are as they were.
+        """
+        from flodl_py.program._runner import run  # it lowers programs, so it imports this module
+
+        run(self, group, buffers, {} if subgroups is None else subgroups)
+
+
+def check_program(value: object) -> None:
+    if not isinstance(value, Program):
+        raise ConfigError(
+            f"Expected a Program, but got {type(value).__name__}. Wrap nodes in Program([...])."
+        )
