@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint bench soak simulate
+.PHONY: demo test test-slow test-pytorch lint bench soak simulate
 
 demo: $(INSTALLED)
 	$(BIN)/flodl run -n 3 examples/train_lm.py
@@ -14,6 +14,9 @@ test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(BIN)/pytest -m slow
 
+test-pytorch: $(INSTALLED)
+	$(BIN)/python -m tests.distributed.pytorch_suite
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,7 +25,7 @@ lint: $(INSTALLED)
 # Every benchmark runs even if one misses a target, and the status says whether any did.
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	@status=0; for name in averaging hosts training memory recovery ternary placement; do \
+	@status=0; for name in averaging hosts ddp training memory recovery ternary placement; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 soak: $(INSTALLED)

@@ -1,0 +1,99 @@
+"""This rank's place in a run, from `init_process_group` until its default group is destroyed."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from flodl_py.client.connecting import find_destination
+from flodl_py.client.group import Group
+from flodl_py.client.solo import SoloSession
+from flodl_py.distributed._daemons import start_daemons
+from flodl_py.distributed._links import Links, branch
+from flodl_py.distributed._meeting import Board
+from flodl_py.distributed._watchdog import Watchdog
+from flodl_py.errors import ConfigError, DeadlineError
+from flodl_py.wire.address import default_relay_address, parse_address
+from flodl_py.wire.deadlines import Deadlines
+
+
+def configured_relay() -> str | None:
+    """The one that `flodl_py.connect()` would dial."""
+    if text := os.environ.get("FLODL_RELAY", "").strip():
+        return str(parse_address(text, "FLODL_RELAY"))
+    if text := os.environ.get("FLODL_CONTROLLER", "").strip():
+        return str(default_relay_address(parse_address(text, "FLODL_CONTROLLER")))
+    return None
+
+
+class World:
+    def __init__(self, board: Board, rank: int, size: int, relay: str | None) -> None:
+        """With no `relay`, the ranks meet on `board` and start daemons of their own."""
+        self._drain_s = Deadlines.from_environment().write_s
+        with contextlib.ExitStack() as stack:
+            if size == 1:
+                root = Group(SoloSession())
+            elif relay:
+                root = _join(relay, None, rank, board)
+            else:
+                daemons = stack.enter_context(contextlib.closing(start_daemons(board, rank, size)))
+                root = _join(str(daemons.relay), daemons.salt.secret, rank, board)
+            self._root = stack.enter_context(root)
+            if root.members != tuple(range(size)):
+                raise ConfigError(
+                    f"torch's world size is {size}, but the run at {relay} has ranks "
+                    f"{list(root.members)}. Give the controller --world-size {size}."
+                )
+            self._watchdog = Watchdog()
+            stack.callback(self._watchdog.stop)
+            self._held = stack.pop_all()
+        self.links = Links(root, root, range(size), "torch", self._watchdog)
+        self._branches: list[Links] = []
+        self._made: Counter[tuple[int, ...]] = Counter()
+        self._pid = os.getpid()
+        # A thread that is inside torch when the interpreter ends would abort the process.
+        atexit.register(self._close_at_exit)
+
+    def branch(self, ranks: Sequence[int]) -> Links:
+        """torch has every member make its groups in the same order, so a count names one."""
+        members = tuple(sorted(ranks))
+        self._made[members] += 1
+        label = f"torch group {self._made[members]} of {members}"
+        group = branch(self._root, members, label)
+        self._branches = [links for links in self._branches if not links.closed]
+        self._branches.append(Links(self._root, group, ranks, label, self._watchdog))
+        return self._branches[-1]
+
+    def close(self, links: Links, *, drain: bool) -> None:
+        """The world's own links take all others with them."""
+        if os.getpid() != self._pid:  # a forked child has none of the threads
+            return
+        give_up = time.monotonic() + (self._drain_s if drain else 0)
+        if links is not self.links:
+            links.close(give_up)
+            return
+        atexit.unregister(self._close_at_exit)
+        with self._held:
+            for each in (*self._branches, links):
+                each.close(give_up)
+
+    def _close_at_exit(self) -> None:
+        self.close(self.links, drain=not hasattr(sys, "last_value"))  # set by an uncaught exception
+
+
+def _join(relay: str, salt: bytes | None, rank: int, board: Board) -> Group:
+    def check_the_time() -> None:
+        if time.monotonic() > board.give_up:
+            raise DeadlineError(
+                f"The run at {relay} did not form within the timeout of {board.timeout_s:g} s. "
+                "Check that every rank has started, and that each host reaches the controller."
+            )
+
+    destination = find_destination(relay, rank, salt, strict=True)
+    assert destination is not None
+    session = destination.session()
+    session.open(check_the_time)
+    return Group(session)

@@ -1,0 +1,94 @@
+"""Ranks that run a test's functions, forked from one process that has imported torch."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import traceback
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from tests.harness.processes import PATIENCE_S
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "flodl_py.distributed._creation"])
+
+
+def _serve(pipe, env):
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ.update(env)
+    while call := pipe.recv():
+        module, name, arguments = call
+        try:
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            pipe.send((True, function(**arguments)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+def start(store=None, backend="flodl", timeout_s=PATIENCE_S / 2):
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    where = {"init_method": f"file://{store}", "rank": rank, "world_size": size} if store else {}
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s), **where)
+
+
+class Ranks:
+    def __init__(self, size, env=lambda rank: {}):
+        self.processes, self._pipes = [], []
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            own = {"RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
+            self.processes.append(_CONTEXT.Process(target=_serve, args=(theirs, own | env(rank))))
+            self.processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def begin(self, function, on=None, **arguments):
+        for rank in on or range(len(self._pipes)):
+            self._pipes[rank].send((function.__module__, function.__name__, arguments))
+
+    def finish(self, on=None):
+        replies = []
+        for rank in on or range(len(self._pipes)):
+            assert self._pipes[rank].poll(PATIENCE_S), f"rank {rank} hangs"
+            replies.append(self._pipes[rank].recv())
+        failures = [text for worked, text in replies if not worked]
+        assert not failures, "\n".join(failures)
+        return [value for _, value in replies]
+
+    def run(self, function, on=None, **arguments):
+        self.begin(function, on, **arguments)
+        return self.finish(on)
+
+    def daemons(self):
+        return [child for each in self.processes for child in psutil.Process(each.pid).children()]
+
+    def kill(self, on=None):
+        for rank in on or range(len(self.processes)):
+            self.processes[rank].kill()
+            self.processes[rank].join()
+
+    def close(self):
+        self.kill()
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+def on_every_rank(body):
+    """Makes a test of `body`, which runs on each rank of the `world` fixture."""
+
+    @functools.wraps(body)
+    def test(world, **arguments):
+        world.run(body, **arguments)
+
+    parameters = [*inspect.signature(lambda world: None).parameters.values()]
+    parameters += inspect.signature(body).parameters.values()
+    test.__signature__ = inspect.Signature(parameters)
+    return test

@@ -1,0 +1,91 @@
+"""An unchanged DDP script under real launchers, beside gloo."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.harness.namespaces import Network, namespaces_work
+from tests.harness.processes import FLODL, Process, is_gone, wait_until
+
+SCRIPT = Path(__file__).with_name("ddp_script.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LONGEST_S = 240
+
+needs_namespaces = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
+
+
+def processes_of(folder):
+    """All that a launch started, wherever they have been reparented."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("LAUNCHED_FOR") == str(folder) and not is_gone(process):
+                found.append(process)
+    return found
+
+
+def launch(commands, backend, folder, **env):
+    env |= {"LAUNCHED_FOR": str(folder), "OMP_NUM_THREADS": "1"}
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(Process([*command, SCRIPT, backend, folder], env))
+            for command in commands
+        ]
+        for node in nodes:
+            stack.callback(node.wait)
+            stack.callback(node.popen.terminate)  # which, unlike a kill, ends its ranks too
+        for node in nodes:
+            assert node.wait(LONGEST_S) == 0, "\n".join(node.lines)
+    wait_until(lambda: not processes_of(folder), "nothing is left of the launch", seconds=10)
+    return nodes
+
+
+def assert_same_weights(folder, size):
+    for rank in range(size):
+        ours, gloos = (torch.load(folder / f"{name}-{rank}.pt") for name in ("flodl", "gloo"))
+        torch.testing.assert_close(ours, gloos, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@needs_namespaces  # torchrun's store listens on every interface
+def test_torchrun_on_one_node_gives_gloos_weights(tmp_path):
+    with Network(1) as network:
+        command = [*network.on(0), *TORCHRUN, "--nproc-per-node", 3]
+        for backend in ("flodl", "gloo"):
+            launch([command], backend, tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert_same_weights(tmp_path, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@needs_namespaces
+def test_torchrun_on_two_nodes_gives_gloos_weights(tmp_path):
+    with Network(2) as network:
+        flags = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", network.addresses[0]]
+        commands = [[*network.on(n), *TORCHRUN, *flags, "--node-rank", n] for n in range(2)]
+        nodes = launch(commands, "flodl", tmp_path, FLODL_LOG_LEVEL="info")
+        launch(commands, "gloo", tmp_path, GLOO_SOCKET_IFNAME="eth0")
+    assert_same_weights(tmp_path, 4)
+    for node, address in zip(nodes, network.addresses, strict=True):
+        (relay,) = node.events("listening for relays")
+        assert relay["address"].startswith(address)
+
+
+def test_flodl_run_needs_no_change_to_the_script(tmp_path):
+    launch([[*FLODL, "run", "-n", 2]], "flodl", tmp_path)
+    first, second = (torch.load(tmp_path / f"flodl-{rank}.pt") for rank in range(2))
+    assert torch.equal(first["0.weight"], second["0.weight"])
+
+
+def test_importing_the_module_registers_the_name_and_loads_little():
+    code = (
+        "import sys, flodl_py.distributed, torch.distributed as dist\n"
+        "assert dist.is_backend_available('flodl') and 'flodl_py.client' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
