@@ -13,6 +13,7 @@ def test_a_thousand_seeds_stay_correct_and_reach_every_recovery_path():
     assert [path for path, count in counts.items() if not count] == []
 
 
+@pytest.mark.slow
 def test_256_hosts_run_on_the_mesh_through_faults():
     reached = World(0, hosts=256).run()
     assert {name for name, _ in reached} >= {"a detour attempt", "retrying the round"}
