@@ -1,7 +1,7 @@
 """Train one model across unequal, unreliable machines.
 
-The public names are those in `__all__` here, in `flodl_py.worker` and in `flodl_py.placement`.
-Every other module is private.
+The public names are those in `__all__` here and in `flodl_py.worker`, `flodl_py.placement`,
+`flodl_py.program`, `flodl_py.distributed` and `flodl_py.testing`. Every other module is private.
 """
 
 from importlib import import_module

@@ -6,7 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Self, TypeVar
 
-from flodl_py.client.ballots import Beginning, Standing, gone, peer_failed, settle, vote
+from flodl_py.client.ballots import (
+    Beginning,
+    Standing,
+    gone,
+    leaving_if_interrupted,
+    peer_failed,
+    settle,
+    vote,
+)
 from flodl_py.client.group import Group
 from flodl_py.errors import ConfigError, SchemaMismatchError
 
@@ -108,7 +116,7 @@ class Agreement:
                 "An Agreement cannot be called from a step on the same group. "
                 "Call the inner steps directly: the outer agreement covers them."
             )
-        with group._leaving_if_interrupted():
+        with leaving_if_interrupted(group):
             self._begin(standing, stages)
             standing.step, self._members = None, group.members
             self._standing = group._standing = standing

@@ -4,6 +4,8 @@ Every vote is a barrier whose notes are ballots. So a vote of any kind pairs wit
 a rank that has failed can answer its peers without knowing how far they have come.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,12 +13,16 @@ import msgspec
 from msgspec import Struct
 
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
-from flodl_py.wire.records import Outcome
+from flodl_py.reduce.layout import Layout, encode_schema
+from flodl_py.reduce.packing import Packed
+from flodl_py.wire.records import Call, Outcome, Stake
 
 if TYPE_CHECKING:
     from flodl_py.client.group import Group
 
 _LONGEST_TEXT_BYTES = 600  # leaves room in a note for a shape of 64 axes
+_BARRIER = Call("barrier", encode_schema([]))
+_NO_PAYLOAD = Packed([], Layout([]))
 
 # All ranks of a round raise these alike, so they are more often a symptom than a cause.
 SHARED_ERRORS = (PeerFailedError, SchemaMismatchError)
@@ -133,7 +139,7 @@ def vote(group: "Group", standing: Standing, ballot: B, purpose: str) -> dict[in
     """Every member's ballot, if all say yes. The caller holds the group's lock."""
     members = group.members
     try:
-        outcome = group._post(encode(ballot))
+        outcome = _post(group, encode(ballot))
     except FlodlError as error:
         raise standing.fail(error) from None
     ballots = ballots_of(outcome)
@@ -160,7 +166,7 @@ def settle(group: "Group", standing: Standing, members: tuple[int, ...]) -> None
     note = encode(Ending(standing.complaint))
     while True:
         try:
-            outcome = group._post(note)
+            outcome = _post(group, note)
         except SHARED_ERRORS:
             outcome = group._session.last  # a round that failed still delivers its notes
         except FlodlError as error:
@@ -175,6 +181,21 @@ def settle(group: "Group", standing: Standing, members: tuple[int, ...]) -> None
     if verdict:
         standing.fail(verdict)
         raise verdict
+
+
+@contextlib.contextmanager
+def leaving_if_interrupted(group: "Group") -> Iterator[None]:
+    """For a call of several rounds, whose peers would otherwise wait for the rest."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            group.__exit__(type(error), error, None)
+        raise
+
+
+def _post(group: "Group", note: bytes) -> Outcome:
+    return group._run(_BARRIER, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
 
 def _at_step(error: PeerFailedError, step: int | None) -> PeerFailedError:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -52,11 +52,12 @@ class Cargo:
                 f"A rank sends at most {MAX_ROUND_BYTES // GIB} GiB in an exchange, but these "
                 f"tensors hold {nbytes} bytes. Split the rows over several calls."
             )
-        self._model = next(iter(given.values()), None)
+        self._model: Tensor = next(iter(given.values()), None)
         self.is_torch = is_torch(self._model)
-        self.is_on_device = self.is_torch and not self._model.is_cpu
+        self.is_on_device = self.is_torch and not cast(Tensor, self._model).is_cpu
         self.sources: dict[int, Bytes] = {}
         self.targets: dict[int, Bytes] = {}
+        self._room: Array | None = None
         self._incoming: dict[int, Array] = {}
         self._results: dict[int, Tensor] = {}
 
@@ -68,17 +69,20 @@ class Cargo:
         _check_room(sum(rows.values()) * row.nbytes, strided)
         for target, array in leaving.items():
             self.sources[target] = _bytes_of(np.ascontiguousarray(array, dtype))
+        # One allocation takes far fewer page faults than several, and malloc reuses it sooner.
+        self._room = np.empty((sum(rows.values()), *row.shape), dtype)
+        stop = 0
         for source in sorted(rows):
-            array = self._incoming[source] = np.empty((rows[source], *row.shape), dtype)
-            self.targets[source] = _bytes_of(array)
+            start, stop = stop, stop + rows[source]
+            self._incoming[source] = self._room[start:stop]
+            self.targets[source] = _bytes_of(self._incoming[source])
             if self.is_on_device:
-                self._results[source] = self._model.new_empty(array.shape)
-            elif self.is_torch or (
-                self._model is None and peers_use_torch and sys.modules.get("torch")
-            ):
-                self._results[source] = _as_tensor(array)
-            else:
-                self._results[source] = array
+                self._results[source] = self._model.new_empty((rows[source], *row.shape))
+        if self._model is None:
+            self.is_torch = peers_use_torch and sys.modules.get("torch") is not None
+        if not self.is_on_device:
+            wrap = _as_tensor if self.is_torch else np.asarray
+            self._results = {source: wrap(array) for source, array in self._incoming.items()}
 
     def deliver(self, rank: int) -> dict[int, Tensor]:
         """The result, once `targets` are filled."""
@@ -88,6 +92,12 @@ class Cargo:
             for source, array in self._incoming.items():
                 self._results[source].copy_(_as_tensor(array))
         return self._results
+
+    def release(self) -> None:
+        """An error's traceback keeps this object, and may itself be kept for long."""
+        for held in (self.outgoing, self.sources, self.targets, self._incoming, self._results):
+            held.clear()
+        self._room = None
 
 
 def _check_tensor(rank: int, tensor: Tensor) -> None:

@@ -38,6 +38,15 @@ class Exchange:
         cargo, cap_bytes = self._load(tensors, max_chunk_bytes)
         sizes = self._swap_sizes(cargo)
         assert cargo is not None  # or this rank has voted no
+        try:
+            return self._carry(cargo, sizes, cap_bytes)
+        except BaseException:
+            cargo.release()
+            raise
+
+    def _carry(
+        self, cargo: Cargo, sizes: Mapping[int, Sizes], cap_bytes: int | None
+    ) -> dict[int, Tensor]:
         row, rows = self._agreed_row(sizes), self._table(cargo, sizes)
         timetable = Timetable(rows, row.nbytes if row else 0)
 

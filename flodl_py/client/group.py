@@ -1,11 +1,10 @@
 """The collectives, as the caller sees them."""
 
-import contextlib
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self, get_args
@@ -21,7 +20,7 @@ from flodl_py.client.arguments import (
     checked_ranks,
     checked_weight,
 )
-from flodl_py.client.ballots import Standing
+from flodl_py.client.ballots import Standing, leaving_if_interrupted
 from flodl_py.client.exchange import Exchange
 from flodl_py.client.session import Reply, Session, group_number
 from flodl_py.client.tensors import Stager, Tensor, as_list, like
@@ -31,11 +30,9 @@ from flodl_py.reduce.dtypes import U8, Bytes
 from flodl_py.reduce.layout import Layout, Spec, encode_schema
 from flodl_py.reduce.ops import Op, ReduceOp, Wire
 from flodl_py.reduce.packing import Packed
-from flodl_py.wire.records import Call, Outcome, Stake
+from flodl_py.wire.records import Call, Stake
 
 _PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
-_BARRIER = Call("barrier", encode_schema([]))
-_NO_PAYLOAD = Packed([], Layout([]))
 
 
 @dataclass(frozen=True)
@@ -144,7 +141,7 @@ class Group:
         made room and voted yes, and at most `max_chunk_bytes` are on their way to this rank at a
         time. A rank that fails raises its own error, and the others raise `PeerFailedError`.
         """
-        with self._leaving_if_interrupted(), self._lock:
+        with leaving_if_interrupted(self), self._lock:
             return Exchange(self).run(tensors, max_chunk_bytes)
 
     def subgroup(self, ranks: Iterable[int]) -> "Group | None":
@@ -221,21 +218,6 @@ class Group:
             self._branches[listed, label] += 1
         group._parent, group._tripwire = self, self._tripwire
         return group
-
-    @contextlib.contextmanager
-    def _leaving_if_interrupted(self) -> Iterator[None]:
-        """For a call of several rounds, whose peers would otherwise wait for the rest."""
-        try:
-            yield
-        except Exception:
-            raise
-        except BaseException:
-            _close(self._session, self._lock, clean=False)
-            raise
-
-    def _post(self, note: bytes) -> Outcome:
-        """A barrier that gives every rank all the notes. The caller holds the lock."""
-        return self._run(_BARRIER, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
     def _gather(self, tensor: Tensor) -> dict[int, Tensor]:
         """The caller holds the lock."""
