@@ -7,8 +7,8 @@ from benchmarks.stage import MIB, medians, staged
 
 PROGRAM = [sys.executable, "-m", "benchmarks.ddp_rank"]
 CASES = [
-    ("DDP step", {"kind": "ddp", "rounds": 30}),
-    ("exchange, 16 MiB a rank", {"kind": "exchange", "rounds": 30, "nbytes": 16 * MIB}),
+    ("DDP step", {"kind": "ddp", "rounds": 21}),
+    ("exchange, 16 MiB a rank", {"kind": "exchange", "rounds": 21, "nbytes": 16 * MIB}),
     ("exchange, 4 KiB a rank", {"kind": "exchange", "rounds": 300, "nbytes": 4096}),
 ]
 

@@ -18,7 +18,7 @@ import msgspec
 import flodl_py
 from flodl_py.client.forks import disown_in_children
 from flodl_py.distributed._meeting import Attendee, Board, Card
-from flodl_py.errors import ConfigError, ConnectionLostError
+from flodl_py.errors import ConnectionLostError
 from flodl_py.wire.address import Address, is_loopback, listen, local_address
 from flodl_py.wire.salt import Salt
 
@@ -72,7 +72,13 @@ def start_daemons(board: Board, rank: int, size: int) -> Daemons:
 def _lead(board: Board, attendee: Attendee, size: int) -> Daemons:
     cards = attendee.collect_cards(size)
     remote = [card for card in cards if card.host != cards[0].host]
-    own = _own_address(cards[0], remote) if remote else _LOOPBACK
+    own = _own_address(board, cards[0], remote) if remote else _LOOPBACK
+    if own is None:
+        attendee.refuse(
+            cards,
+            "The ranks are on several hosts, but rank 0 knows no address of its own that the "
+            "others can reach. Set MASTER_ADDR to one on every host.",
+        )
     everywhere = "::" if ":" in own else "0.0.0.0"
     with listen(Address(everywhere if remote else own, 0), "FLODL_RELAY") as sock:
         port = local_address(sock).port
@@ -83,19 +89,15 @@ def _lead(board: Board, attendee: Attendee, size: int) -> Daemons:
         return _start_keeper(board, key, salt, Address(own, port), (sock, size), alone=not remote)
 
 
-def _own_address(own: Card, remote: list[Card]) -> str:
+def _own_address(board: Board, own: Card, remote: list[Card]) -> str | None:
     """One that other hosts can dial. A host's own name often stands for loopback."""
     if own.address and not is_loopback(own.address):
         return own.address
     for card in remote:
         if card.address and (found := _address_towards(card.address)) and not is_loopback(found):
             return found
-    if any(card.address and is_loopback(card.address) for card in remote) and own.address:
-        return own.address  # other users of this machine, who reach the store over loopback
-    raise ConfigError(
-        "The ranks are on several hosts, but rank 0 has no address that the others can reach. "
-        "Set MASTER_ADDR to one on every host."
-    )
+    # If all reach one store over loopback, they are only other users or containers of this host.
+    return own.address if board.host else None
 
 
 def _route_to(host: str) -> tuple[str, str] | None:

@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -114,16 +114,19 @@ class Attendee:
         cards = [self._card, *(self._card_of(rank) for rank in range(1, size))]
         for rank, card in enumerate(cards):
             if card.salt_digest != self._card.salt_digest:
-                both = card.salt_digest and self._card.salt_digest
-                refusal = (
-                    f"Ranks 0 and {rank} have different salts"
-                    if both
-                    else f"Only one of ranks 0 and {rank} has a salt"
-                ) + ". Set the same FLODL_SALT or FLODL_SALT_FILE on every host, or on none."
-                for other in cards[1:]:
-                    self._board.post(other.public_key.hex(), Orders(self.meeting, refusal=refusal))
-                raise ConfigError(refusal)
+                if card.salt_digest and self._card.salt_digest:
+                    found = f"Ranks 0 and {rank} have different salts"
+                else:
+                    found = f"Only one of ranks 0 and {rank} has a salt"
+                advice = "Set the same FLODL_SALT or FLODL_SALT_FILE on every host, or on none."
+                self.refuse(cards, f"{found}. {advice}")
         return cards
+
+    def refuse(self, cards: list[Card], why: str) -> NoReturn:
+        """For rank 0, so that every rank raises the error and none waits."""
+        for card in cards[1:]:
+            self._board.post(card.public_key.hex(), Orders(self.meeting, refusal=why))
+        raise ConfigError(why)
 
     def give_orders(self, cards: list[Card], host: str | None, port: int) -> Salt:
         """For rank 0. A new salt is sealed for each rank, so reading the store does not show it."""

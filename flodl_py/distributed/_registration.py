@@ -4,6 +4,7 @@ torch's `torch.backends` entry point runs this in every `import torch`, so it lo
 until the backend is asked for. For the same reason, torch is not imported at the top.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,11 +28,14 @@ def register() -> None:
 
     if not dist.is_available() or NAME in dist.Backend.backend_list:
         return
-    from torch.distributed.rendezvous import _rendezvous_handlers
-
-    dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    _rendezvous_handlers["env"] = _or_through_the_relay(_rendezvous_handlers["env"])
+    # These two tables are private. A torch that lacks them must still be importable.
+    with contextlib.suppress(AttributeError):
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+    with contextlib.suppress(ImportError, KeyError):
+        from torch.distributed.rendezvous import _rendezvous_handlers
+
+        _rendezvous_handlers["env"] = _or_through_the_relay(_rendezvous_handlers["env"])
 
 
 def _create(options: Any, pg_options: object) -> object:

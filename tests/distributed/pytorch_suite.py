@@ -2,10 +2,11 @@
 
 `python -m tests.distributed.pytorch_suite [WORD...]` runs the cases whose names hold a WORD.
 The bodies are PyTorch's, unchanged. Only the guards differ: a case that PyTorch keeps for gloo or
-MPI runs too, and so does one that it keeps for 8 ranks, since none names a rank above 2.
+MPI runs too, and so does one that it keeps for 8 ranks, since none names a rank above 3.
 """
 
 import importlib.util
+import inspect
 import multiprocessing
 import os
 import sys
@@ -19,12 +20,17 @@ from unittest import mock
 
 from tests.harness.cluster import Cluster
 
-RANKS = 3
+RANKS = 4
 LIMIT_S = 90
 SUITE = "torch.testing._internal.distributed.distributed_test"
 NEEDS_A_GPU = "needs a GPU"
-LEFT_OUT = {  # by a part of the name
+# By a part of the name. These cases are guarded, but need neither a GPU nor a certain backend.
+UNGUARDED = ("new_subgroups", "broadcast_object_list")
+LEFT_OUT = {
+    "cuda": NEEDS_A_GPU,
+    "nccl": NEEDS_A_GPU,
     "monitored_barrier": "torch allows monitored_barrier on gloo alone",
+    "barrier_timeout_arg": "expects the words of gloo's error",
 }
 
 
@@ -69,13 +75,18 @@ def guards_of(case):
 
 def choose(name, suites):
     """A suite in which the case can run, or else why none can."""
-    guards = [guards_of(getattr(suite, name)) for suite in suites]
-    if NEEDS_A_GPU in guards[0] or "cuda" in name:
-        return NEEDS_A_GPU
     for part, why in LEFT_OUT.items():
         if part in name:
             return why
-    return next((s for s, why in zip(suites, guards, strict=True) if not why), None) or guards[0][0]
+    if name == "test_new_subgroups_by_enumeration":  # it picks its group by its GPU's number
+        return NEEDS_A_GPU
+    if any(part in name for part in UNGUARDED):
+        setattr(suites[0], name, inspect.unwrap(getattr(suites[0], name)))
+    for suite in suites:
+        if not guards_of(getattr(suite, name)):
+            return suite
+    guards = guards_of(getattr(suites[0], name))
+    return NEEDS_A_GPU if NEEDS_A_GPU in guards else guards[0]
 
 
 def run_rank(suite, name, rank, folder, hosts):
@@ -119,7 +130,7 @@ def main(words):
     os.environ["INIT_METHOD"] = "file://"  # a guard looks at this, and each case gets its own
     suites, counts = load_suites(), Counter()
     importlib.import_module("flodl_py.distributed._creation")  # once, and not in every rank
-    hosts = Cluster([2, 1]).start()  # two relays, which every case shares
+    hosts = Cluster([2, 2]).start()  # two relays, which every case shares
     os.environ.update(hosts.env)
     try:
         for name in unittest.TestLoader().getTestCaseNames(suites[0]):

@@ -10,8 +10,11 @@ import traceback
 from datetime import timedelta
 
 import psutil
+import pytest
+import torch
 import torch.distributed as dist
 
+import flodl_py
 from tests.harness.processes import PATIENCE_S
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -19,10 +22,8 @@ _CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "flodl_py.distribute
 
 
 def _serve(pipe, env):
-    import torch
-
     torch.set_num_threads(1)
-    os.environ.update(env)
+    os.environ.update(env, FLODL_LOG_LEVEL="error")  # the daemons would report each killed rank
     while call := pipe.recv():
         module, name, arguments = call
         try:
@@ -36,6 +37,13 @@ def start(store=None, backend="flodl", timeout_s=PATIENCE_S / 2):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     where = {"init_method": f"file://{store}", "rank": rank, "world_size": size} if store else {}
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s), **where)
+
+
+def error_of_start(**arguments):
+    with pytest.raises(flodl_py.FlodlError) as caught:
+        start(**arguments)
+    assert isinstance(caught.value, RuntimeError)
+    return f"{type(caught.value).__name__}: {caught.value}"
 
 
 class Ranks:

@@ -1,6 +1,7 @@
 """An unchanged DDP script under real launchers, beside gloo."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 from tests.harness.namespaces import Network, namespaces_work
-from tests.harness.processes import FLODL, Process, is_gone, wait_until
+from tests.harness.processes import FLODL, Process, flodl, is_gone, wait_until
+from tests.test_manual import blocks
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -29,11 +31,11 @@ def processes_of(folder):
     return found
 
 
-def launch(commands, backend, folder, **env):
+def launch(commands, backend, folder, script=SCRIPT, **env):
     env |= {"LAUNCHED_FOR": str(folder), "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         nodes = [
-            stack.enter_context(Process([*command, SCRIPT, backend, folder], env))
+            stack.enter_context(Process([*command, script, backend, folder], env))
             for command in commands
         ]
         for node in nodes:
@@ -77,15 +79,47 @@ def test_torchrun_on_two_nodes_gives_gloos_weights(tmp_path):
         assert relay["address"].startswith(address)
 
 
+@pytest.mark.slow
 def test_flodl_run_needs_no_change_to_the_script(tmp_path):
     launch([[*FLODL, "run", "-n", 2]], "flodl", tmp_path)
     first, second = (torch.load(tmp_path / f"flodl-{rank}.pt") for rank in range(2))
     assert torch.equal(first["0.weight"], second["0.weight"])
 
 
-def test_importing_the_module_registers_the_name_and_loads_little():
+@pytest.mark.parametrize(("imports", "autoload"), [("flodl_py.distributed", "0"), ("torch", "1")])
+def test_either_import_registers_the_name_and_loads_little(imports, autoload):
     code = (
-        "import sys, flodl_py.distributed, torch.distributed as dist\n"
+        f"import sys, {imports}, torch.distributed as dist\n"
         "assert dist.is_backend_available('flodl') and 'flodl_py.client' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
+    subprocess.run([sys.executable, "-c", code], env=env, check=True)
+
+
+@pytest.mark.slow
+def test_the_manuals_example_runs_and_may_leave_out_its_last_line(tmp_path):
+    (example,) = blocks("docs/distributed.md", "python")
+    for text in (example, example.removesuffix("dist.destroy_process_group()\n")):
+        (tmp_path / "example.py").write_text(text)
+        result = flodl("run", "-n", 2, tmp_path / "example.py")
+        assert result.returncode == 0 and "rank lost" not in result.stderr, result.stderr
+
+
+CRASHES_ONCE = """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group(sys.argv[1])
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dist.get_rank() == 1:
+    os._exit(1)
+dist.all_reduce(count := torch.ones(1))
+os.write(1, b"counted %d\\n" % count)
+"""
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_torchrun_can_restart_its_ranks(tmp_path):
+    (script := tmp_path / "crashes_once.py").write_text(CRASHES_ONCE)
+    with Network(1) as network:
+        command = [*network.on(0), *TORCHRUN, "--nproc-per-node", 2, "--max-restarts", 1]
+        (node,) = launch([command], "flodl", tmp_path, script)
+    assert node.lines.count("counted 2") == 2

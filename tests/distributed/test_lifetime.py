@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import flodl_py
-from tests.distributed.ranks import start
+from tests.distributed.ranks import error_of_start, start
 from tests.harness.processes import is_gone, wait_until
 
 
@@ -23,13 +23,6 @@ def count_ranks():
 def stop():
     dist.destroy_process_group()
     return [t.name for t in threading.enumerate() if t.name.startswith("flodl ") and t.is_alive()]
-
-
-def error_of_start(**arguments):
-    with pytest.raises(flodl_py.FlodlError) as caught:
-        start(**arguments)
-    assert isinstance(caught.value, RuntimeError)
-    return f"{type(caught.value).__name__}: {caught.value}"
 
 
 def wait_until_gone(daemons):
@@ -182,6 +175,7 @@ def test_given_relays_are_used_and_need_no_store(ranks, cluster):
         assert world.run(stop) == [[], [], []]
 
 
+@pytest.mark.slow
 def test_a_controller_with_another_world_size_is_an_error(ranks, cluster):
     world = ranks(3, relays_of(cluster([3])))
     (text,) = world.run(error_of_start, on=[0], timeout_s=0.3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -37,6 +37,15 @@ def with_ddp(group, sparse=False, hook=None, uneven=False, **options):
     return model.state_dict()
 
 
+def with_powersgd(group):
+    """Its hook waits for collectives inside a future's callback."""
+    state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2, min_compression_rate=1)
+    model = DistributedDataParallel(model_of(dist.get_rank()), process_group=group)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    train(model)
+    return model.state_dict()
+
+
 def with_fsdp(group):
     from torch.distributed.fsdp import fully_shard
 
@@ -53,6 +62,7 @@ WAYS = {
     "static": lambda group: with_ddp(group, static_graph=True),
     "sparse": lambda group: with_ddp(group, sparse=True),
     "hook": lambda group: with_ddp(group, hook=default_hooks.allreduce_hook),
+    "powersgd": with_powersgd,
     "uneven": lambda group: with_ddp(group, uneven=True, find_unused_parameters=True),
     "fsdp": with_fsdp,
 }
