@@ -34,11 +34,12 @@ class EvictedError(FlodlError):
 
 
 class PeerFailedError(FlodlError):
-    """The collective could not complete without `rank`."""
+    """The collective could not complete without `rank`. In an agreement, it failed in `step`."""
 
-    def __init__(self, message: str, rank: int) -> None:
+    def __init__(self, message: str, rank: int, step: int | None = None) -> None:
         super().__init__(message, rank)
         self.rank = rank
+        self.step = step
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from flodl_py.cli import reaper
 from flodl_py.cli.output import forward
@@ -47,6 +48,7 @@ class Children:
         *,
         prefix: str | None = None,
         descriptors: Sequence[int] = (),
+        grace_s: float | None = None,
     ) -> int:
         """Run Python until it exits or `stop` is set, then end its whole process group."""
         pipe = None if prefix is None else subprocess.PIPE
@@ -73,7 +75,8 @@ class Children:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
-        await _in_thread(lambda: reaper.end_groups([process.pid])).wait()
+        grace_s = grace_s if grace_s and not exited.is_set() else reaper.GRACE_S
+        await _in_thread(partial(reaper.end_groups, [process.pid], grace_s)).wait()
         await exited.wait()
         self._tell_reaper(f"-{process.pid}")
         ended.set()

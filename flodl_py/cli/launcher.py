@@ -130,7 +130,7 @@ class _Launcher:
         self, children: Children, sock: socket.socket, environment: dict[str, str]
     ) -> None:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
-        arguments += [] if self._settings.controller else ["--dial-only"]  # no other relay can join
+        arguments += self._settings.peering.flags()
         while not self._stop_relay.is_set():
             status = await children.run(
                 arguments, environment, self._stop_relay, descriptors=[sock.fileno()]
@@ -145,7 +145,11 @@ class _Launcher:
         for restarts in range(self._settings.max_restarts + 1):
             own = environment | {"RANK": str(rank), "FLODL_RESTARTS": str(restarts)}
             status = await children.run(
-                self._settings.command, own, self._stop_ranks, prefix=f"[rank {rank}] "
+                self._settings.command,
+                own,
+                self._stop_ranks,
+                prefix=f"[rank {rank}] ",
+                grace_s=self._settings.stop_grace_s,
             )
             if not status or self._stop_ranks.is_set():
                 break

@@ -43,6 +43,16 @@ def _address(text: str) -> typer.models.OptionInfo:
     return option
 
 
+_PeerListen = Annotated[
+    str | None,
+    _address("For other relays. Default: a free port of the address that reaches the controller."),
+]
+_Advertise = Annotated[
+    str | None, _address("Where other relays dial this host. Default: where it listens.")
+]
+_DialOnly = Annotated[bool, typer.Option("--dial-only", help="Do not listen for other relays.")]
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         typer.echo(f"flodl-py {version('flodl-py')}")
@@ -79,6 +89,13 @@ def run(
     ] = None,
     checkpoint_every: _CheckpointEvery = None,
     name: _Run = None,
+    stop_grace: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For ranks to finish when stopped. Default: 3."),
+    ] = None,
+    peer_listen: _PeerListen = None,
+    advertise: _Advertise = None,
+    dial_only: _DialOnly = False,
 ) -> None:
     """Start a relay and RANKS copies of SCRIPT on this host."""
     from flodl_py.cli.launcher import launch
@@ -94,6 +111,10 @@ def run(
         state,
         checkpoint_every,
         name,
+        stop_grace=stop_grace,
+        peer_listen=peer_listen,
+        advertise=advertise,
+        dial_only=dial_only,
     )
     raise typer.Exit(launch(settings))
 
@@ -141,18 +162,9 @@ def relay(
         str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="For logs. Default: the host's name.")] = None,
-    peer_listen: Annotated[
-        str | None,
-        _address(
-            "For other relays. Default: a free port of the address that reaches the controller."
-        ),
-    ] = None,
-    advertise: Annotated[
-        str | None, _address("Where other relays dial this one. Default: where it listens.")
-    ] = None,
-    dial_only: Annotated[
-        bool, typer.Option("--dial-only", help="Do not listen for other relays.")
-    ] = False,
+    peer_listen: _PeerListen = None,
+    advertise: _Advertise = None,
+    dial_only: _DialOnly = False,
     config: _Config = None,
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`
 ) -> None:

@@ -31,9 +31,9 @@ def _end(targets: list[int], give_up: float) -> list[int]:
     return alive
 
 
-def end_groups(leaders: Iterable[int]) -> None:
+def end_groups(leaders: Iterable[int], grace_s: float = GRACE_S) -> None:
     """Each leader is asked first: a rank needs its data workers to finish its window."""
-    leaders, give_up = list(leaders), time.monotonic() + GRACE_S
+    leaders, give_up = list(leaders), time.monotonic() + grace_s
     for leader in leaders:
         _signal(-leader, signal.SIGCONT)
     _end(leaders, give_up)

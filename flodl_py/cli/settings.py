@@ -4,7 +4,7 @@ import math
 import os
 import socket
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast, get_args
 
@@ -16,6 +16,7 @@ from flodl_py.controller.routing import RouteChoice
 from flodl_py.errors import ConfigError
 from flodl_py.relay.peer_port import Peering
 from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
+from flodl_py.wire.address import listen as listen_on
 from flodl_py.wire.run_name import find_run_name
 from flodl_py.wire.textfile import read_text
 
@@ -75,6 +76,8 @@ class LaunchSettings:
     state: Path | None
     checkpoint_every_s: float | None
     run: str
+    stop_grace_s: float | None
+    peering: Peering
 
 
 def controller_settings(
@@ -132,19 +135,11 @@ def relay_settings(
     if len(name) > _MAX_NAME_LENGTH:
         raise ConfigError(f"A relay's name holds {_MAX_NAME_LENGTH} characters, not {len(name)}.")
     name = name.encode(errors="replace").decode()  # the system's bytes need not be UTF-8
-    peering = Peering(
-        _address(
-            {"--peer-listen": peer_listen, f"peer_listen in {config}": file.peer_listen},
-            listening=True,
-        ),
-        _address({"--advertise": advertise, f"advertise in {config}": file.advertise}),
+    peering = _peering(
+        {"--peer-listen": peer_listen, f"peer_listen in {config}": file.peer_listen},
+        {"--advertise": advertise, f"advertise in {config}": file.advertise},
         dial_only or file.dial_only,
     )
-    if peering.dial_only and (peering.listen or peering.advertise):
-        raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
-    if peering.advertise and not peering.listen:  # a free port could not be forwarded to
-        host, port = peering.advertise
-        peering = replace(peering, listen=Address("::" if ":" in host else "0.0.0.0", port))
     return RelaySettings(
         target,
         where or default_relay_address(target),
@@ -164,6 +159,11 @@ def launch_settings(
     state: Path | None,
     checkpoint_every: float | None,
     run: str | None,
+    *,
+    stop_grace: float | None = None,
+    peer_listen: str | None = None,
+    advertise: str | None = None,
+    dial_only: bool = False,
 ) -> LaunchSettings:
     if not script.exists():
         raise ConfigError(f"There is no script at {script}. Options go before the script's name.")
@@ -174,6 +174,9 @@ def launch_settings(
     for flag, value in its_flags.items():
         if target and value is not None:
             raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
+    peering = _peering({"--peer-listen": peer_listen}, {"--advertise": advertise}, dial_only)
+    if peering.listen:  # found out now, or the relay would be started again and again
+        listen_on(peering.listen, "--peer-listen").close()
     return LaunchSettings(
         [str(script), *arguments],
         None if ranks is None else _rank_count(ranks, "-n"),
@@ -183,6 +186,8 @@ def launch_settings(
         state,
         _interval(checkpoint_every, state),
         find_run_name(run),
+        _seconds(stop_grace, "--stop-grace"),
+        peering if target else Peering(dial_only=True),  # no other relay could join
     )
 
 
@@ -190,6 +195,17 @@ def controller_address(given: str | None) -> Address:
     """For the commands that ask a running controller. By default it is on this host."""
     target = _address({"--controller": given} | _variable("FLODL_CONTROLLER"))
     return target or Address("127.0.0.1", CONTROLLER_PORT)
+
+
+def _peering(
+    listen: dict[str, str | None], advertise: dict[str, str | None], dial_only: bool
+) -> Peering:
+    bound, public = _address(listen, listening=True), _address(advertise)
+    if dial_only and (bound or public):
+        raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
+    if public and not bound:  # a free port could not be forwarded to
+        bound = Address("::" if ":" in public.host else "0.0.0.0", public.port)
+    return Peering(bound, public, dial_only)
 
 
 def _load(path: Path | None, kind: type[_File]) -> _File:

@@ -74,7 +74,7 @@ _decode = msgspec.msgpack.Decoder(Sizes | Ready | Beginning | Ending).decode
 
 
 def peer_failed(complaint: Complaint) -> PeerFailedError:
-    return _at_step(PeerFailedError(complaint.text, complaint.rank), complaint.step)
+    return PeerFailedError(complaint.text, complaint.rank, complaint.step)
 
 
 def gone(rank: int, step: int | None) -> Complaint:
@@ -102,9 +102,8 @@ class Standing:
 
     def _complaint_about(self, error: Exception) -> Complaint:
         if isinstance(error, PeerFailedError):
-            step = getattr(error, "step", None)
-            step = self.step if step is None else step
-            return Complaint(_at_step(error, step).rank, step, _clipped(error), shared=True)
+            error.step = self.step if error.step is None else error.step
+            return Complaint(error.rank, error.step, _clipped(error), shared=True)
         text = (
             f"Rank {self.rank} failed{_in(self.step)}, and raises the error itself. "
             f"{type(error).__name__}: {_clipped(error)}"
@@ -196,11 +195,6 @@ def leaving_if_interrupted(group: "Group") -> Iterator[None]:
 
 def _post(group: "Group", note: bytes) -> Outcome:
     return group._run(_BARRIER, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
-
-
-def _at_step(error: PeerFailedError, step: int | None) -> PeerFailedError:
-    vars(error)["step"] = step
-    return error
 
 
 def _in(step: int | None) -> str:

@@ -209,7 +209,8 @@ class Desk:
             raise ConfigError("The controller keeps no checkpoints. Start it with --state DIR.")
         stored: asyncio.Future[str] = self._loop.create_future()
         self._askers.append(stored)
-        self._machine.ask_for_checkpoint(True)
+        if self._machine.has_run:
+            self._machine.ask_for_checkpoint(True)
         try:
             while self._machine.has_run and not stored.done():
                 await asyncio.wait([stored], timeout=self._deadlines.heartbeat_s)

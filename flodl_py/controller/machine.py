@@ -133,7 +133,8 @@ class Controller:
         for host in self._hosts.overdue(now):
             self._lose_host(host, host.reason)
         self._hosts.beat()
-        self._survey.tick(now)
+        if self._rules.route != "star":
+            self._survey.tick(now)
         self._chase_the_late(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self._hosts.by_id.values())])
         self._settle(now)

@@ -13,6 +13,7 @@ from flodl_py.wire.sounding import Sounder
 
 _HELPERS = 3  # whose links together should outrun the one that is measured
 _CONTROLLERS_HELPERS = 8  # a star pays only where its centre outruns many
+_TOO_SLOW_TO_MEASURE = Bandwidth(125e3, 0.0)
 _LASTS_BEATS = 2400  # 10 minutes
 _RETRY_BEATS = 240
 _ROUND_TRIPS = 40  # that a sounding may take, beside its time on a short link
@@ -45,8 +46,12 @@ class Survey:
     def tick(self, now: float) -> None:
         known = self._hosts.by_id.keys() | {CONTROLLER}
         for node, job in list(self.jobs.items()):
-            if now >= job.give_up_at or not known.issuperset((node, *job.helpers)):
+            if not known.issuperset((node, *job.helpers)):
                 self.report(node, None, now)
+            elif now >= job.give_up_at:
+                self.report(node, None, now)
+                self._hosts.bandwidths.setdefault(node, _TOO_SLOW_TO_MEASURE)
+                self._hosts.version += 1
         self._records = {node: record for node, record in self._records.items() if node in known}
         # Not while relays are still finding each other, or too few would help.
         self._may_start, self._version = self._version == self._hosts.version, self._hosts.version

@@ -35,6 +35,11 @@ class Peering:
     advertise: Address | None = None
     dial_only: bool = False
 
+    def flags(self) -> list[str]:
+        addresses = {"--peer-listen": self.listen, "--advertise": self.advertise}
+        given = [f"{flag}={address}" for flag, address in addresses.items() if address]
+        return given + ["--dial-only"] * self.dial_only
+
 
 class PeerPort:
     def __init__(

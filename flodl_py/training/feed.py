@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from flodl_py.reduce.dtypes import Array
 from flodl_py.training.ledger import Profile
 from flodl_py.training.order import Sampling, order_of, seed_of, unsupported
 from flodl_py.training.ranges import Ranges, length, part, positions
+from flodl_py.training.signals import start_data_worker
 
 _KEPT_OPTIONS = (
     "collate_fn",
@@ -23,7 +25,6 @@ _KEPT_OPTIONS = (
     "pin_memory_device",
     "prefetch_factor",
     "timeout",
-    "worker_init_fn",
 )
 
 
@@ -113,12 +114,14 @@ class IndexedFeed:
         if self._ours is None:
             theirs = self._theirs
             options = {name: getattr(theirs, name) for name in _KEPT_OPTIONS}
+            options["worker_init_fn"] = partial(start_data_worker, theirs.worker_init_fn)
             if theirs.batch_sampler is None:
                 options |= {"sampler": self, "batch_size": None}
             else:
                 options |= {"batch_sampler": self}
             # Persistent, so that starting over within an epoch does not fork again.
-            persistent = theirs.num_workers > 0
+            leaks = theirs.pin_memory and torch.__version__ < "2.13"  # descriptors, for each loader
+            persistent = theirs.num_workers > 0 and (theirs.persistent_workers or not leaks)
             self._ours = DataLoader(theirs.dataset, persistent_workers=persistent, **options)
         return self._ours
 
@@ -142,7 +145,12 @@ class IterableFeed:
 
     def take(self, queue: Ranges, skip: int) -> Batch | None:
         if self._batches is None:
-            self._batches = iter(self._loader)
+            theirs = self._loader.worker_init_fn
+            self._loader.worker_init_fn = partial(start_data_worker, theirs)
+            try:
+                self._batches = iter(self._loader)
+            finally:
+                self._loader.worker_init_fn = theirs
         for value in self._batches:
             rows, most = _rows(value), self._loader.batch_size
             return Batch(value, min(rows or most, most) if most else 1)

@@ -44,6 +44,10 @@ class Inner:
     def _parameters(self) -> list[torch.Tensor]:
         return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
 
+    def steps_the_model(self, optimizer: torch.optim.Optimizer) -> bool:
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        return optimizer is self._optimizer or any(map(self._inventory.holds, tensors))
+
     def names(self) -> list[str]:
         return list(map(self._inventory.name_of, self._parameters()))
 

@@ -7,6 +7,7 @@ import torch
 from msgspec import Struct
 from torch import nn
 
+from flodl_py._logs import get_logger
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.dtypes import BY_NAME, COMPLEX, F32, FLOATS, NARROW_FLOATS, DType
 
@@ -67,17 +68,27 @@ class Inventory:
         self._names: dict[int, str] = {}  # by the tensor's id
         by_memory: dict[Hashable, Item] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
+            # torch.compile's wrapper is no part of the model's own names.
+            path = [part for part in prefix.split(".") if part not in ("", "_orig_mod")]
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                get_logger("training").warning(
+                    "a module's get_extra_state() is not shared, stored or exported",
+                    module=".".join(path),
+                )
             # Non-persistent buffers are caches, and no part of a state_dict.
             skipped = module._non_persistent_buffers_set
             buffers = {key: value for key, value in module._buffers.items() if key not in skipped}
             for key, tensor in {**module._parameters, **buffers}.items():
                 if tensor is not None:
-                    name = f"{prefix}.{key}" if prefix else key
+                    name = ".".join([*path, key])
                     item = by_memory.setdefault(_memory(name, tensor), _item(name, tensor))
                     item.places.append((module, key))
                     self.items[item.name], self._names[id(tensor)] = item, item.name
                     tied_to = "" if item.name == name else item.name
                     self.descriptions[name] = Description(*_kind(tensor), tied_to)
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._names
 
     def name_of(self, parameter: torch.Tensor) -> str:
         if id(parameter) not in self._names:

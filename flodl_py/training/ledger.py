@@ -36,6 +36,7 @@ class Worker(Struct):
     pinned: int = 0  # at the front of the queue, and perhaps yielded already
     spent: bool = False  # it takes no more of this epoch
     benched: bool = False  # for one window, so that another rank tries what gave it NaN
+    taken: int = 0  # samples committed in this epoch
 
 
 class Ledger(Struct):
@@ -45,6 +46,9 @@ class Ledger(Struct):
     done: int = 0  # samples committed in this epoch
     batches: int = 0  # committed in all epochs
     workers: dict[int, Worker] = {}
+    # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
+    uncounted: int = 0  # samples of finished epochs
+    worth: float = 1.0  # of a committed sample, going by the last epoch
 
     @property
     def remaining(self) -> int | None:
@@ -55,9 +59,18 @@ class Ledger(Struct):
         self.pool = ((0, self.size),) if self.size else ()
         self.workers = {rank: Worker(worker.profile) for rank, worker in self.workers.items()}
 
+    def end_epoch(self) -> None:
+        workers, self.worth = self.workers.values(), 1.0
+        if self.size and self.remaining and all(worker.spent for worker in workers):
+            most = max(worker.taken for worker in workers)
+            self.uncounted += self.size - most
+            self.worth = most / (self.done or 1)
+        self.begin_epoch(self.epoch + 1)
+
     def commit(self, rank: int, samples: int, batches: int) -> None:
         worker = self.workers[rank]
         worker.queue = part(worker.queue, samples)
+        worker.taken += samples
         self.done += samples
         self.batches += batches
 
@@ -101,7 +114,8 @@ class Ledger(Struct):
         profiles = {rank: self.workers[rank].profile for rank in quotas}
         wants = {rank: _lookahead(profiles[rank], quota) for rank, quota in quotas.items()}
         if sum(wants.values()) > free:
-            wants = _share(free, profiles, speeds, first)
+            # However slow a rank is, it gets a step of each epoch.
+            wants = _share(free, profiles, speeds, first or (() if self.done else quotas))
         lacking = {}
         for rank, worker in self.workers.items():
             target = worker.pinned + wants.get(rank, 0)

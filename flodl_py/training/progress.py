@@ -122,7 +122,7 @@ class Progress(Struct):
         ledger.keep_only(going_on)
         self._appoint(going_on or reports.keys(), set(members) - (reports.keys() - going_on))
         if not any(report.closing for report in reports.values()) and ledger.is_exhausted():
-            ledger.begin_epoch(ledger.epoch + 1)
+            ledger.end_epoch()
             self.wary, self.strikes = False, {}
         self._deal(policy)
         return Verdict("apply", poisonous)

@@ -47,10 +47,12 @@ class Schedule:
         self._replays = not isinstance(scheduler, ReduceLROnPlateau)  # its steps need a metric
         self._origin = self._clock.last_epoch
         self._gaps: deque[int] = deque(maxlen=5)  # in batches, between the script's steps
+        self._stepped_at_once = False  # which says nothing of the period, as in `step % 100 == 0`
         self._gap = 0
         self._seen = 0
         self._epoch_began = (0, 0)  # which, and at what position
-        self._mark = self._snapshot()  # never past the committed progress
+        self._start = self._snapshot()
+        self._mark, self._marked = self._start, 0  # and its position, as of the last commit
         self._deferred: dict[str, Any] | None = None
 
     @property
@@ -59,43 +61,55 @@ class Schedule:
 
     @property
     def period(self) -> int:
-        return median_low(self._gaps) if self._gaps else 0
+        if self._gaps:
+            return median_low(self._gaps)
+        return self._gap + 1 if self._stepped_at_once else 0
 
     def begin_epoch(self, ledger: Ledger, period: int) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
         state, self._deferred = self._deferred, None
         if state and not (period and state["batches"] != self._batches):
             self._load(state)
-            self._mark = self._snapshot()
+            self._mark, self._marked = self._snapshot(), self.position
             if not period:  # it may have been stored between an epoch's last window and that step
                 epoch, position = state["epoch_began"]
                 self._advance(position + ledger.epoch - epoch)
         self.commit(ledger, period)
         self._epoch_began = (ledger.epoch, self.position)
 
+    def skip_epoch(self, period: int) -> None:
+        """The script was not given this epoch, so it made no step for it."""
+        if not (self.period or period):
+            self._advance(self.position + 1)
+
     def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
         """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
         if period := self.period or period:
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
-            if self.position > self._last_in_epoch(ledger, period):
-                self._load(self._mark)
-            self._advance(self._target(ledger, period, int(ahead)))
+            total = getattr(self._scheduler, "total_steps", sys.maxsize)
+            limit = min(self._last_in_epoch(ledger, period), total - 1)
+            self._go_back_to(limit)
+            self._advance(min(self._target(ledger, period, int(ahead)), limit))
         self._seen = self.position
 
     def after_batch(self) -> None:
         self._gap += 1
+        if getattr(self._clock, "T_cur", 0) % 1:  # as in `step(epoch + i / len(loader))`
+            self._replays = False
         if self.position > self._seen and self._replays:
-            self._gaps.append(self._gap)
+            if self._gap == 1 and not (self._gaps or self._stepped_at_once):
+                self._stepped_at_once = True
+            else:
+                self._gaps.append(self._gap)
             self._gap = 0
 
     def commit(self, ledger: Ledger, period: int) -> None:
         if period := self.period or period:
             target = self._target(ledger, period, 0)
-            if self.position > target:  # the estimate was too high, or this rank's work was dropped
-                self._load(self._mark)
+            self._go_back_to(target)  # if the estimate was too high, or work was dropped
             self._advance(target)
-            self._mark = self._snapshot()
+            self._mark, self._marked = self._snapshot(), self.position
 
     def state(self, period: int) -> dict[str, Any]:
         """As of the last commit."""
@@ -109,7 +123,8 @@ class Schedule:
     def _target(self, ledger: Ledger, period: int, ahead: int) -> int:
         if self._batches is None:
             return (ledger.batches + ahead // self._batch) // period
-        batches = min((ledger.done + ahead) // self._batch, self._batches)
+        batches = min(int((ledger.done + ahead) * ledger.worth) // self._batch, self._batches)
+        batches -= ledger.uncounted // self._batch
         if 2 * period > self._batches:  # such a script counts on across epochs
             return (ledger.epoch * self._batches + batches) // period
         target = ledger.epoch * (self._batches // period) + batches // period
@@ -119,7 +134,16 @@ class Schedule:
         """Any batch may end in a step, and some schedulers raise on one step too many."""
         if self._batches is None or 2 * period > self._batches:
             return sys.maxsize
-        return (ledger.epoch + 1) * (self._batches // period) - 1
+        return (
+            (ledger.epoch + 1) * (self._batches // period)
+            - 1
+            - ledger.uncounted // self._batch // period
+        )
+
+    def _go_back_to(self, target: int) -> None:
+        """Or further, since a scheduler only steps forward."""
+        if self._replays and self.position > target:
+            self._load(self._mark if self._marked <= target else self._start)
 
     def _advance(self, target: int) -> None:
         target = min(target, getattr(self._scheduler, "total_steps", target))

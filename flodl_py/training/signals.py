@@ -1,10 +1,11 @@
 """SIGTERM asks a training rank to finish its window and leave. A second one ends it at once."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 
@@ -48,3 +49,18 @@ class Drain:
             yield
         finally:
             self._at_once = False
+
+
+def start_data_worker(theirs: Callable[[int], object] | None, number: int) -> None:
+    """systemd and Slurm signal every process, but a rank needs its workers to finish its window."""
+    parent = getattr(multiprocessing.parent_process(), "pid", None)
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    if theirs:
+        theirs(number)

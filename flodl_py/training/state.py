@@ -36,7 +36,7 @@ class Options:
 
 
 class Header(Struct, frozen=True):
-    """Stored in checkpoints. The last four are trees, whose tensors are among the arrays."""
+    """Stored in checkpoints. Each `Any` is a tree, whose tensors are among the arrays."""
 
     terms: Terms
     progress: Progress
@@ -44,6 +44,7 @@ class Header(Struct, frozen=True):
     schedule: Any
     extra: Any
     optimizer: Any  # None if nobody asked for it
+    in_epoch: bool = False  # the script has run what it does at this epoch's start
 
 
 @dataclass
@@ -96,6 +97,8 @@ class State:
         )
         self.is_fresh = True  # it has been part of no run
         self.lacks_optimizer = True
+        self.epoch: int | None = None  # the one that the script is in
+        self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
         self._extra = extra
         self._header({}, with_optimizer=False)  # so that what cannot be sent is refused now
 
@@ -116,10 +119,12 @@ class State:
             tree.flatten(schedule, "scheduler", arrays, lenient=True),
             tree.flatten(extra_state(self._extra), "extra_state", arrays),
             tree.flatten(self.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
+            self.epoch == self.progress.ledger.epoch,
         )
 
     def unpack(self, parcel: Parcel) -> None:
         header, arrays = parcel.header, parcel.arrays
+        missed_an_epoch = self.progress.ledger.epoch != header.progress.ledger.epoch
         self.progress = header.progress
         self.replica.adopt(arrays, self.progress.shared)
         if self._extra is not None:
@@ -129,8 +134,19 @@ class State:
                 self.inner.load(tree.rebuild(header.optimizer, arrays))
             if self.schedule:
                 self.schedule.load_later(tree.rebuild(header.schedule, arrays))
-            elif self.is_fresh:
-                load_settings(self.optimizer, tree.rebuild(header.settings, arrays))
+            elif self.is_fresh or missed_an_epoch:
+                self._settings = tree.rebuild(header.settings, arrays), header.in_epoch
+
+    def take_up_settings(self) -> None:
+        """Call before an epoch and at its first batch.
+
+        A script may change its rate by hand in between, and a donor's may include that change.
+        """
+        if self._settings:
+            settings, in_epoch = self._settings
+            load_settings(self.optimizer, settings)
+            if self.epoch is not None or not in_epoch:
+                self._settings = None
 
     def drop_work(self) -> None:
         self.replica.restore(everything=True)

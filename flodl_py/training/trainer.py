@@ -6,6 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
 from flodl_py._logs import get_logger
 from flodl_py.errors import ConfigError, FlodlError
 from flodl_py.training.checkpoints import Archive
@@ -29,7 +35,7 @@ class Trainer:
         self._muster = Muster(link, state, self._archive, self._drain)
         self._windows = Windows(link, state, metrics)
         self._flight: Flight | None = None
-        self._epoch: int | None = None  # the one that the script is in
+        self._is_exhausted = False  # the script has been through this epoch's loader
         self._is_first_batch = False
         self._checks_in = False  # before it spends a window on weights that may be stale
         self._was_storing = False  # as the last window closed, so its call for one may be stale
@@ -54,28 +60,36 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave)
             stack.enter_context(self._drain.listening())
-            optimizer = state.optimizer
-            stack.enter_context(optimizer.register_step_pre_hook(self._before_step))
-            stack.enter_context(optimizer.register_step_post_hook(self._after_step))
+            # On every optimizer, since a script may wrap or replace the one that it joined with.
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             while not state.progress.finished:
                 if state.progress.ledger.epoch < count:
+                    if not self._is_ready_for_epoch():
+                        continue
                     yield self._begin_epoch()
                     self._end_batch(timed=False)
                     while self._is_in_epoch():  # the script left the loader early
                         self._close(Intent(spent=True, leaving=self._drain.asked))
-                    self._epoch = None
+                    state.epoch = None
                 elif self._closes_alone():
                     return
             self._follow_schedule()
 
     def batches(self) -> Iterator[Any]:
-        if self._epoch is None:
+        if self._state.epoch is None:
             raise ConfigError("Iterate over run.loader inside `for epoch in run.epochs(N)`.")
-        epoch = self._epoch
+        if self._is_exhausted:
+            raise ConfigError(
+                "run.loader gives each sample once an epoch, and this epoch's are used up. "
+                "For another pass, iterate over your own loader."
+            )
+        epoch = self._state.epoch
         self._end_batch(timed=False)
-        while self._epoch == epoch and (batch := self._next_batch()):
+        while self._state.epoch == epoch and (batch := self._next_batch()):
             yield batch.value
             self._end_batch()
+        self._is_exhausted = self._state.epoch == epoch
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -92,23 +106,39 @@ class Trainer:
                 self._link.sit_out(False)
                 self._state.meter.excuse(time.monotonic() - began)
 
-    def _before_step(self, *_: object) -> None:
-        self._state.replica.watch_for_thaws()
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._state.inner.steps_the_model(optimizer):
+            self._state.replica.watch_for_thaws()
 
-    def _after_step(self, *_: object) -> None:
-        self._state.meter.step()
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self._state.inner.steps_the_model(optimizer):
+            self._state.meter.step()
+
+    def _is_ready_for_epoch(self) -> bool:
+        """Or takes a step towards that. Scripts divide by their count of an epoch's batches."""
+        state, ledger = self._state, self._state.progress.ledger
+        self._follow_schedule()
+        if self._attend_to_duties():
+            return False
+        if not self._timing.begin_epoch() and (ledger.size is None or self._queue()):
+            return True
+        epoch = ledger.epoch
+        applied = self._close(Intent(leaving=self._drain.asked))
+        if applied and ledger.epoch > epoch and state.schedule:
+            state.schedule.skip_epoch(state.progress.period)
+        return False
 
     def _begin_epoch(self) -> int:
         state = self._state
-        self._epoch = state.progress.ledger.epoch
-        self._is_first_batch = True
-        self._follow_schedule()
-        state.feed.begin_epoch(state.progress.seed, self._epoch)
+        state.epoch = state.progress.ledger.epoch
+        self._is_first_batch, self._is_exhausted = True, False
+        state.feed.begin_epoch(state.progress.seed, state.epoch)
         state.meter.rest()
-        return self._epoch
+        return state.epoch
 
     def _follow_schedule(self) -> None:
         state = self._state
+        state.take_up_settings()
         if state.schedule:
             state.schedule.begin_epoch(state.progress.ledger, state.progress.period)
 
@@ -116,7 +146,7 @@ class Trainer:
         """Does all that is owed before the next batch, unless the epoch is over."""
         while True:
             progress = self._state.progress
-            if progress.finished or progress.ledger.epoch != self._epoch:
+            if progress.finished or progress.ledger.epoch != self._state.epoch:
                 return False
             if self._flight or not self._attend_to_duties():
                 return True
@@ -135,6 +165,7 @@ class Trainer:
     def _next_batch(self) -> Batch | None:
         state, meter = self._state, self._state.meter
         if self._is_first_batch:
+            state.take_up_settings()
             self._is_first_batch, self._checks_in = False, self._timing.begin_epoch()
         while self._is_in_epoch():
             if self._flight:
@@ -256,7 +287,7 @@ class Trainer:
         self._muster.hold(grace_s)
         self._open_window()
         progress = self._state.progress
-        if self._epoch in (None, progress.ledger.epoch):
+        if self._state.epoch in (None, progress.ledger.epoch):
             self._follow_schedule()
         if progress.finished:
             self._link.close()
@@ -280,9 +311,10 @@ class Trainer:
     def _leave(self) -> None:
         """However the loop ends. What was committed is sound even if the script has failed."""
         state, progress = self._state, self._state.progress
-        self._epoch = None
         state.feed.close()
-        with contextlib.closing(self._link):
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._link.close)
+            stack.callback(setattr, state, "epoch", None)  # after the checkpoint has noted it
             if not self._link.is_open or sys.is_finalizing():
                 return
             if not self._flight:

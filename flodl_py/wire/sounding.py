@@ -3,6 +3,7 @@
 Several helpers take part at once, so that the result is this link's speed and not one helper's.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from flodl_py.wire.messages import Echo, Probe
 from flodl_py.wire.records import Bandwidth
 
 _ROUND_TRIPS = 16  # twice what TCP needs to reach a long path's speed
+_LEAST_PIECES = 8
 _QUEUE_S = 0.03  # of delay, past which more pieces in flight would only wait
 
 
@@ -57,20 +59,23 @@ class Sounder:
         took_s = now - path.sent_at.popleft()
         if self._rates is None:
             path.round_trip_s = took_s
-        elif now < self._began_at + self._duration_s() or len(self._arrivals) < len(self._paths):
-            self._arrivals.append(now)
+            return None if any(each.sent_at for each in self._paths.values()) else self._turn(now)
+        self._arrivals.append(now)
+        if now < self._began_at + self._duration_s():
             has_room = len(path.sent_at) + 2 <= self._sizing.probe_pieces
             is_quick = took_s < 3 * path.round_trip_s + _QUEUE_S
             self._send(peer, 2 if has_room and is_quick else 1, now)
-        return None if any(each.sent_at for each in self._paths.values()) else self._turn(now)
+        return None if path.sent_at else self._turn(now)  # a slow helper is not waited for
 
     def _turn(self, now: float) -> Bandwidth | None:
-        self._rates = [] if self._rates is None else [*self._rates, self._rate(now)]
+        self._rates = [] if self._rates is None else [*self._rates, self._rate()]
         if len(self._rates) == 2:
             self.found, self._paths = Bandwidth(min(self._rates), self._round_trip_s()), {}
             return self.found
+        self._number += 1
         self._began_at, self._arrivals = now, []
-        for peer in self._paths:
+        for peer, path in self._paths.items():
+            path.sent_at.clear()
             self._send(peer, 2, now)
         return None
 
@@ -82,14 +87,15 @@ class Sounder:
                 peer, Probe(self._number, downward), None if downward else self._filler
             )
 
-    def _rate(self, now: float) -> float:
+    def _rate(self) -> float:
         """Over the second half, which a shaper's burst and TCP's slow start have left alone."""
-        half_s, piece = self._duration_s() / 2, self._sizing.probe_bytes
-        early = [at for at in self._arrivals if at <= self._began_at + half_s]
-        if (late := len(self._arrivals) - len(early)) < 2:  # too slow a link to fill the half
-            return piece * (len(self._arrivals) + 2 * len(self._paths)) / (now - self._began_at)
-        span_s = self._arrivals[-1] - (early[-1] if early else self._began_at)
-        return piece * late / max(span_s, half_s / 2)
+        half_s, arrivals = self._duration_s() / 2, self._arrivals
+        early = bisect_right(arrivals, self._began_at + half_s)
+        # On a link too slow to fill that half, the rest of what was in flight counts too.
+        in_time = bisect_right(arrivals, self._began_at + 2 * half_s)
+        stop = in_time if in_time - early >= _LEAST_PIECES else len(arrivals)
+        span_s = arrivals[stop - 1] - (arrivals[early - 1] if early else self._began_at)
+        return self._sizing.probe_bytes * (stop - early) / max(span_s, half_s / 2)
 
     def _round_trip_s(self) -> float:
         return max(path.round_trip_s for path in self._paths.values())

@@ -236,3 +236,19 @@ def test_ranks_are_placed_only_on_the_gpus_that_the_worker_can_use(monkeypatch):
     monkeypatch.setattr(devices, "_REPORT", "print([0, 2])")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 5, GPU-6f")
     assert devices.usable_gpus() == ["4", "GPU-6f"]
+
+
+def test_ranks_get_the_grace_that_is_asked_for_and_the_relay_its_flags(cluster, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: time.sleep(3.3) or sys.exit(0))\n"
+        "print('ready')\n"
+        "signal.pause()\n"
+    )
+    hosts = cluster([1])
+    flags = ["--controller", hosts.address, "--stop-grace", 30, "--peer-listen", "127.0.0.2:0"]
+    with Process([*FLODL, "run", *flags, tmp_path / "slow.py"], hosts.env) as launcher:
+        assert launcher.wait_for("listening for relays")["address"].startswith("127.0.0.2:")
+        launcher.wait_for_text("ready")
+        launcher.signal(signal.SIGTERM)
+        assert launcher.wait() == 0

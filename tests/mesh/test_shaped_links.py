@@ -11,12 +11,14 @@ from tests.harness.namespaces import Network, delay_works, namespaces_work
 pytestmark = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
 
 
-def test_a_slow_link_is_found_and_its_host_owns_nothing():
+@pytest.mark.parametrize("slow", [10, 1])
+def test_a_slow_link_is_found_and_its_host_owns_nothing(slow):
     with (
-        Network(3, [100, 100, 10]) as network,
+        Network(3, [100, 100, slow]) as network,
         staged([1] * 3, [case("flodl int8", 1_000_000, MIB)], network=network) as stage,
     ):
-        assert stage.controller.wait_for("link measured", host="h2")["mbit_per_s"] < 20
+        if slow > 1:  # else it is too slow to measure in time
+            assert stage.controller.wait_for("link measured", host="h2")["mbit_per_s"] < 20
         stage.controller.wait_for("route chosen", owners=["h0", "h1"], detoured=[])
 
 

@@ -219,7 +219,7 @@ def test_the_same_command_resumes_after_every_process_is_killed_or_drained(state
     script.write_text(SCRIPT)
 
     def launch(ranks, every_s):
-        flags = ["-n", ranks, "--state", state, "--checkpoint-every", every_s]
+        flags = ["-n", ranks, "--state", state, "--checkpoint-every", every_s, "--stop-grace", 60]
         return stack.enter_context(Process([*FLODL, "run", *flags, script, gate.path]))
 
     def samples_stored():
