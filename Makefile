@@ -7,8 +7,9 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	$(BIN)/flodl run -n 3 examples/train_lm.py
 
+# Many tests wait on deadlines, so two at a time nearly halves the run.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
@@ -25,7 +26,7 @@ lint: $(INSTALLED)
 # Every benchmark runs even if one misses a target, and the status says whether any did.
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	@status=0; for name in averaging hosts ddp training memory recovery ternary placement; do \
+	@status=0; for name in averaging hosts controller ddp training memory recovery ternary placement; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 soak: $(INSTALLED)
