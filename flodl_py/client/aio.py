@@ -143,6 +143,7 @@ async def connect_async(
     group = AsyncGroup(Group(session))
     try:
         await group._call(session.open)
+        group._group._count_subgroups_afresh()
     except BaseException:
         await group.close()
         raise

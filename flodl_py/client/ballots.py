@@ -1,6 +1,6 @@
 """How ranks learn of each other's failures, and agree on who raises what.
 
-Every vote is a barrier whose notes are ballots. So a vote of any kind pairs with any other, and
+Every vote is a round whose notes are ballots. So a vote of any kind pairs with any other, and
 a rank that has failed can answer its peers without knowing how far they have come.
 """
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from flodl_py.client.group import Group
 
 _LONGEST_TEXT_BYTES = 600  # leaves room in a note for a shape of 64 axes
-_BARRIER = Call("barrier", encode_schema([]))
+_VOTE = Call("vote", encode_schema([]))
 _NO_PAYLOAD = Packed([], Layout([]))
 
 # All ranks of a round raise these alike, so they are more often a symptom than a cause.
@@ -178,6 +178,7 @@ def settle(group: "Group", standing: Standing, members: tuple[int, ...]) -> None
     if verdict is None and outcome.failure:
         verdict = outcome.failure.error()
     if verdict:
+        group._count_subgroups_afresh()
         standing.fail(verdict)
         raise verdict
 
@@ -194,7 +195,7 @@ def leaving_if_interrupted(group: "Group") -> Iterator[None]:
 
 
 def _post(group: "Group", note: bytes) -> Outcome:
-    return group._run(_BARRIER, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
+    return group._run(_VOTE, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
 
 def _in(step: int | None) -> str:

@@ -74,7 +74,8 @@ class Group:
         self._stager = Stager()
         self._lock = threading.Lock()
         self._branching = threading.Lock()
-        self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since the last admission
+        self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since a certain round
+        self._counted_from = _session.last.number if hasattr(_session, "last") else 0
         self._parent: Group | None = None  # kept, since dropping it would leave the run
         self._former_members: set[int] = set()
         self._standing: Standing | None = None  # while an agreement runs its steps
@@ -160,10 +161,9 @@ class Group:
         """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
         if self._parent:
             raise ConfigError("A subgroup cannot grow. Call admit() on the whole group.")
-        try:
-            return self._in_place("admit", [], _PLAIN)
-        finally:
-            self._branches.clear()
+        done = self._in_place("admit", [], _PLAIN)
+        self._count_subgroups_afresh()
+        return done
 
     def close(self) -> None:
         """Leave the run. From another thread, this makes a waiting collective fail."""
@@ -203,6 +203,12 @@ class Group:
         stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
         return self._in_place("average", tensors, stake, wire, feedback=feedback)
 
+    def _count_subgroups_afresh(self) -> None:
+        """After a round at which the ranks' counts may differ: some are new, or stopped early."""
+        with self._branching:
+            self._counted_from = self._session.last.number
+            self._branches.clear()
+
     def _branch(self, ranks: Iterable[int], label: str) -> "Group | None":
         """Calls with different labels may come in any order."""
         listed = checked_ranks(ranks)
@@ -213,8 +219,8 @@ class Group:
         if self.rank not in listed:
             return None
         with self._branching:
-            count = self._branches[listed, label]
-            group = Group(self._session.branch(group_number(listed, label, count), listed))
+            number = group_number(self._counted_from, listed, label, self._branches[listed, label])
+            group = Group(self._session.branch(number, listed))
             self._branches[listed, label] += 1
         group._parent, group._tripwire = self, self._tripwire
         return group

@@ -78,7 +78,6 @@ class RelaySession:
         self._salt = salt
         self._claim = claim
         self._branch = branch
-        self._admitted_at = 0  # the round that last let ranks in
         self._share_memory = share_memory
         self._channel = BlockingChannel(relay, Deadlines.from_environment())
         self._sizing = Sizing()
@@ -110,14 +109,12 @@ class RelaySession:
             self._end(error)
             raise
         self.rank, self._seat, self.last = message.rank, message.seat, message.last
-        self._admitted_at = self.last.number
 
     def branch(self, group_id: int, ranks: tuple[int, ...]) -> Session:
         """An open session for a subgroup. Its ranks must all give the same `group_id`."""
         if self._ended:
             raise self._ended.error()
-        # A rank that was started again counts its subgroups afresh, so all do at each admission.
-        group_id = group_number(self.last.run, self.last.group, self._admitted_at, group_id)
+        group_id = group_number(self.last.run, self.last.group, group_id)
         branch = Branch(self.last.run, self._seat, group_id, ranks)
         session = RelaySession(
             self._relay, self._salt, self._claim, share_memory=self._share_memory, branch=branch
@@ -157,8 +154,6 @@ class RelaySession:
                 turn.receive(*channel.receive())
             if isinstance(turn.end, m.Done):
                 self.last = turn.end.outcome
-                if call.op == "admit":
-                    self._admitted_at = self.last.number
                 return Reply(self.last, self._result(turn.end), turn.end.order, turn.end.sizes)
         except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
             self._end(error)

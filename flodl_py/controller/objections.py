@@ -20,10 +20,14 @@ def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome)
     if gone := _indispensable_departures(call, roster, last):
         rank = min(gone)
         needs = "A strict group" if roster.strict else f"The {_name_of(call)}"
+        advice = (
+            "Start the run again, or bring that rank back through admit() on the whole group."
+            if roster.strict
+            else "Go on with the ranks that are left, or admit() that rank to the whole group again."
+        )
         return Failure(
             "peer",
-            f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. "
-            "Start that rank again and call admit(), or go on with the ranks that are left.",
+            f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. {advice}",
             rank,
         )
     if call.op == "broadcast" and call.root not in calls:
@@ -115,6 +119,8 @@ def _describe_call(call: Call) -> str:
             return f"average(wire={call.wire!r}{key})"
         case "broadcast":
             return f"broadcast(root={call.root})"
+        case "vote":
+            return "a vote of exchange() or of an Agreement"
         case "all_gather" | "all_to_all" | "barrier" | "admit":
             return f"{_name_of(call)}()"
         case _:

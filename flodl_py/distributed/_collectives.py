@@ -61,8 +61,11 @@ class Collectives:
         own = tensor.coalesce()
         indices = self._share(own.indices().t()).t()
         values = self._share(own.values())
-        total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
-        tensor.copy_(total.coalesce())
+        # The caller's tensor takes over these parts, so they must be of its own kind.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            parts = indices.clone(), values.clone()
+            total = torch.sparse_coo_tensor(*parts, tensor.shape, check_invariants=True)
+            tensor.copy_(total.coalesce())
 
     def reduce(self, tensor: Tensor, op: Reduction, root: int) -> None:
         self.all_reduce([tensor if root == self._place else tensor.data.clone()], op)

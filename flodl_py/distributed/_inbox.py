@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,7 +29,9 @@ class _Request:
     alarm: Alarm = field(init=False)
 
     def __post_init__(self) -> None:
-        self._write = for_any_thread(self._copy_in, [self.tensor])
+        # Not through `self`: a cycle would keep the tensor until the collector runs.
+        self._readers: list[tuple[int, Callable[[Tensor], object]]] = []
+        self._write = for_any_thread(partial(_copy_in, self.tensor, self._readers), [self.tensor])
 
     def take(self, source: int, nbytes: int, read: Callable[[Tensor], object]) -> None:
         """As with gloo, a shorter message fills the front of the tensor."""
@@ -37,15 +40,16 @@ class _Request:
                 f"Rank {source} sent {nbytes} bytes with tag {self.tag}, but the tensor given to "
                 f"recv holds {self.tensor.nbytes}. The message is lost."
             )
-        self._nbytes, self._read = nbytes, read
+        self._readers.append((nbytes, read))
         self._write()
         self.work.source = source
 
-    def _copy_in(self) -> None:
-        room = as_bytes(self.tensor)
-        self._read(room[: self._nbytes])
-        if not is_plain(self.tensor):
-            fill(self.tensor, room.view(self.tensor.dtype))
+
+def _copy_in(tensor: Tensor, readers: list[tuple[int, Callable[[Tensor], object]]]) -> None:
+    (nbytes, read), room = readers.pop(), as_bytes(tensor)
+    read(room[:nbytes])
+    if not is_plain(tensor):
+        fill(tensor, room.view(tensor.dtype))
 
 
 @dataclass(eq=False)

@@ -83,11 +83,21 @@ class Lane:
             self._thread.join()
 
     def _enqueue(self, job: Job) -> None:
+        job.work.before_wait = self._catch_up_to
         self._jobs.append(job)
         self._changed.notify_all()
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="flodl lane", daemon=True)
             self._thread.start()
+
+    def _catch_up_to(self, work: Work) -> None:
+        """A future's callback that waits for a queued job is itself what holds that job up."""
+        while self._runner is threading.current_thread():
+            with self._changed:
+                if not any(job.work is work for job in self._jobs):
+                    return
+                job = self._jobs.popleft()
+            self._run(job)
 
     def _serve(self) -> None:
         while True:

@@ -34,6 +34,7 @@ class Watchdog:
     def cancel(self, alarm: Alarm) -> None:
         with self._changed:
             self._alarms.discard(alarm)
+            alarm.ring = lambda: None  # it may refer to whoever holds the alarm, and to tensors
 
     def stop(self) -> None:
         with self._changed:

@@ -1,6 +1,7 @@
 """The handle that `async_op=True`, `isend` and `irecv` return."""
 
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,7 @@ class Work(dist.Work):
         super().__init__()
         self.name = name
         self.source: int | None = None  # of a message that has arrived
+        self.before_wait: Callable[[Work], None] | None = None
         self._outputs = outputs
         self._error: Exception | None = None
         self._ended = False
@@ -37,6 +39,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As in torch, a timeout of zero is none. One that runs out leaves the call running."""
         seconds = timeout.total_seconds() if timeout else None
+        if self.before_wait:
+            self.before_wait(self)
         if not self._announced.wait(seconds):
             raise for_torch(timed_out(self.name, seconds or 0))
         self._outputs_or_raise()

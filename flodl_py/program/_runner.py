@@ -43,12 +43,12 @@ def run(
         if agreement.ranks == (0,):
             runnable = lower_single_rank(program)
         fit.check(program, subgroups)
+        originals = _copies(fit)
     except ConfigError as error:
         problem = error  # raising it now would leave the others waiting
     # Also when alone: the group may be closed, or strict and short of a rank.
     agreement.on_start(program, fit, problem)
 
-    originals = [(tensor, duplicate(tensor)) for tensor in fit.written.values()]
     try:
         with ExitStack() as cleanup:
             groups = _open_groups(group, fit, cleanup)
@@ -57,6 +57,15 @@ def run(
         for tensor, original in originals:
             fill(tensor, [original])
         raise
+
+
+def _copies(fit: Fit) -> list[tuple[Tensor, Tensor]]:
+    try:
+        return [(tensor, duplicate(tensor)) for tensor in fit.written.values()]
+    except (MemoryError, RuntimeError) as error:  # the second is torch's
+        raise ConfigError(
+            f"There is no memory to copy the buffers that are written: {error}"
+        ) from None
 
 
 def _open_groups(world: Group, fit: Fit, cleanup: ExitStack) -> dict[int, Group]:

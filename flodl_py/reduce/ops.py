@@ -10,7 +10,7 @@ from flodl_py.reduce.layout import Layout
 
 ReduceOp: TypeAlias = Literal["sum", "min", "max", "prod", "and", "or", "xor"]
 Op: TypeAlias = Literal[
-    "average", "broadcast", "all_gather", "all_to_all", "barrier", "admit", ReduceOp
+    "average", "broadcast", "all_gather", "all_to_all", "barrier", "vote", "admit", ReduceOp
 ]
 Wire: TypeAlias = Literal["f32", "bf16", "int8", "ternary"]
 

@@ -131,3 +131,30 @@ def test_an_all_to_all_round_takes_each_block_to_its_rank(cluster, route):
 
         for rank, got in enumerate(each(groups, call)):
             assert got == {r: row[rank].tobytes() for r, row in enumerate(data) if len(row[rank])}
+
+
+def test_subgroups_still_pair_up_after_a_failed_admit_or_step(cluster):
+    def make_after_failures(group):
+        group.subgroup([0, 1])
+        with pytest.raises(SchemaMismatchError):
+            (group.barrier if group.rank else group.admit)()
+        assert total(group.subgroup([0, 1])) == 11
+        with pytest.raises((ZeroDivisionError, PeerFailedError)):
+            flodl_py.Agreement(group).run([lambda: 1 / group.rank and group.subgroup([0, 1])])
+        return total(group.subgroup([0, 1]))
+
+    assert each(cluster([2]).connect_all(), make_after_failures) == [11] * 2
+
+
+def test_no_rank_passes_a_barrier_that_a_failed_step_never_reached(cluster):
+    passed = []
+
+    def step(group):
+        if group.rank == 2:
+            raise OSError("the disk is full")
+        group.barrier()
+        passed.append(group.rank)
+
+    groups = cluster([3]).connect_all()
+    *others, own = errors_of(groups, lambda g: flodl_py.Agreement(g).run([lambda: step(g)]))
+    assert ([error.rank for error in others], type(own), passed) == ([2, 2], OSError, [])

@@ -220,3 +220,10 @@ def test_a_mistake_is_named_before_anything_is_sent(cause):
     with pytest.raises(flodl_py.ConfigError, match=cause) as caught:
         MISTAKEN[cause]()
     assert isinstance(caught.value, RuntimeError)
+
+
+@on_every_rank
+def test_a_sparse_sum_is_an_ordinary_tensor():
+    sparse = torch.sparse_coo_tensor([[dist.get_rank()]], [1.0], (3,), check_invariants=True)
+    dist.all_reduce(sparse)
+    assert sparse.coalesce().values().tolist() == [1, 1, 1]

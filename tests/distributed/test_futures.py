@@ -82,3 +82,11 @@ def test_a_timeout_ends_that_group_on_all_ranks_and_no_other():
     with pytest.raises(expected):
         dist.barrier(group)
     dist.destroy_process_group(group)
+
+
+@on_every_rank
+def test_a_callback_can_wait_for_work_that_is_queued_behind_it():
+    tensors = [torch.ones(1), torch.ones(1)]
+    first, second = (dist.all_reduce(tensor, async_op=True) for tensor in tensors)
+    first.get_future().then(lambda _: second.wait()).wait()
+    assert tensors == [3, 3]

@@ -1,5 +1,7 @@
 """send and recv."""
 
+import gc
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -112,3 +114,16 @@ def test_a_recv_that_timed_out_leaves_the_message_for_the_next():
         dist.recv(arrived, 0, group)
         assert (late, arrived) == (0, 1)
     dist.destroy_process_group(group)
+
+
+@on_every_rank
+def test_recv_lets_go_of_its_tensor_without_the_collector():
+    rank, references = dist.get_rank(), []
+    gc.disable()
+    try:
+        for _ in range(20 * (rank < 2)):
+            references.append(weakref.ref(tensor := torch.zeros(2000)))
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        assert not any(reference() is not None for reference in references[:-2])
+    finally:
+        gc.enable()
