@@ -125,9 +125,9 @@ class Hosts:
         if host and host.peer is not None:
             self._outbox.send(host.peer, message, payload)
 
-    def beat(self) -> None:
-        for peer in self.by_peer:
-            self._outbox.send(peer, Heartbeat())
+    def beat(self, now: float) -> None:
+        for peer, host in self.by_peer.items():
+            self._outbox.send(peer, Heartbeat(now - host.heard_at >= self._deadlines.redial_s))
 
     def _hang_up(self, host: Host) -> None:
         if host.peer is not None:

@@ -132,7 +132,7 @@ class Controller:
             self.outbox.append(Close(launcher))
         for host in self._hosts.overdue(now):
             self._lose_host(host, host.reason)
-        self._hosts.beat()
+        self._hosts.beat(now)
         if self._rules.route != "star":
             self._survey.tick(now)
         self._chase_the_late(now)

@@ -23,7 +23,7 @@ def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome)
         advice = (
             "Start the run again, or bring that rank back through admit() on the whole group."
             if roster.strict
-            else "Go on with the ranks that are left, or admit() that rank to the whole group again."
+            else "Go on with the ranks that are left, or admit() that one to the whole group."
         )
         return Failure(
             "peer",

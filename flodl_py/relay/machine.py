@@ -241,7 +241,7 @@ class Relay:
             case m.Sound(helpers):
                 self._sound(helpers, now)
             case m.Heartbeat():
-                pass
+                self.uplink.take_beat(message, now)
             case _:
                 self._from_daemon(self.uplink.peer, message, payload, now)
 

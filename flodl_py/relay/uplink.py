@@ -14,10 +14,12 @@ class Uplink:
         self._outbox = outbox
         self._deadlines = deadlines
         self._owes_beat = False
+        self._wary_until = now
+        self._is_unheard = False
 
     def wants_dial(self, now: float) -> bool:
         """A silent link is kept while a new one is tried: closing it would look like a death."""
-        return self.peer is None or now - self.heard_at >= self._deadlines.redial_s
+        return self.peer is None or self._is_silent(now) or self._is_unheard
 
     def replace(self, peer: Peer, now: float) -> None:
         if self.peer is not None:
@@ -25,8 +27,18 @@ class Uplink:
         self.peer = peer
         self.dials += 1
         self.heard(now)
+        self._wary_until, self._is_unheard = now, False
+
+    def _is_silent(self, now: float) -> bool:
+        return now - self.heard_at >= self._deadlines.redial_s
+
+    def take_beat(self, beat: Heartbeat, now: float) -> None:
+        """A link can come back one way only, while TCP still backs off in the other."""
+        self._is_unheard = beat.unheard and now < self._wary_until
 
     def heard(self, now: float) -> None:
+        if self._is_silent(now):
+            self._wary_until = now + self._deadlines.silence_s
         self.heard_at = now
         self._owes_beat = True
 

@@ -30,7 +30,7 @@ class Message(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Heartbeat(Message, frozen=True):
-    pass
+    unheard: bool = False  # from the controller, to a relay that has been silent for a while
 
 
 class Refused(Message, frozen=True):

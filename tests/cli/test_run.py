@@ -211,7 +211,7 @@ def test_the_example_learns_from_a_named_file_and_the_ranks_end_identical(tmp_pa
     flags = ["--text", tmp_path / "text", "--epochs", 8, "--batch-size", 8]
     result = flodl("run", "-n", 2, ROOT / "examples/train_lm.py", *flags)
     assert result.returncode == 0, result.stderr
-    first, last = re.search(r"validation loss (\S+) -> (\S+)", result.stdout).groups()
+    first, last = re.search(r"validation loss (\S+) -> (\S+),", result.stdout).groups()
     assert float(last) < float(first) / 3
     one, other = re.findall(r"weights sha256 (\w+)", result.stdout)
     assert one == other

@@ -71,9 +71,9 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @on_every_rank
 def test_training_gives_gloos_weights(way):
+    # Never destroyed: gloo aborts if a hook on its own thread drops the last reference to it.
     gloo = dist.new_group(backend="gloo")
     assert_close(WAYS[way](dist.group.WORLD), WAYS[way](gloo), atol=1e-5, rtol=0)
-    dist.destroy_process_group(gloo)
 
 
 @on_every_rank

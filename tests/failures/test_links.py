@@ -56,12 +56,14 @@ def two_hosts():
 
         controller = start(0, [*FLODL, "controller", "--world-size", 2])
         for host in range(2):
-            start(host, [*FLODL, "relay", "--controller", f"{network.addresses[0]}:1337"])
+            flags = ["--controller", f"{network.addresses[0]}:1337", *["--dial-only"] * host]
+            start(host, [*FLODL, "relay", *flags])
         try:
             yield network, controller, start
         finally:
             for process in processes:
                 process.kill()
+                print(*process.lines, sep="\n")  # shown if the test has failed
 
 
 @needs_namespaces
@@ -95,7 +97,7 @@ def test_the_example_trains_across_separately_started_daemons_on_two_hosts(two_h
     ]
     assert [rank.wait(150) for rank in ranks] == [0, 0]
     output = "\n".join(line for rank in ranks for line in rank.lines)
-    first, last = re.search(r"validation loss (\S+) -> (\S+)", output).groups()
+    first, last = re.search(r"validation loss (\S+) -> (\S+),", output).groups()
     assert float(last) < 0.7 * float(first)
     one, other = re.findall(r"weights sha256 (\w+)", output)
     assert one == other
@@ -108,7 +110,13 @@ def test_a_host_that_can_only_dial_one_port_joins_late_whatever_its_name_resolve
     early = [start(0, **relay) for _ in range(2)]
     everywhere(early, "g = flodl_py.connect()")
     rename = ["unshare", "--uts", "sh", "-c", 'hostname no-such-host.invalid && exec "$@"', "sh"]
-    flags = ["--controller", f"{network.addresses[0]}:1337", "--listen", "127.0.0.1:1500"]
+    flags = [
+        "--controller",
+        f"{network.addresses[0]}:1337",
+        "--listen",
+        "127.0.0.1:1500",
+        "--dial-only",
+    ]
     start(1, [*rename, *FLODL, "relay", *flags])
     late = start(1, FLODL_RELAY="127.0.0.1:1500")
     late.begin("g = flodl_py.connect()")

@@ -20,7 +20,7 @@ KEY = bytes(32)
 ATTEMPT = AttemptId("run", 0, 1, 1, 1)
 SAMPLES = [
     m.Offer(0, Call("average", b"\x90"), Stake(1, 2.0, note=b"note")),
-    m.Part(ATTEMPT, 3),
+    m.Part(ATTEMPT, 3, "host"),
     m.Decided(Outcome("run", 0, 1, (0, 1), (1,), 2.0, notes={1: b"x"}, attempt=ATTEMPT)),
 ]
 both_seals = pytest.mark.parametrize("seal", [Signed, Encrypted])
