@@ -171,7 +171,9 @@ class Soak:
 
 def _was_killed(process):
     status = process.popen.poll()
-    assert status in (None, -signal.SIGKILL), "\n".join(["it exited:", *process.lines[-30:]])
+    assert status in (None, -signal.SIGKILL), "\n".join(
+        [f"it exited with {process.wait()}:", *process.lines[-30:]]
+    )
     return status is not None
 
 
