@@ -1,7 +1,9 @@
 """Finds out from arguments and the environment which run to join, and joins it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from flodl_py.client.arguments import checked_rank
 from flodl_py.client.group import Group
@@ -80,6 +82,22 @@ def find_destination(
         restarted=bool(_integer("FLODL_RESTARTS")),
     )
     return Destination(address, require_salt(salt), claim, transport == "auto")
+
+
+def find_training_destination() -> Destination | None:
+    """For `join`. None if the script trains alone."""
+    if (found := find_destination()) is None:
+        return None
+    return replace(found, claim=msgspec.structs.replace(found.claim, trains=True))
+
+
+def find_replica_destination(*, speaks: bool) -> Destination | None:
+    """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
+    if not speaks:
+        return None
+    if (found := find_training_destination()) is None:
+        raise ConfigError("A replica needs a relay. Set FLODL_RELAY.")
+    return replace(found, claim=msgspec.structs.replace(found.claim, rank=None))
 
 
 def _find_relay(given: str | None) -> Address | None:
