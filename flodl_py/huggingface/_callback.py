@@ -1,0 +1,84 @@
+"""`FlodlCallback`."""
+
+import functools
+import numbers
+from typing import Any, Literal
+
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from flodl_py.client.connecting import find_destination
+from flodl_py.huggingface._loop import Loop, cast_as
+from flodl_py.huggingface._patching import trainer_of
+from flodl_py.huggingface._refusals import check_trainer, check_training
+from flodl_py.huggingface._steps import plan_of
+from flodl_py.reduce.ops import Wire
+from flodl_py.training.cadence import Policy
+from flodl_py.training.outer import Nesterov, SlowMo
+from flodl_py.training.run import Run, join
+
+# The ends of names in the Trainer's logs that say nothing of the model.
+_BOOKKEEPING = ("epoch", "_flos", "_runtime", "_per_second", "_preparation_time", "_tokens_seen")
+
+
+class FlodlCallback(TrainerCallback):
+    """Makes its `Trainer` one rank of a run. The options are those of `flodl_py.join`.
+
+    With no relay set it does nothing, and the Trainer trains alone.
+    """
+
+    def __init__(
+        self,
+        *,
+        policy: Policy = "cadence",
+        outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
+        wire: Wire | None = None,
+        gamma: float = 1.0,
+        extra_state: Any = None,
+    ) -> None:
+        self._join = functools.partial(
+            join, policy=policy, outer=outer, wire=wire, gamma=gamma, extra_state=extra_state
+        )
+        self._run: Run | None = None  # while it trains
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if destination := find_destination():
+            trainer, rank = trainer_of(self), destination.claim.rank or 0
+            check_trainer(trainer)
+            cast_as(trainer, rank, leads=not rank)  # until the run has a leader
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if find_destination() and state.num_train_epochs:
+            trainer = trainer_of(self)
+            check_training(trainer)
+            vars(trainer)["_run_epoch"] = functools.partial(self._train, trainer)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, Any] | None = None,
+        **_: Any,
+    ) -> None:
+        if self._run and logs:
+            values = {name: x for name, x in logs.items() if isinstance(x, numbers.Real)}
+            self._run.log(**{n: x for n, x in values.items() if not n.endswith(_BOOKKEEPING)})
+
+    def _train(self, trainer: Any, **arguments: Any) -> None:
+        """All of the training, which the Trainer takes for its first and last epoch."""
+        del trainer._run_epoch
+        plan = plan_of(arguments["train_dataloader"], trainer.args, trainer.state.max_steps)
+        optimizer = trainer.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        loop = Loop(trainer, plan, arguments)
+        self._run = self._join(trainer.model, optimizer, plan.loader, trainer.lr_scheduler)
+        try:
+            loop.train(self._run)
+        finally:
+            self._run = None

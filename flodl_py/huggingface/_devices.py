@@ -1,0 +1,63 @@
+"""Makes `TrainingArguments` see a rank as one process with one device.
+
+It would take a launcher's variables as a call for DDP, and without them use every GPU at once.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+
+import torch
+from transformers import TrainingArguments
+
+from flodl_py.huggingface._patching import replaced
+from flodl_py.huggingface._refusals import check_engine
+from flodl_py.worker._capabilities import default_index
+
+# What accelerate reads to decide that it is distributed.
+_DDP_VARIABLES = (
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "PMI_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
+_RANK_VARIABLES = ("FLODL_RELAY", "FLODL_CONTROLLER")
+
+
+def keep_ranks_apart() -> None:
+    """It changes nothing in a process that is not a rank."""
+    cached = vars(TrainingArguments)["_setup_devices"]
+    set_up = cached.func
+
+    @functools.wraps(set_up)
+    def set_up_one_device(args: TrainingArguments) -> torch.device:
+        if not any(os.environ.get(name, "").strip() for name in _RANK_VARIABLES):
+            return torch.device(set_up(args))
+        check_engine(args)  # now, since transformers would fail on these in words of its own
+        # It selects cuda:0, which would cost that GPU a context for every rank.
+        with _hidden(_DDP_VARIABLES), replaced(torch.cuda, set_device=lambda device: None):
+            device = torch.device(set_up(args))
+        if device.type == "cuda":
+            device = torch.device("cuda", default_index())
+            torch.cuda.set_device(device)
+            _assign(args, device)
+        return device
+
+    cached.func = set_up_one_device
+
+
+def _assign(args: TrainingArguments, device: torch.device) -> None:
+    assert args.distributed_state
+    args.distributed_state.device = device  # which the Trainer's Accelerator shares
+    args._n_gpu = 1
+
+
+@contextlib.contextmanager
+def _hidden(names: tuple[str, ...]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

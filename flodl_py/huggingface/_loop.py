@@ -1,0 +1,163 @@
+"""The run's epochs and steps, in the place of the Trainer's. Each step is the Trainer's own."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.utils import send_to_device  # type: ignore[import-untyped]
+from transformers import DefaultFlowCallback
+
+from flodl_py._logs import get_logger
+from flodl_py.huggingface._flow import Flow
+from flodl_py.huggingface._patching import replaced
+from flodl_py.huggingface._refusals import refusal
+from flodl_py.huggingface._steps import Plan
+from flodl_py.training.run import Run
+
+
+def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
+    """Process 0 is the one that writes to `output_dir`, in `save_model` and `save_state` too."""
+    # A copy, since accelerate shares the original and relies on being process 0 of 1.
+    state = trainer.args.distributed_state = copy.copy(trainer.args.distributed_state)
+    state.process_index = state.local_process_index = 0 if leads else max(rank, 1)
+    trainer.state.is_local_process_zero = leads
+
+
+class Loop:
+    def __init__(self, trainer: Any, plan: Plan, arguments: dict[str, Any]) -> None:
+        """`arguments` are what the Trainer passed to its `_run_epoch`."""
+        self._trainer = trainer
+        self._plan = plan
+        self._arguments = arguments
+        self._flow = Flow(plan.steps_an_epoch)
+        scheduler = trainer.lr_scheduler
+        self._clock = scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
+        self._origin = self._clock.last_epoch
+        self._report = trainer._maybe_log_save_evaluate
+        self._is_in_epoch = True  # the Trainer has announced the first
+
+    def train(self, run: Run) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        self._run = run
+        callbacks = [
+            self._flow if type(each) is DefaultFlowCallback else each for each in handler.callbacks
+        ]
+        epochs: Any = run.epochs(self._plan.epochs)
+        with (
+            replaced(handler, callbacks=callbacks),
+            replaced(trainer, _maybe_log_save_evaluate=self._report_as_leader),
+            contextlib.closing(epochs),  # an error takes the rank out, whoever keeps its traceback
+        ):
+            # A rank that was told to stop stays to the end, so that its last window is committed.
+            for epoch in epochs:
+                if not trainer.control.should_training_stop:
+                    self._train_epoch(epoch)
+            self._move_to(self._position)
+            self._flow.ask_for_the_last(trainer.args, trainer.state, trainer.control)
+            self._report_between_steps()
+        trainer.control.should_training_stop = True
+
+    @property
+    def _position(self) -> int:
+        """All ranks' steps so far, as the run keeps the scheduler at that."""
+        return int(self._clock.last_epoch - self._origin)
+
+    def _train_epoch(self, epoch: int) -> None:
+        trainer, plan = self._trainer, self._plan
+        if hasattr(plan.loader.dataset, "set_epoch"):
+            plan.loader.dataset.set_epoch(epoch)
+        for batches in self._run.loader:
+            before = trainer.state.global_step
+            self._step(batches)
+            step = trainer.state.global_step
+            if plan.is_unbroken and trainer.control.should_epoch_stop:
+                raise refusal("should_epoch_stop", "It needs a whole number of epochs.")
+            is_new_pass = step // plan.steps_an_epoch > before // plan.steps_an_epoch
+            if plan.is_unbroken and is_new_pass and step < trainer.state.max_steps:
+                self._end_epoch()
+            if trainer.control.should_training_stop or trainer.control.should_epoch_stop:
+                break
+        else:
+            self._move_to((epoch + 1) * len(plan.loader))
+        self._end_epoch()
+        if trainer.control.should_training_stop:
+            get_logger("training").warning("a callback stopped this rank, which awaits the others")
+
+    def _step(self, batches: list[Any]) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        # Never backwards, though an estimate may prove too high.
+        self._move_to(min(max(self._position, state.global_step - 1), state.max_steps - 1))
+        if not self._is_in_epoch:
+            self._is_in_epoch = True
+            trainer.control = trainer.callback_handler.on_epoch_begin(
+                trainer.args, state, trainer.control
+            )
+        one_step = {
+            "train_dataloader": send_to_device(batches, trainer.args.device),
+            "steps_in_epoch": len(batches),
+            "num_update_steps_per_epoch": 1,
+        }
+        with self._as_one_step():
+            type(trainer)._run_epoch(trainer, **self._arguments | one_step)
+        if trainer.accelerator.optimizer_step_was_skipped:  # by fp16, but its samples are used up
+            trainer.lr_scheduler.step()
+
+    @contextlib.contextmanager
+    def _as_one_step(self) -> Iterator[None]:
+        """Inside, the Trainer's "epoch" has no end to announce, and cannot be left halfway."""
+        handler, held = self._trainer.callback_handler, set[str]()
+        on_substep_end = handler.on_substep_end
+
+        def hold_stops(*event: Any) -> Any:
+            control = on_substep_end(*event)
+            for name in ("should_epoch_stop", "should_training_stop"):
+                if getattr(control, name):
+                    held.add(name)
+                    setattr(control, name, False)
+            return control
+
+        with replaced(
+            handler, on_substep_end=hold_stops, on_epoch_end=lambda args, state, control: control
+        ):
+            yield
+        for name in held:
+            setattr(self._trainer.control, name, True)
+
+    def _end_epoch(self) -> None:
+        trainer = self._trainer
+        if self._is_in_epoch:
+            self._is_in_epoch = False
+            trainer.control = trainer.callback_handler.on_epoch_end(
+                trainer.args, trainer.state, trainer.control
+            )
+            self._report_between_steps()
+
+    def _move_to(self, step: int) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        cast_as(trainer, self._run.rank, leads=self._run.is_leader)
+        # Losses are divided by the steps since these two, which must stay this rank's own.
+        trainer._globalstep_last_logged += step - state.global_step
+        trainer._initial_global_step += step - state.global_step
+        state.global_step, state.epoch = step, step / self._plan.steps_an_epoch
+
+    def _report_between_steps(self) -> None:
+        trainer, given = self._trainer, self._arguments
+        self._report_as_leader(
+            trainer._tr_loss,
+            None,
+            given["model"],
+            given["trial"],
+            int(trainer.state.epoch),
+            given["ignore_keys_for_eval"],
+            given["start_time"],
+        )
+
+    def _report_as_leader(self, *arguments: Any, **options: Any) -> None:
+        """Every rank logs. The leader evaluates and saves, and is not waited for."""
+        control = self._trainer.control
+        if not self._run.is_leader:
+            control.should_evaluate = control.should_save = False
+        is_slow = control.should_evaluate or control.should_save
+        with self._run.busy() if is_slow else contextlib.nullcontext():
+            self._report(*arguments, **options)

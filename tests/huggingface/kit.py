@@ -1,0 +1,162 @@
+"""Trainers for the tests' forks. Only they import this, which keeps pytest's own start quick."""
+
+import os
+import time
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from torch.utils import data
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from flodl_py.huggingface import FlodlCallback
+from tests.training import kit
+
+kit.warm_up()
+_name = None
+
+
+def say(event, **fields):
+    kit.say(event, fork=_name, **fields)
+
+
+def fork(name, code, env, result):
+    global _name
+    if pid := os.fork():
+        return pid
+    _name, error = name, None
+    try:
+        os.environ.update(env)
+        os.chdir(Path(result).parent)
+        torch.save(eval(code, globals() | {"transformers": transformers, "data": data}), result)
+    except BaseException as raised:
+        traceback.print_exc()
+        error = f"{type(raised).__name__}: {raised}"
+    say("ended", error=error)
+    os._exit(0)
+
+
+class Counting(torch.nn.Module):
+    """A `Tally` with a row for each sample of each epoch. Every batch reports a loss of 3."""
+
+    def __init__(self, size, epochs):
+        super().__init__()
+        self.tally, self.size, self.epoch = kit.Tally(size * epochs), size, 0
+        self.batches = []
+
+    def forward(self, index, labels=None):
+        if self.training:
+            self.batches.append(index.tolist())
+        loss = self.tally(index + self.epoch * self.size)
+        return {"loss": (loss - loss.detach() + 3).float()}
+
+
+class Watcher(TrainerCallback):
+    def __init__(self, flodl, gate, stop_at):
+        self.steps, self.events, self.logged = [], [], []
+        self._flodl, self._gate, self._stop_at = flodl, gate, stop_at
+        self._known = None
+
+    def on_step_begin(self, args, state, control, model, optimizer, **_):
+        model.epoch = min(int(state.epoch), len(model.tally.sums) // model.size - 1)
+        self.steps.append((state.global_step, optimizer.param_groups[0]["lr"]))
+        if len(self.steps) == self._stop_at:
+            control.should_training_stop = True
+
+    def on_step_end(self, args, state, control, **_):
+        if run := self._flodl._run:
+            if len(self.steps) == 1:
+                run.log = mock.Mock(side_effect=lambda **values: self.logged.append(values))
+            ledger = run._trainer._state.progress.ledger
+            if self._known not in (None, ledger.batches):
+                say("window", workers=list(ledger.workers), leader=run.is_leader)
+            self._known = ledger.batches
+        if self._gate and not Path("gate").exists():
+            time.sleep(0.02)  # so that the run outlasts what the test does to it
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.events.append("begin")
+
+    def on_epoch_end(self, args, state, control, **_):
+        self.events.append("end")
+
+    def on_evaluate(self, args, state, control, **_):
+        while self._gate and not Path("gate").exists():
+            say("evaluating")
+            time.sleep(0.1)
+
+
+def counting(size=32, *, rows=1, kind=Trainer, callbacks=(), dataset=None, **arguments):
+    defaults = {
+        "output_dir": f"output-{os.environ.get('RANK')}",
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "max_grad_norm": 0,
+        "per_device_train_batch_size": 4,
+        "num_train_epochs": rows,
+        "save_strategy": "no",
+    }
+    samples = [{"index": index, "labels": 0} for index in range(size)]
+    trainer = kind(
+        Counting(size, rows),
+        TrainingArguments(**defaults | arguments),
+        train_dataset=dataset or samples,
+        eval_dataset=samples[:4],
+        callbacks=list(callbacks),
+    )
+    trainer.remove_callback(transformers.PrinterCallback)  # its dicts would be read as JSON
+    return trainer
+
+
+def train(size, *, flodl=True, policy="cadence", gate=False, stop_at=None, **arguments):
+    callback = FlodlCallback(policy=policy, outer="average")
+    watcher = Watcher(callback, gate, stop_at)
+    trainer = counting(size, callbacks=[watcher, callback][: 1 + flodl], **arguments)
+    output = trainer.train()
+    trainer.save_model(f"final-{os.environ.get('RANK')}")
+    return {
+        "sums": trainer.model.tally.sums.detach(),
+        "batches": trainer.model.batches,
+        "global_step": output.global_step,
+        "train_loss": output.training_loss,
+        "history": trainer.state.log_history,
+        "steps": watcher.steps,
+        "events": watcher.events,
+        "logged": watcher.logged,
+    }
+
+
+def refusal(size=32, *, callbacks=(), resume=None, **arguments):
+    try:
+        counting(size, callbacks=[FlodlCallback(), *callbacks], **arguments).train(resume)
+    except kit.flodl_py.ConfigError as error:
+        return str(error)
+    return "it trained"
+
+
+def sampled_by(make):
+    return type("Sampled", (Trainer,), {"_get_train_sampler": lambda self, dataset: make(dataset)})
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        yield {"index": 0}
+
+
+def device_among(gpus):
+    """What a machine with that many would choose."""
+    cuda = {"is_available": lambda: True, "device_count": lambda: gpus, "set_device": mock.Mock()}
+    with mock.patch.multiple(torch.cuda, **cuda):
+        args = TrainingArguments("output")
+    selected = [str(call.args[0]) for call in cuda["set_device"].call_args_list]
+    devices = str(args.device), str(args.distributed_state.device)
+    return devices, selected, args.n_gpu, args.world_size, os.environ.get("LOCAL_RANK")
+
+
+def on_two_gpus(model, args, **options):
+    args._n_gpu = 2
+    return Trainer(model, args, **options)

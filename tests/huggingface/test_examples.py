@@ -1,0 +1,47 @@
+import re
+import sys
+
+import pytest
+
+from tests.harness.processes import ROOT, Process, flodl
+
+EXAMPLE = ROOT / "examples" / "finetune_huggingface.py"
+RESULT = re.compile(r"validation loss (\S+) -> (\S+), weights sha256 (\w+)")
+LONG_S = 900
+
+
+def test_the_example_in_the_manual_runs_on_two_ranks(tmp_path):
+    page = (ROOT / "docs" / "huggingface.md").read_text()
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    (tmp_path / "train.py").write_text(example)
+    result = flodl("run", "-n", 2, "train.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "output" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2 * LONG_S)
+def test_distilgpt2_fine_tunes_on_unequal_ranks_through_a_kill(cluster, tmp_path):
+    hosts = cluster([1, 1])
+
+    def start(rank):
+        options = ["--samples", 480, "--batch-size", (4, 1)[rank], "--output", tmp_path / str(rank)]
+        env = {"FLODL_RELAY": hosts.relay_of(rank), "RANK": str(rank), "WORLD_SIZE": "2"}
+        env |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        # To a file, since the Trainer prints dicts that would be read as JSON.
+        shell = ["sh", "-c", 'exec "$@" > "$0"', tmp_path / f"{rank}.out"]
+        return hosts.own(Process([*shell, sys.executable, EXAMPLE, *options], hosts.env | env))
+
+    killed, steady = start(0), start(1)
+    killed.wait_for("metrics", 2, seconds=LONG_S, ranks=2)
+    killed.kill()
+    restarted = start(0)
+    restarted.wait_for("caught up", seconds=LONG_S)
+    for rank in (restarted, steady):
+        assert rank.wait(LONG_S) == 0, "\n".join(rank.lines[-40:])
+    assert steady.events("metrics", ranks=2)  # it leads now, and the restarted rank trained too
+    results = {RESULT.search((tmp_path / f"{rank}.out").read_text()).groups() for rank in (0, 1)}
+    ((first_loss, last_loss, digest),) = results
+    print(f"validation loss {first_loss} -> {last_loss}, weights {digest}")
+    assert float(last_loss) < float(first_loss) - 0.2
+    assert [path.parent.name for path in tmp_path.glob("*/model.safetensors")] == ["1"]
