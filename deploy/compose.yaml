@@ -1,14 +1,78 @@
-# A controller that keeps its run across restarts. Hosts join it with `flodl run --controller`.
-#   FLODL_SALT=... WORLD_SIZE=4 docker compose up
+# A controller and two hosts, each a relay and a rank that trains examples/train_lm.py.
+#
+#   (umask 077; echo "FLODL_SALT=$(openssl rand -hex 16)" > .env)
+#   docker compose up --build
+#
+# The status page is at http://127.0.0.1:1339.
+
+x-salt: &salt
+  FLODL_SALT: "${FLODL_SALT:?set it to the output of openssl rand -hex 16}"
+
+x-confined: &confined
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-relay: &relay
+  <<: *confined
+  build: ..
+  environment: *salt
+  # 12 MiB and the largest result. With less, the ranks' payloads go over a socket.
+  shm_size: 1gb
+  # Any order of starting works. This is for stopping: ranks first, and the controller last.
+  depends_on: [controller]
+  restart: unless-stopped
+
+x-rank: &rank
+  <<: *confined
+  build:
+    context: ..
+    target: rank
+    args:
+      TORCH: "${TORCH:-torch}"
+  command: [python, train_lm.py, --epochs, "${EPOCHS:-3}"]
+  environment:
+    <<: *salt
+    FLODL_RELAY: 127.0.0.1:1341
+    FLODL_RUN: "${FLODL_RUN:-default}"
+    OMP_NUM_THREADS: "${OMP_NUM_THREADS:-1}" # the ranks share this machine's cores
+  init: true # as process 1, Python would ignore SIGTERM until it trains
+  tmpfs: [/tmp]
+  shm_size: 1gb # for a DataLoader's workers
+  stop_grace_period: 2m # to finish the window and upload a checkpoint
+  restart: on-failure:3
+
 services:
   controller:
+    <<: *confined
     build: ..
-    command: [controller, --world-size, "${WORLD_SIZE:?}", --state, /var/lib/flodl]
+    command: [controller, --world-size, "${WORLD_SIZE:-2}", --state, /var/lib/flodl]
     environment:
-      FLODL_SALT: "${FLODL_SALT:?}"
-    ports: ["1337:1337"]
-    volumes: ["state:/var/lib/flodl"]
+      <<: *salt
+      FLODL_STATUS: 0.0.0.0:1339
+    ports:
+      - "1337:1337" # for other machines' relays
+      - "127.0.0.1:1339:1339" # the status server has no authentication
+    volumes: ["flodl-state:/var/lib/flodl"]
     restart: unless-stopped
 
+  north:
+    <<: *relay
+    command: [relay, --controller, "controller:1337", --name, north]
+
+  north-rank:
+    <<: *rank
+    network_mode: service:north
+    depends_on: [north]
+
+  south:
+    <<: *relay
+    command: [relay, --controller, "controller:1337", --name, south]
+
+  south-rank:
+    <<: *rank
+    network_mode: service:south
+    depends_on: [south]
+
 volumes:
-  state:
+  flodl-state:
