@@ -8,18 +8,20 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 from weakref import finalize
 
 from flodl_py.client.connecting import make_session
 from flodl_py.client.group import Group, Round
+from flodl_py.client.session import Session
 from flodl_py.client.tensors import Tensor, as_list
 from flodl_py.reduce.ops import ReduceOp, Wire
 
 T = TypeVar("T")
+_Jobs: TypeAlias = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 
-def _work(jobs: "SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]") -> None:
+def _work(jobs: _Jobs) -> None:
     while job := jobs.get():
         future, call = job
         if future.set_running_or_notify_cancel():
@@ -40,7 +42,7 @@ class AsyncGroup:
     def __init__(self, _group: Group) -> None:
         self._session = _group._session
         self._group = _group
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._jobs: _Jobs = SimpleQueue()
         # A daemon thread, unlike an executor's, cannot hold up the exit while it waits for a peer.
         self._thread = Thread(target=_work, args=(self._jobs,), name="flodl", daemon=True)
         self._thread.start()
@@ -139,7 +141,13 @@ async def connect_async(
     strict: bool = False,
 ) -> AsyncGroup:
     """`connect()` for asyncio. Cancelling it gives up the rank's place."""
-    session = make_session(relay, rank, salt, strict)
+    # Finding the relay may mean waiting for other ranks, and for a daemon to start.
+    found: Future[Session] = Future()
+    jobs: _Jobs = SimpleQueue()
+    jobs.put((found, lambda: make_session(relay, rank, salt, strict)))
+    jobs.put(None)
+    Thread(target=_work, args=(jobs,), name="flodl connect", daemon=True).start()
+    session = await asyncio.wrap_future(found)
     group = AsyncGroup(Group(session))
     try:
         await group._call(session.open)

@@ -1,25 +1,21 @@
 """Finds out from arguments and the environment which run to join, and joins it."""
 
-import os
-from dataclasses import dataclass, replace
-
-import msgspec
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 from flodl_py.client.arguments import checked_rank
 from flodl_py.client.group import Group
 from flodl_py.client.session import RelaySession, Session
 from flodl_py.client.solo import SoloSession
 from flodl_py.errors import ConfigError
-from flodl_py.wire.address import Address, default_relay_address, parse_address
+from flodl_py.launch.finding import relay_of_controller, relay_of_launch, relay_of_replicas
+from flodl_py.launch.launchers import find_launcher, is_torchrun
+from flodl_py.launch.relays import GivenRelay, RelaySource
+from flodl_py.launch.variables import integer, variable
+from flodl_py.wire.address import Address, parse_address
 from flodl_py.wire.records import Claim
 from flodl_py.wire.salt import Salt, require_salt
-
-_WORLD_SIZE_VARIABLES = (
-    "WORLD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-    "SLURM_NTASKS",
-    "OMPI_COMM_WORLD_SIZE",
-)
 
 
 def connect(
@@ -31,8 +27,9 @@ def connect(
     """Join a run. Returns when it has formed, or when its members call `admit()`.
 
     What is not given comes from FLODL_RELAY, RANK (else the lowest free rank), and FLODL_SALT or
-    FLODL_SALT_FILE. With no relay the group is a world of one. If any rank is `strict`, every
-    collective fails while a rank is missing.
+    FLODL_SALT_FILE. With no relay, ranks of torchrun or Slurm find or start their own, and any
+    other process is a world of one. If any rank is `strict`, every collective fails while a rank
+    is missing.
     """
     session = make_session(relay, rank, salt, strict)
     session.open()
@@ -43,13 +40,33 @@ def connect(
 class Destination:
     """All that it takes to connect, and to connect again."""
 
-    relay: Address
-    salt: Salt
+    source: RelaySource
     claim: Claim
     share_memory: bool
 
+    @property
+    def relay(self) -> Address:
+        """Where it is now. Like `session`, this replaces a keeper that has died."""
+        return self.source.locate().address
+
+    @property
+    def salt(self) -> Salt:
+        return self.source.salt
+
     def session(self) -> RelaySession:
-        return RelaySession(self.relay, self.salt, self.claim, share_memory=self.share_memory)
+        return _GuardedSession(self)
+
+
+class _GuardedSession(RelaySession):
+    """If a keeper holds its relay and fails, `open` raises that failure at once."""
+
+    def __init__(self, to: Destination) -> None:
+        relay, self._lifeline = to.source.locate()
+        super().__init__(relay, to.salt, to.claim, share_memory=to.share_memory)
+
+    def open(self, waiting: Callable[[], None] | None = None) -> None:
+        with self._lifeline.guarding(self.interrupt) if self._lifeline else nullcontext():
+            super().open(waiting)
 
 
 def make_session(
@@ -64,65 +81,59 @@ def find_destination(
     rank: int | None = None,
     salt: str | bytes | None = None,
     strict: bool = False,
+    *,
+    trains: bool = False,
 ) -> Destination | None:
-    """None for a world of one."""
-    address = _find_relay(relay)
+    """None for a world of one. It may wait for the launcher's other ranks."""
+    launcher, share_memory = find_launcher(), _shares_memory()
+    # Several launches may join one run, and each counts from 0.
+    flexible = rank is None and trains and is_torchrun()
     if rank is None:
-        rank = _integer("RANK")
-    if address is None:
-        if rank:
-            raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
-        return None
-    transport = _variable("FLODL_TRANSPORT").lower() or "auto"
-    if transport not in ("auto", "socket"):
-        raise ConfigError(f"FLODL_TRANSPORT must be auto or socket, but is {transport!r}.")
-    claim = Claim(
-        None if rank is None else checked_rank(rank, "The rank"),
-        strict=bool(strict),
-        restarted=bool(_integer("FLODL_RESTARTS")),
-    )
-    return Destination(address, require_salt(salt), claim, transport == "auto")
+        rank = integer("RANK")
+    if rank is None and launcher and launcher.size > 1:
+        rank, flexible = launcher.rank, True
+    if rank is not None:
+        rank = checked_rank(rank, "The rank")
+    claim = Claim(rank, bool(strict), _is_restarted(), trains=trains, flexible=flexible)
+    source = _given_relay(relay, salt)
+    if source is None and launcher:
+        source = relay_of_controller(salt) or relay_of_launch(launcher, salt)
+    if source is None and rank:
+        raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
+    return Destination(source, claim, share_memory) if source else None
 
 
 def find_training_destination() -> Destination | None:
     """For `join`. None if the script trains alone."""
-    if (found := find_destination()) is None:
-        return None
-    return replace(found, claim=msgspec.structs.replace(found.claim, trains=True))
+    return find_destination(trains=True)
 
 
 def find_replica_destination(*, speaks: bool) -> Destination | None:
     """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
-    if not speaks:
-        return None
-    if (found := find_training_destination()) is None:
-        raise ConfigError("A replica needs a relay. Set FLODL_RELAY.")
-    return replace(found, claim=msgspec.structs.replace(found.claim, rank=None))
+    claim, share_memory = Claim(restarted=_is_restarted(), trains=True), _shares_memory()
+    source = _given_relay() or relay_of_controller() or relay_of_replicas(speaks=speaks)
+    return Destination(source, claim, share_memory) if speaks else None
 
 
-def _find_relay(given: str | None) -> Address | None:
-    if given is not None:
-        return parse_address(given, "relay")
-    if text := _variable("FLODL_RELAY"):
-        return parse_address(text, "FLODL_RELAY")
-    name = next((name for name in _WORLD_SIZE_VARIABLES if _variable(name)), None)
-    if name is None or (size := _integer(name) or 0) <= 1:
-        return None
-    if text := _variable("FLODL_CONTROLLER"):
-        return default_relay_address(parse_address(text, "FLODL_CONTROLLER"))
-    raise ConfigError(
-        f"{name} is {size}, but no relay is set, so each rank would train alone. Start the script "
-        "with `flodl run`, or start `flodl relay` on this host and set FLODL_RELAY."
-    )
+def strict_destination(source: RelaySource, rank: int) -> Destination:
+    """For the torch.distributed backend, whose ranks are torch's."""
+    return Destination(source, Claim(rank, True, _is_restarted()), _shares_memory())
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
+def _given_relay(relay: str | None = None, salt: str | bytes | None = None) -> RelaySource | None:
+    if relay is not None:
+        return GivenRelay(parse_address(relay, "relay"), require_salt(salt))
+    if text := variable("FLODL_RELAY"):
+        return GivenRelay(parse_address(text, "FLODL_RELAY"), require_salt(salt))
+    return None
 
 
-def _integer(name: str) -> int | None:
-    text = _variable(name)
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise ConfigError(f"{name} must be a whole number, but is {text!r}.") from None
+def _shares_memory() -> bool:
+    transport = variable("FLODL_TRANSPORT").lower() or "auto"
+    if transport not in ("auto", "socket"):
+        raise ConfigError(f"FLODL_TRANSPORT must be auto or socket, but is {transport!r}.")
+    return transport == "auto"
+
+
+def _is_restarted() -> bool:
+    return bool(integer("FLODL_RESTARTS"))

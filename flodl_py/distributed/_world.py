@@ -8,45 +8,49 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from flodl_py.client.connecting import find_destination
+from flodl_py.client.connecting import strict_destination
 from flodl_py.client.group import Group
 from flodl_py.client.solo import SoloSession
-from flodl_py.distributed._daemons import start_daemons
 from flodl_py.distributed._links import Links, branch
-from flodl_py.distributed._meeting import Board
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.errors import ConfigError, DeadlineError
-from flodl_py.wire.address import default_relay_address, parse_address
+from flodl_py.launch.board import Board
+from flodl_py.launch.daemons import start_daemons
+from flodl_py.launch.plan import Extras
+from flodl_py.launch.relays import GivenRelay, RelayOfController, RelaySource
+from flodl_py.launch.variables import variable
+from flodl_py.wire.address import parse_address
 from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.salt import find_salt, require_salt
 
 
-def configured_relay() -> str | None:
-    """The one that `flodl_py.connect()` would dial."""
-    if text := os.environ.get("FLODL_RELAY", "").strip():
-        return str(parse_address(text, "FLODL_RELAY"))
-    if text := os.environ.get("FLODL_CONTROLLER", "").strip():
-        return str(default_relay_address(parse_address(text, "FLODL_CONTROLLER")))
+def _configured_relay() -> RelaySource | None:
+    """The one that `flodl_py.connect()` would use, but held only as long as the world is."""
+    if text := variable("FLODL_RELAY"):
+        return GivenRelay(parse_address(text, "FLODL_RELAY"), require_salt())
+    if text := variable("FLODL_CONTROLLER"):
+        return RelayOfController(parse_address(text, "FLODL_CONTROLLER"), require_salt())
     return None
 
 
 class World:
-    def __init__(self, board: Board, rank: int, size: int, relay: str | None) -> None:
-        """With no `relay`, the ranks meet on `board` and start daemons of their own."""
+    def __init__(self, board: Board, rank: int, size: int, *, is_default: bool) -> None:
+        """With no relay for them, the ranks meet on `board` and start daemons of their own."""
         self._drain_s = Deadlines.from_environment().write_s
         with contextlib.ExitStack() as stack:
             if size == 1:
-                root = Group(SoloSession())
-            elif relay:
-                root = _join(relay, None, rank, board)
+                self._root = root = stack.enter_context(Group(SoloSession()))
             else:
-                daemons = stack.enter_context(contextlib.closing(start_daemons(board, rank, size)))
-                root = _join(str(daemons.relay), daemons.salt.secret, rank, board)
-            self._root = stack.enter_context(root)
-            if root.members != tuple(range(size)):
-                raise ConfigError(
-                    f"torch's world size is {size}, but the run at {relay} has ranks "
-                    f"{list(root.members)}. Give the controller --world-size {size}."
-                )
+                # A configured relay serves one run, which is the default group's.
+                relay = _configured_relay() if is_default else None
+                relay = relay or start_daemons(board, rank, size, find_salt(), Extras())
+                stack.callback(relay.close)
+                self._root = root = stack.enter_context(_join(relay, rank, board))
+                if root.members != tuple(range(size)):
+                    raise ConfigError(
+                        f"torch's world size is {size}, but the run at {relay.locate().address} "
+                        f"has ranks {list(root.members)}. Give the controller --world-size {size}."
+                    )
             self._watchdog = Watchdog()
             stack.callback(self._watchdog.stop)
             self._held = stack.pop_all()
@@ -84,7 +88,9 @@ class World:
         self.close(self.links, drain=not hasattr(sys, "last_value"))  # set by an uncaught exception
 
 
-def _join(relay: str, salt: bytes | None, rank: int, board: Board) -> Group:
+def _join(source: RelaySource, rank: int, board: Board) -> Group:
+    relay = source.locate().address
+
     def check_the_time() -> None:
         if time.monotonic() > board.give_up:
             raise DeadlineError(
@@ -92,8 +98,6 @@ def _join(relay: str, salt: bytes | None, rank: int, board: Board) -> Group:
                 "Check that every rank has started, and that each host reaches the controller."
             )
 
-    destination = find_destination(relay, rank, salt, strict=True)
-    assert destination is not None
-    session = destination.session()
+    session = strict_destination(source, rank).session()
     session.open(check_the_time)
     return Group(session)

@@ -1,87 +1,56 @@
 """Ranks that share only a key-value store learn who is on which host, and agree on a salt.
 
-Rank 0 leads. The others hand in a card, and each gets its orders back. No part needs torch.
+Rank 0 leads. The others hand in a card, and each gets its orders back.
 """
 
+import contextlib
 import hashlib
 import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from flodl_py.errors import AuthenticationError, ConfigError, DeadlineError, ProtocolError
-from flodl_py.wire.salt import Salt, find_salt
+from flodl_py.errors import AuthenticationError, ConfigError, DeadlineError, FlodlError
+from flodl_py.launch.board import Board
+from flodl_py.wire.deadlines import Deadlines
+from flodl_py.wire.records import Failure
+from flodl_py.wire.salt import Salt
 
-T = TypeVar("T")
-
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.25
 _NONCE = bytes(12)  # each key seals one message
-
-
-class Store(Protocol):
-    def set(self, key: str, value: Any) -> None: ...
-    def get(self, key: str) -> bytes: ...
-    def check(self, keys: list[str]) -> bool: ...
-
-
-class Board:
-    """A store that holds typed notes, and the time that there is to meet on it."""
-
-    def __init__(self, store: Store, host: str | None, timeout_s: float) -> None:
-        self.host = host  # where this rank reaches the store, if that is over the network
-        self.timeout_s = timeout_s
-        self.give_up = time.monotonic() + timeout_s
-        self._store = store
-
-    def post(self, key: str, note: object) -> None:
-        self._store.set(f"flodl/{key}", msgspec.json.encode(note))
-
-    def peek(self, key: str, kind: type[T]) -> T | None:
-        if not self._store.check([f"flodl/{key}"]):
-            return None
-        try:
-            return msgspec.json.decode(self._store.get(f"flodl/{key}"), type=kind)
-        except msgspec.DecodeError as error:
-            raise ProtocolError(
-                f"Another rank's note in the store is unreadable: {error}. Install the same "
-                "version of flodl-py everywhere."
-            ) from None
-
-    def wait(self, rank: int, look: Callable[[], T | None]) -> T:
-        started = time.monotonic()
-        while (found := look()) is None:
-            if (now := time.monotonic()) > self.give_up:
-                raise DeadlineError(
-                    f"Rank {rank} did not answer within the timeout of {self.timeout_s:g} s. "
-                    "Check that every rank has started."
-                )
-            time.sleep(min(_FIRST_PAUSE_S + (now - started) / 16, _LONGEST_PAUSE_S))
-        return found
 
 
 class Card(msgspec.Struct):
     host: str  # the same for ranks that can share a relay
     address: str | None  # from which it reaches the store
     public_key: bytes
-    salt_digest: str | None  # of the salt in its environment
+    salt_digest: str | None  # of the salt that it was given
+    speaks: bool  # it will connect, and so counts in the controller's world size
+
+
+class Site(msgspec.Struct):
+    """Where the controller is."""
+
+    host: str
+    port: int
+    hosts_the_store: bool  # then the name by which a rank reaches that works too, even through NAT
+    world_size: int
+    alone: bool
 
 
 class Orders(msgspec.Struct):
     meeting: str
-    starter: int = 0  # the rank that starts this host's relay
-    controller_host: str | None = None  # None is the store's host, as each rank knows it
-    controller_port: int = 0
+    site: Site | None = None
+    beside_the_controller: bool = False
     leader_key: bytes = b""
     sealed_salt: bytes = b""
-    refusal: str | None = None
+    refusal: Failure | None = None
 
 
 def host_identity() -> str:
@@ -96,22 +65,25 @@ def host_identity() -> str:
 
 
 class Attendee:
-    def __init__(self, board: Board, rank: int, address: str | None) -> None:
+    def __init__(
+        self, board: Board, rank: int, address: str | None, salt: Salt | None, *, speaks: bool
+    ) -> None:
         self._board = board
         self._rank = rank
         self._key = X25519PrivateKey.generate()
-        self._own_salt = own = find_salt()
-        digest = hashlib.sha256(b"flodl meeting" + own.secret).hexdigest()[:16] if own else None
-        self._card = Card(
-            host_identity(), address, self._key.public_key().public_bytes_raw(), digest
-        )
+        self._own_salt = salt
+        digest = hashlib.sha256(b"flodl meeting" + salt.secret).hexdigest()[:16] if salt else None
+        public_key = self._key.public_key().public_bytes_raw()
+        self._card = Card(host_identity(), address, public_key, digest, speaks)
         self.meeting = ""
 
     def collect_cards(self, size: int) -> list[Card]:
         """For rank 0. A fresh name keeps out the cards of ranks from before a restart."""
         self.meeting = secrets.token_hex(8)
         self._board.post("meeting", self.meeting)
-        cards = [self._card, *(self._card_of(rank) for rank in range(1, size))]
+        return [self._card, *(self._card_of(rank) for rank in range(1, size))]
+
+    def agree_on_salt(self, cards: list[Card]) -> Salt:
         for rank, card in enumerate(cards):
             if card.salt_digest != self._card.salt_digest:
                 if card.salt_digest and self._card.salt_digest:
@@ -119,40 +91,47 @@ class Attendee:
                 else:
                     found = f"Only one of ranks 0 and {rank} has a salt"
                 advice = "Set the same FLODL_SALT or FLODL_SALT_FILE on every host, or on none."
-                self.refuse(cards, f"{found}. {advice}")
-        return cards
+                raise ConfigError(f"{found}. {advice}")
+        return self._own_salt or Salt.generate()
 
-    def refuse(self, cards: list[Card], why: str) -> NoReturn:
+    def refuse(self, cards: list[Card], error: FlodlError) -> None:
         """For rank 0, so that every rank raises the error and none waits."""
         for card in cards[1:]:
-            self._board.post(card.public_key.hex(), Orders(self.meeting, refusal=why))
-        raise ConfigError(why)
+            self._board.post(card.public_key.hex(), Orders(self.meeting, refusal=Failure.of(error)))
+        self._see_off(cards)
 
-    def give_orders(self, cards: list[Card], host: str | None, port: int) -> Salt:
+    def give_orders(self, cards: list[Card], site: Site, salt: Salt) -> None:
         """For rank 0. A new salt is sealed for each rank, so reading the store does not show it."""
-        salt = self._own_salt or Salt.generate()
-        starters: dict[str, int] = {cards[0].host: 0}
-        for rank, card in enumerate(cards[1:], 1):
-            orders = Orders(self.meeting, starters.setdefault(card.host, rank), host, port)
+        for card in cards[1:]:
+            orders = Orders(self.meeting, site, card.host == self._card.host)
             if self._own_salt is None:
                 orders.leader_key = self._card.public_key
                 orders.sealed_salt = self._box(card.public_key).encrypt(_NONCE, salt.secret, None)
             self._board.post(card.public_key.hex(), orders)
-        return salt
+        self._see_off(cards)
 
-    def await_orders(self) -> tuple[Orders, Salt]:
+    def _see_off(self, cards: list[Card]) -> None:
+        """The store may be rank 0's own, and end as soon as it lets go."""
+        until = time.monotonic() + Deadlines.from_environment().connect_s
+        with contextlib.suppress(DeadlineError):
+            for rank in range(1, len(cards)):
+                look = partial(self._board.peek, f"{self.meeting}/left/{rank}", bool)
+                self._board.wait(rank, look, until)
+
+    def await_orders(self) -> tuple[Orders, Site, Salt]:
         orders = self._board.wait(0, self._hand_in_card)
-        if orders.refusal:
-            raise ConfigError(orders.refusal)
+        self._board.post(f"{orders.meeting}/left/{self._rank}", True)
+        if orders.site is None:
+            raise (orders.refusal or Failure("protocol", "Rank 0's orders are empty.")).error()
         if self._own_salt:
-            return orders, self._own_salt
+            return orders, orders.site, self._own_salt
         try:
             secret = self._box(orders.leader_key).decrypt(_NONCE, orders.sealed_salt, None)
         except (InvalidTag, ValueError):
             raise AuthenticationError(
                 "The salt from rank 0 was altered in the store. Set FLODL_SALT on every host."
             ) from None
-        return orders, Salt(secret)
+        return orders, orders.site, Salt(secret)
 
     def _card_of(self, rank: int) -> Card:
         return self._board.wait(rank, lambda: self._board.peek(f"{self.meeting}/{rank}", Card))
