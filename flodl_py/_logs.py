@@ -3,12 +3,15 @@
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from flodl_py.errors import ConfigError
 
 if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger, Processor
+    from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+Tap: TypeAlias = Callable[[str, str, Mapping[str, object]], None]  # the level, event and fields
 
 _LEVELS = ("debug", "info", "warning", "error")
 _FORMATS = ("console", "json")
@@ -25,8 +28,19 @@ def log_level() -> int:
     return logging.getLevelNamesMapping()[_choice("FLODL_LOG_LEVEL", _LEVELS, "info").upper()]
 
 
-def get_logger(component: str) -> "FilteringBoundLogger":
+def get_logger(component: str, tap: Tap | None = None) -> "FilteringBoundLogger":
+    """`tap` is given everything from `info` up, whatever the level of the log."""
     import structlog  # most ranks never log, so they skip its import time
+
+    level = log_level()
+
+    def pass_to_tap(_: object, method: str, record: "EventDict") -> "EventDict":
+        if tap and method != "debug":
+            own = ("event", "component", "exc_info")
+            tap(method, record["event"], {k: v for k, v in record.items() if k not in own})
+        if logging.getLevelNamesMapping()[method.upper()] < level:
+            raise structlog.DropEvent
+        return record
 
     renderers: list[Processor]
     if _choice("FLODL_LOG_FORMAT", _FORMATS, "console") == "json":
@@ -47,7 +61,7 @@ def get_logger(component: str) -> "FilteringBoundLogger":
         ]
     logger = structlog.wrap_logger(
         structlog.WriteLogger(sys.stderr),
-        processors=[structlog.processors.add_log_level, *renderers],
-        wrapper_class=structlog.make_filtering_bound_logger(log_level()),
+        processors=[pass_to_tap, structlog.processors.add_log_level, *renderers],
+        wrapper_class=structlog.make_filtering_bound_logger(min(level, logging.INFO)),
     )
     return cast("FilteringBoundLogger", logger.bind(component=component))

@@ -14,6 +14,7 @@ import uvloop
 
 from flodl_py._limits import MIB
 from flodl_py._logs import get_logger
+from flodl_py.cli.invitation import invitation
 from flodl_py.cli.settings import ControllerSettings, RelaySettings
 from flodl_py.cli.signals import stop_signal
 from flodl_py.controller.daemon import running_controller
@@ -22,7 +23,7 @@ from flodl_py.controller.state_folder import StateFolder
 from flodl_py.relay.daemon import running_relay
 from flodl_py.wire.address import listen, local_address
 from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.salt import find_salt, read_or_create_salt, require_salt
+from flodl_py.wire.salt import find_salt, find_salt_file, read_or_create_salt, require_salt
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -34,14 +35,18 @@ def run_controller(settings: ControllerSettings) -> None:
     salt = find_salt(settings.salt_file)
     folder = StateFolder(settings.state) if settings.state else None
     sock = listen(settings.listen, "--listen")
+    status = listen(settings.status, "--status") if settings.status else None
+    salt_file = (
+        None if os.environ.get("FLODL_SALT", "").strip() else find_salt_file(settings.salt_file)
+    )
     if salt is None:
-        path = folder.path / "salt" if folder else _salt_path(local_address(sock).port)
-        salt = read_or_create_salt(path)
-        get_logger("controller").info(
-            "no salt was given: copy this file to each host and set FLODL_SALT_FILE", path=str(path)
-        )
-    daemon = running_controller(sock, salt, rules, folder, settings.checkpoint_every_s)
-    _serve("controller", sock, daemon)
+        salt_file = folder.path / "salt" if folder else _salt_path(local_address(sock).port)
+        salt = read_or_create_salt(salt_file)
+        get_logger("controller").info("no salt was given, so it is in a file", path=str(salt_file))
+    daemon = running_controller(
+        sock, salt, rules, folder, settings.checkpoint_every_s, status=status
+    )
+    _serve("controller", sock, daemon, invitation(local_address(sock), salt_file))
 
 
 def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
@@ -51,8 +56,9 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
         sock = listen(settings.listen, "--listen")
     else:
         sock = socket.socket(fileno=inherited_socket)
+    status = listen(settings.status, "--status") if settings.status else None
     daemon = running_relay(
-        sock, settings.controller, settings.name, salt, deadlines, settings.peering
+        sock, settings.controller, settings.name, salt, deadlines, settings.peering, status=status
     )
     _serve("relay", sock, daemon)
 
@@ -64,7 +70,10 @@ def _salt_path(port: int) -> Path:
 
 
 def _serve(
-    role: str, sock: socket.socket, daemon: AbstractAsyncContextManager[asyncio.Future[None]]
+    role: str,
+    sock: socket.socket,
+    daemon: AbstractAsyncContextManager[asyncio.Future[None]],
+    advice: dict[str, str] | None = None,
 ) -> None:
     log = get_logger(role)
     address = str(local_address(sock))
@@ -73,6 +82,8 @@ def _serve(
         stopped = stop_signal()
         async with daemon as crashed:
             log.info("listening", address=address)
+            if advice:
+                log.info("run this on each machine", **advice)
             reasons: list[asyncio.Future[Any]] = [stopped, crashed]
             await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
             if crashed.done():

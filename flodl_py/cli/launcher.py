@@ -81,8 +81,11 @@ class _Launcher:
             )
             Shelf(folder.path).refuse_if_finished(settings.run)
         rules = Rules(self._count, settings.max_wait_s, self._deadlines)
+        status = listen(settings.status, "--status") if settings.status else None
         return await stack.enter_async_context(
-            running_controller(sock, self._salt, rules, folder, settings.checkpoint_every_s)
+            running_controller(
+                sock, self._salt, rules, folder, settings.checkpoint_every_s, status=status
+            )
         )
 
     async def _supervise(self, controller: Address, lease: RankLease) -> list[int]:
@@ -130,7 +133,11 @@ class _Launcher:
         self, children: Children, sock: socket.socket, environment: dict[str, str]
     ) -> None:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
-        arguments += self._settings.peering.flags()
+        arguments += [
+            f"--name={self._settings.name}",
+            "--status=off",
+            *self._settings.peering.flags(),
+        ]
         while not self._stop_relay.is_set():
             status = await children.run(
                 arguments, environment, self._stop_relay, descriptors=[sock.fileno()]
@@ -151,7 +158,7 @@ class _Launcher:
                 prefix=f"[rank {rank}] ",
                 grace_s=self._settings.stop_grace_s,
             )
-            if not status or self._stop_ranks.is_set():
+            if not status or self._stop_ranks.is_set() or rank in lease.drained:
                 break
             left = self._settings.max_restarts - restarts
             self._log.error(

@@ -18,6 +18,7 @@ from flodl_py.wire.salt import Salt
 class RankLease:
     def __init__(self, controller: Address, salt: Salt, deadlines: Deadlines, count: int) -> None:
         self.granted: asyncio.Future[Leased] = asyncio.get_running_loop().create_future()
+        self.drained: set[int] = set()  # not to be started again
         self._controller = controller
         self._salt = salt
         self._deadlines = deadlines
@@ -84,6 +85,8 @@ class RankLease:
             message, _ = yield from connection.framing.read()
             if isinstance(message, Refused):
                 self._fail(message.failure.error())
+            elif isinstance(message, Retire):
+                self.drained.add(message.rank)
             elif not isinstance(message, Leased):
                 raise unexpected(message)
             elif not self.granted.done():

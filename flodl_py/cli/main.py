@@ -2,13 +2,15 @@
 
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from flodl_py._version import installed_version
+from flodl_py.cli import operating
 from flodl_py.cli.inspect import inspect
+from flodl_py.cli.text import printable
 from flodl_py.errors import ConfigError, FlodlError
 
 app = typer.Typer(
@@ -51,11 +53,19 @@ _Advertise = Annotated[
     str | None, _address("Where other relays dial this host. Default: where it listens.")
 ]
 _DialOnly = Annotated[bool, typer.Option("--dial-only", help="Do not listen for other relays.")]
+_Name = Annotated[
+    str | None,
+    typer.Option("--name", metavar="NAME", help="For the status and logs. Default: the hostname."),
+]
+_Status = Annotated[
+    str | None,
+    _address("For the page, /metrics and /healthz, or off. Default: a free loopback port."),
+]
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"flodl-py {version('flodl-py')}")
+        typer.echo(f"flodl-py {installed_version()}")
         raise typer.Exit
 
 
@@ -96,6 +106,8 @@ def run(
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,
     dial_only: _DialOnly = False,
+    host: _Name = None,
+    status: _Status = None,
 ) -> None:
     """Start a relay and RANKS copies of SCRIPT on this host."""
     from flodl_py.cli.launcher import launch
@@ -115,6 +127,8 @@ def run(
         peer_listen=peer_listen,
         advertise=advertise,
         dial_only=dial_only,
+        name=host,
+        status=status,
     )
     raise typer.Exit(launch(settings))
 
@@ -135,6 +149,7 @@ def controller(
         str | None,
         typer.Option(metavar="auto|star|mesh", help="Between hosts. Default: auto, the quicker."),
     ] = None,
+    status: _Status = None,
     config: _Config = None,
 ) -> None:
     """Run the daemon that owns membership and commits rounds."""
@@ -151,6 +166,7 @@ def controller(
             max_wait=max_wait,
             checkpoint_every=checkpoint_every,
             route=route,
+            status=status,
         )
     )
 
@@ -161,10 +177,11 @@ def relay(
     listen: Annotated[
         str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="For logs. Default: the host's name.")] = None,
+    name: _Name = None,
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,
     dial_only: _DialOnly = False,
+    status: Annotated[str | None, _address("For /metrics and /healthz. Default: off.")] = None,
     config: _Config = None,
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`
 ) -> None:
@@ -181,21 +198,16 @@ def relay(
         peer_listen=peer_listen,
         advertise=advertise,
         dial_only=dial_only,
+        status=status,
     )
     run_relay(settings, listen_fd)
 
 
-@app.command()
-def checkpoint(
-    controller: Annotated[
-        str | None, _address("Default: FLODL_CONTROLLER, else 127.0.0.1:1337.")
-    ] = None,
-) -> None:
-    """Store a checkpoint of the running training, and print where it is."""
-    from flodl_py.cli.requests import ask_for_checkpoint
-    from flodl_py.cli.settings import controller_address
-
-    typer.echo(ask_for_checkpoint(controller_address(controller)))
+app.command()(operating.status)
+app.command()(operating.doctor)
+app.command()(operating.drain)
+app.command()(operating.checkpoint)
+app.command()(operating.stop)
 
 
 @app.command()
@@ -222,6 +234,6 @@ def main() -> None:
     try:
         app(prog_name="flodl")
     except FlodlError as error:
-        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        text = "\n".join(map(printable, str(error).split("\n")))
         print(f"flodl: {text}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -4,29 +4,52 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
+from flodl_py.cli.text import counted
 from flodl_py.client.visits import Visit
 from flodl_py.wire import messages as m
 from flodl_py.wire.address import Address
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.handshake import Service
+from flodl_py.wire.overview import Overview
 from flodl_py.wire.salt import require_salt
+
+_Answer = TypeVar("_Answer", bound=m.Message)
 
 _NOTICE_S = 8.0
 
 
-def _visit(controller: Address) -> Visit:
+def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: str) -> _Answer:
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
-    return Visit(controller, require_salt(), impatient, Service.CONTROLLER)
+    notice = threading.Timer(_NOTICE_S, partial(print, if_slow, file=sys.stderr))
+    with Visit(controller, require_salt(), impatient, Service.CONTROLLER) as visit:
+        notice.start()
+        try:
+            return visit.ask(request, kind)
+        finally:
+            notice.cancel()
+
+
+def ask_for_status(controller: Address) -> Overview:
+    return _ask(controller, m.AskStatus(), m.Status, "Waiting for the controller.").overview
 
 
 def ask_for_checkpoint(controller: Address) -> str:
     text = "Waiting for the training's next window. A run that did not call join() has none."
-    notice = threading.Timer(_NOTICE_S, partial(print, text, file=sys.stderr))
-    notice.start()
-    try:
-        with _visit(controller) as visit:
-            return visit.ask(m.AskCheckpoint(), m.Receipt).path
-    finally:
-        notice.cancel()
+    return _ask(controller, m.AskCheckpoint(), m.Receipt, text).path
+
+
+def ask_to_drain(controller: Address, host: str | None) -> str:
+    """With no `host`, all of them. Returns what to tell the user."""
+    text = "Waiting for the ranks to finish their window. They still leave if you interrupt this."
+    done = _ask(controller, m.AskDrain(host), m.Drained, text)
+    if not done.count:
+        return "No rank is running." if host is None else f"No rank is running on {host!r}."
+    left = f"{counted(done.count, 'rank')} left"
+    if done.remaining:
+        return f"{left}. The run goes on with {counted(done.remaining, 'rank')}."
+    if done.checkpoint:
+        return f"{left}, and the run has stopped. The same command resumes from {done.checkpoint}."
+    return f"{left}, and the run has stopped. No new checkpoint was stored."

@@ -21,6 +21,7 @@ from flodl_py.wire.run_name import find_run_name
 from flodl_py.wire.textfile import read_text
 
 _MAX_NAME_LENGTH = 255
+_ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
 
 
 class _ControllerFile(msgspec.Struct):
@@ -30,6 +31,7 @@ class _ControllerFile(msgspec.Struct):
     max_wait: float | None = None
     checkpoint_every: float | None = None
     route: str | None = None
+    status: str | None = None
     salt_file: str | None = None
 
 
@@ -40,6 +42,7 @@ class _RelayFile(msgspec.Struct):
     peer_listen: str | None = None
     advertise: str | None = None
     dial_only: bool = False
+    status: str | None = None
     salt_file: str | None = None
 
 
@@ -54,6 +57,7 @@ class ControllerSettings:
     max_wait_s: float | None
     checkpoint_every_s: float | None
     route: RouteChoice
+    status: Address | None
     salt_file: Path | None
 
 
@@ -63,6 +67,7 @@ class RelaySettings:
     listen: Address
     name: str
     peering: Peering
+    status: Address | None
     salt_file: Path | None
 
 
@@ -77,7 +82,9 @@ class LaunchSettings:
     checkpoint_every_s: float | None
     run: str
     stop_grace_s: float | None
+    name: str
     peering: Peering
+    status: Address | None
 
 
 def controller_settings(
@@ -89,6 +96,7 @@ def controller_settings(
     max_wait: float | None = None,
     checkpoint_every: float | None = None,
     route: str | None = None,
+    status: str | None = None,
 ) -> ControllerSettings:
     file = _load(config, _ControllerFile)
     world_size = file.world_size if world_size is None else world_size
@@ -105,6 +113,7 @@ def controller_settings(
         _seconds(file.max_wait if max_wait is None else max_wait, "--max-wait"),
         _interval(file.checkpoint_every if checkpoint_every is None else checkpoint_every, state),
         cast(RouteChoice, route),
+        _status(status, {f"status in {config}": file.status}, _ANY_LOOPBACK_PORT),
         _beside(config, file.salt_file),
     )
 
@@ -118,6 +127,7 @@ def relay_settings(
     peer_listen: str | None = None,
     advertise: str | None = None,
     dial_only: bool = False,
+    status: str | None = None,
 ) -> RelaySettings:
     file = _load(config, _RelayFile)
     target = _address(
@@ -131,10 +141,6 @@ def relay_settings(
         {"--listen": listen} | _variable("FLODL_RELAY") | {f"listen in {config}": file.listen},
         listening=True,
     )
-    name = name or file.name or socket.gethostname()
-    if len(name) > _MAX_NAME_LENGTH:
-        raise ConfigError(f"A relay's name holds {_MAX_NAME_LENGTH} characters, not {len(name)}.")
-    name = name.encode(errors="replace").decode()  # the system's bytes need not be UTF-8
     peering = _peering(
         {"--peer-listen": peer_listen, f"peer_listen in {config}": file.peer_listen},
         {"--advertise": advertise, f"advertise in {config}": file.advertise},
@@ -143,8 +149,9 @@ def relay_settings(
     return RelaySettings(
         target,
         where or default_relay_address(target),
-        name,
+        host_name(name or file.name or socket.gethostname()),
         peering,
+        _status(status, {f"status in {config}": file.status}, None),
         _beside(config, file.salt_file),
     )
 
@@ -164,13 +171,20 @@ def launch_settings(
     peer_listen: str | None = None,
     advertise: str | None = None,
     dial_only: bool = False,
+    name: str | None = None,
+    status: str | None = None,
 ) -> LaunchSettings:
     if not script.exists():
         raise ConfigError(f"There is no script at {script}. Options go before the script's name.")
     if max_restarts < 0:
         raise ConfigError(f"--max-restarts must not be negative, but is {max_restarts}.")
     target = _address({"--controller": controller} | _variable("FLODL_CONTROLLER"))
-    its_flags = {"--max-wait": max_wait, "--state": state, "--checkpoint-every": checkpoint_every}
+    its_flags = {
+        "--max-wait": max_wait,
+        "--state": state,
+        "--checkpoint-every": checkpoint_every,
+        "--status": status,
+    }
     for flag, value in its_flags.items():
         if target and value is not None:
             raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
@@ -187,7 +201,9 @@ def launch_settings(
         _interval(checkpoint_every, state),
         find_run_name(run),
         _seconds(stop_grace, "--stop-grace"),
+        host_name(name or socket.gethostname()),
         peering if target else Peering(dial_only=True),  # no other relay could join
+        None if target else _status(status, {}, _ANY_LOOPBACK_PORT),
     )
 
 
@@ -195,6 +211,26 @@ def controller_address(given: str | None) -> Address:
     """For the commands that ask a running controller. By default it is on this host."""
     target = _address({"--controller": given} | _variable("FLODL_CONTROLLER"))
     return target or Address("127.0.0.1", CONTROLLER_PORT)
+
+
+def relay_address(controller: Address) -> tuple[Address, bool]:
+    """Where this host's ranks would look for their relay, and whether the user said so."""
+    named = _address(_variable("FLODL_RELAY"))
+    return named or default_relay_address(controller), named is not None
+
+
+def host_name(name: str) -> str:
+    if len(name) > _MAX_NAME_LENGTH:
+        raise ConfigError(f"A relay's name holds {_MAX_NAME_LENGTH} characters, not {len(name)}.")
+    return name.encode(errors="replace").decode()  # the system's bytes need not be UTF-8
+
+
+def _status(
+    flag: str | None, file: dict[str, str | None], default: Address | None
+) -> Address | None:
+    sources = {"--status": flag} | _variable("FLODL_STATUS") | file
+    text = next((text for text in sources.values() if text is not None), "")
+    return None if text.strip().lower() == "off" else _address(sources, listening=True) or default
 
 
 def _peering(

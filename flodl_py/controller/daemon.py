@@ -8,9 +8,13 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, cast
 
 from flodl_py._logs import get_logger
+from flodl_py.controller.census import take_census
 from flodl_py.controller.checkpoints import Shelf
 from flodl_py.controller.desk import Desk
+from flodl_py.controller.journal import Journal
 from flodl_py.controller.machine import Controller, Rules
+from flodl_py.controller.operations import Operations
+from flodl_py.controller.rounds import Committed
 from flodl_py.controller.snapshot import Snapshot, Store
 from flodl_py.controller.state_folder import StateFolder
 from flodl_py.errors import ConfigError
@@ -21,6 +25,7 @@ from flodl_py.wire.driver import Driver
 from flodl_py.wire.gate import Gate
 from flodl_py.wire.listener import accepting
 from flodl_py.wire.messages import Request
+from flodl_py.wire.overview import Overview
 from flodl_py.wire.parsing import Parser, read
 from flodl_py.wire.salt import Salt
 
@@ -39,8 +44,7 @@ class _Keeper:
         self._unsaved: Snapshot | None = None
         self._retry_at = 0.0
 
-    def store(self, action: Action) -> None:
-        assert isinstance(action, Store)
+    def store(self, action: Store) -> None:
         if self._folder is None:
             return
         try:
@@ -82,22 +86,37 @@ async def running_controller(
     rules: Rules,
     folder: StateFolder | None = None,
     checkpoint_every_s: float | None = None,
+    *,
+    status: socket.socket | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
-    log = get_logger("controller")
+    journal, now = Journal(), asyncio.get_running_loop().time
+    log = get_logger("controller", journal.add_event)
     snapshots = folder if folder and folder.lasts else None
     machine = Controller(
         rules,
         snapshots.load() if snapshots else Snapshot(),
-        asyncio.get_running_loop().time(),
+        now(),
         new_run_id=lambda: secrets.token_hex(8),
         locate=_locate,
     )
     keeper = _Keeper(snapshots, log)
-    driver = Driver(machine, log, keeper.store, keeper.retry)
+
+    def perform(action: Action) -> None:
+        if isinstance(action, Committed):
+            journal.add_round(action)
+        else:
+            assert isinstance(action, Store)
+            keeper.store(action)
+
+    def overview() -> Overview:
+        return take_census(machine, journal, now())
+
+    driver = Driver(machine, log, perform, keeper.retry)
+    operations = Operations(machine, driver, overview, rules.deadlines)
     gate = Gate(rules.deadlines.handshake_s)
     shelf = Shelf(folder.path) if folder else None
-    desk = Desk(shelf, machine, checkpoint_every_s, rules.deadlines, log)
+    desk = Desk(shelf, machine, operations, checkpoint_every_s, rules.deadlines, log)
 
     def serve(connection: Connection) -> Parser[None]:
         gate.enter(connection)
@@ -117,8 +136,13 @@ async def running_controller(
         driver.receive(connection, first, payload)
         yield from driver.serve(connection, connection)
 
-    driver.flush()
-    async with accepting(sock, serve, rules.deadlines, log):
+    async with contextlib.AsyncExitStack() as stack:
+        if status:
+            from flodl_py.status.server import serving_controller  # aiohttp is slow to import
+
+            await stack.enter_async_context(serving_controller(status, overview, log))
+        driver.flush()
+        await stack.enter_async_context(accepting(sock, serve, rules.deadlines, log))
         try:
             yield driver.crashed
         finally:

@@ -14,6 +14,7 @@ import numpy as np
 from flodl_py._limits import MAX_PAYLOAD_BYTES
 from flodl_py.controller.checkpoints import Checkpoint, Draft, Shelf
 from flodl_py.controller.machine import Controller
+from flodl_py.controller.operations import Operations
 from flodl_py.errors import ConfigError, DeadlineError, FlodlError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.wire import messages as m
@@ -57,12 +58,15 @@ class Desk:
         self,
         shelf: Shelf | None,
         machine: Controller,
+        operations: Operations,
         interval_s: float | None,
         deadlines: Deadlines,
         log: "FilteringBoundLogger",
     ) -> None:
         self._shelf = shelf
         self._machine = machine
+        self._operations = operations
+        self._newest = ""  # the path of the last checkpoint that this process stored
         self._interval_s = interval_s
         self._deadlines = deadlines
         self._log = log
@@ -129,6 +133,14 @@ class Desk:
                 return m.Receipt(), None
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None
+            case m.AskStatus():
+                return m.Status(self._operations.overview()), None
+            case m.AskDrain(host):
+                before = self._newest
+                count, remaining = await self._operations.drain(host)
+                return m.Drained(
+                    count, remaining, "" if before == self._newest else self._newest
+                ), None
         raise unexpected(request)
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
@@ -176,6 +188,7 @@ class Desk:
             raise
         finally:
             self._schedule(self._loop.time() - began)
+        self._newest = path
         self._log.info("checkpoint stored", path=path, finished=manifest.finished)
         for asker in askers:
             if not asker.done():

@@ -32,6 +32,7 @@ class Hosts:
         self.by_id: dict[str, Host] = {}
         self.by_peer: dict[Peer, Host] = {}
         self.detached: set[str] = set()  # without a connection, but not yet lost
+        self.draining: set[str] = set()  # until their ranks have left
         self.alone_since: float | None = None  # with no host in contact at all
         self.bandwidths: dict[str, Bandwidth] = {}  # of hosts and the controller, where measured
         self.version = 0  # of all that a route depends on
@@ -88,6 +89,7 @@ class Hosts:
         self._hang_up(host)
         del self.by_id[host.id]
         self.detached.discard(host.id)
+        self.draining.discard(host.id)
         self.bandwidths.pop(host.id, None)
         self.version += 1
         for peer in self.by_peer:
@@ -127,7 +129,10 @@ class Hosts:
 
     def beat(self, now: float) -> None:
         for peer, host in self.by_peer.items():
-            self._outbox.send(peer, Heartbeat(now - host.heard_at >= self._deadlines.redial_s))
+            self._outbox.send(peer, Heartbeat(self.is_silent(host, now)))
+
+    def is_silent(self, host: Host, now: float) -> bool:
+        return host.peer is None or now - host.heard_at >= self._deadlines.redial_s
 
     def _hang_up(self, host: Host) -> None:
         if host.peer is not None:

@@ -18,6 +18,8 @@ from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
 from flodl_py.wire.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome
 
+_DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -43,21 +45,21 @@ class Controller:
         self._rules = rules
         self._new_run_id = new_run_id
         self._locate = locate
-        self._roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
-        self._hosts = Hosts(self.outbox, rules.deadlines)
-        self._survey = Survey(self._hosts, self.outbox, rules.deadlines, rules.sizing)
+        self.roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
+        self.hosts = Hosts(self.outbox, rules.deadlines)
+        self._survey = Survey(self.hosts, self.outbox, rules.deadlines, rules.sizing)
         self._context = Context(
-            self._roster,
-            self._hosts,
+            self.roster,
+            self.hosts,
             self.outbox,
             rules.sizing,
-            Router(self._hosts, rules.route, rules.sizing.brief_bytes),
+            Router(self.hosts, rules.route, rules.sizing.brief_bytes),
             stored.incarnation + 1,
             self._store,
         )
-        self._subgroups = {n: Subgroup(self._roster, s) for n, s in stored.subgroups.items()}
-        self._groups = {
-            last.group: Rounds(last, self._subgroups.get(last.group, self._roster), self._context)
+        self._subgroups = {n: Subgroup(self.roster, s) for n, s in stored.subgroups.items()}
+        self.groups = {
+            last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
             for last in stored.outcomes
         }
         self._arrivals: dict[SeatId, Claim] = {}
@@ -65,21 +67,21 @@ class Controller:
         self._nagger = Nagger(rules.deadlines.late_notice_s)
         self._waiting_since: float | None = None
         for host_id, name in stored.host_names.items():
-            self._hosts.expect(host_id, name, now)
-        if self._groups:
+            self.hosts.expect(host_id, name, now)
+        if self.groups:
             self.outbox.log("info", "run resumed", ranks=sorted(stored.members))
         self._store()
 
     def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
-        host = self._hosts.by_peer.get(peer)
+        host = self.hosts.by_peer.get(peer)
         match message:
             case m.Heartbeat():
                 return
             case m.Part(attempt) | m.Reduced(attempt) if host:
-                group = self._groups.get(attempt.group)
+                group = self.groups.get(attempt.group)
                 if not (group and group.take_chunk(message, payload)):
                     return
-            case m.Probe() if host:
+            case m.Probe():  # also from `flodl doctor`
                 self._survey.sounder.answer(peer, message)
                 return
             case m.Echo() if host:
@@ -96,77 +98,89 @@ class Controller:
             case m.HostHello():
                 self._greet(peer, message, now)
             case m.Lease(count, keep):
-                ranks = self._roster.lease(peer, count, keep, now)
+                ranks = self.roster.lease(peer, count, keep, now)
                 self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
             case m.Retire(rank):
-                self._roster.retire(peer, rank)
+                self.roster.retire(peer, rank)
             case _:
                 raise unexpected(message)
         self._settle(now)
 
     @property
     def has_run(self) -> bool:
-        return bool(self._groups)
+        return bool(self.groups)
 
     def ask_for_checkpoint(self, due: bool) -> None:
         """The outcomes of the rounds that start from now on say so."""
         self._context.checkpoint_due = due
 
+    def drain(self, name: str | None, now: float) -> list[SeatId]:
+        """Have the ranks leave the hosts of this name, or all. Returns those that were there."""
+        seats = []
+        for host in self.hosts.by_id.values():
+            if name in (None, host.name) and (own := self._seats_on(host)):
+                seats += own
+                if host.id not in self.hosts.draining:
+                    self.hosts.draining.add(host.id)
+                    self.outbox.log("info", "draining", host=host.name)
+        self._settle(now)
+        return seats
+
     def heard(self, peer: Peer, now: float) -> None:
-        self._hosts.heard(peer, now)
-        self._roster.renew(peer, now)
+        self.hosts.heard(peer, now)
+        self.roster.renew(peer, now)
 
     def closed(self, peer: Peer, reason: str, now: float) -> None:
-        self._roster.release(peer)
-        if host := self._hosts.by_peer.get(peer):
-            self._hosts.detach(host, reason, now)
+        self.roster.release(peer)
+        if host := self.hosts.by_peer.get(peer):
+            self.hosts.detach(host, reason, now)
             self.deadline = min(self.deadline, host.lost_at)
 
     def tick(self, now: float) -> None:
         beat_s = self._rules.deadlines.heartbeat_s
         if (paused_s := now - self.deadline) > beat_s:
-            self._hosts.excuse(paused_s, now)
-            for group in self._groups.values():
+            self.hosts.excuse(paused_s, now)
+            for group in self.groups.values():
                 group.excuse(paused_s, now)
-        for launcher in self._roster.expire_leases(now - self._rules.deadlines.silence_s):
+        for launcher in self.roster.expire_leases(now - self._rules.deadlines.silence_s):
             self.outbox.append(Close(launcher))
-        for host in self._hosts.overdue(now):
+        for host in self.hosts.overdue(now):
             self._lose_host(host, host.reason)
-        self._hosts.beat(now)
+        self.hosts.beat(now)
         if self._rules.route != "star":
             self._survey.tick(now)
         self._chase_the_late(now)
-        self.deadline = min([now + beat_s, *(h.lost_at for h in self._hosts.by_id.values())])
+        self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
         self._settle(now)
 
     def _from_host(self, host: Host, message: m.Message) -> None:
         match message:
             case m.Offers(group_id, call, stakes):
                 for number, stake in stakes.items():
-                    rank = self._roster.rank_of(SeatId(host.id, number))
-                    if (group := self._groups.get(group_id)) and rank in group.membership.members:
+                    rank = self.roster.rank_of(SeatId(host.id, number))
+                    if (group := self.groups.get(group_id)) and rank in group.membership.members:
                         group.offer(rank, call, stake)
             case m.Held(attempt):
-                if group := self._groups.get(attempt.group):
+                if group := self.groups.get(attempt.group):
                     group.held(host.id, attempt)
             case m.Abort(attempt):
-                if group := self._groups.get(attempt.group):
+                if group := self.groups.get(attempt.group):
                     group.abort(message)
             case m.SitOut(group_id, number, away):
-                rank = self._roster.rank_of(SeatId(host.id, number))
-                if rank is not None and (group := self._groups.get(group_id)):
+                rank = self.roster.rank_of(SeatId(host.id, number))
+                if rank is not None and (group := self.groups.get(group_id)):
                     group.sit_out(rank, away)
             case m.Linked(other, up):
-                self._hosts.note_link(host, other, up)
-                for group in () if up else self._groups.values():
+                self.hosts.note_link(host, other, up)
+                for group in () if up else self.groups.values():
                     group.unlink(host.id, other)
             case m.Join(number, claim):
                 self._arrivals[SeatId(host.id, number)] = claim
             case m.Enter(branch):
-                if self._roster.rank_of(SeatId(host.id, branch.seat)) is not None:
+                if self.roster.rank_of(SeatId(host.id, branch.seat)) is not None:
                     self._open_subgroup(branch)
             case m.Quit(group_id, number, clean):
-                if (rank := self._roster.rank_of(SeatId(host.id, number))) is not None:
+                if (rank := self.roster.rank_of(SeatId(host.id, number))) is not None:
                     reason = "it left the subgroup" + ("" if clean else " with an error")
                     self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
             case m.Left(number, clean, reason):
@@ -177,28 +191,28 @@ class Controller:
                 raise unexpected(message)
 
     def _greet(self, peer: Peer, hello: m.HostHello, now: float) -> None:
-        known = self._hosts.by_id.get(hello.host)
-        host = known or self._hosts.expect(hello.host, hello.name, now)
+        known = self.hosts.by_id.get(hello.host)
+        host = known or self.hosts.expect(hello.host, hello.name, now)
         if hello.dial <= host.dial:  # overtaken by a later connection, so its news is stale
             self.outbox.append(Close(peer))
             return
         host.dial, (host.round_trip_s, host.is_local) = hello.dial, self._locate(peer)
-        self._hosts.attach(host, peer, now)
+        self.hosts.attach(host, peer, now)
         self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
         self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
         if self._rules.route != "star":
             host.address, host.links = hello.address, set(hello.links)
             if hello.bandwidth:
                 self._survey.recall(host.id, hello.bandwidth, now)
-            self._hosts.introduce(host)
+            self.hosts.introduce(host)
         for outcome in hello.outcomes:
-            if group := self._groups.get(outcome.group):
+            if group := self.groups.get(outcome.group):
                 group.learn(outcome)
         self._reconcile_seats(host, hello)
         for news in hello.branches:
             self._from_host(host, news)
         held = {plan.id.group: plan for plan in hello.held}
-        for group_id, group in self._groups.items():
+        for group_id, group in self.groups.items():
             if host.id in group.membership.hosts():
                 self.outbox.send(peer, m.Decided(group.last))
                 group.resume(host.id, held.get(group_id))
@@ -210,32 +224,32 @@ class Controller:
                 self._remove(seat, Departure(clean, "it left" if clean else "its relay lost it"))
         for number, report in hello.seats.items():
             seat = SeatId(host.id, number)
-            rank = self._roster.rank_of(seat)
+            rank = self.roster.rank_of(seat)
             if rank is not None:
                 if not report.admitted:
-                    self._hosts.send(host.id, m.Admitted(number, rank, self._groups[WORLD].last))
+                    self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
             elif report.admitted:
                 reason = (
                     "its host was out of reach for too long, or the controller restarted "
                     "without its --state"
                 )
-                self._hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
-            elif seat not in self._roster.waiting:
+                self.hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
+            elif seat not in self.roster.waiting:
                 self._arrivals[seat] = report.claim
 
     def _seats_on(self, host: Host) -> list[SeatId]:
-        return self._roster.seats_on(host.id) + [s for s in self._arrivals if s.host == host.id]
+        return self.roster.seats_on(host.id) + [s for s in self._arrivals if s.host == host.id]
 
     def _lose_host(self, host: Host, what: str) -> None:
         seats = self._seats_on(host)
         self.outbox.log("warning" if seats else "info", "relay gone", host=host.name, why=what)
         for seat in seats:
             self._remove(seat, Departure(False, f"its host {host.name!r} {what}"))
-        self._hosts.forget(host)
+        self.hosts.forget(host)
 
     def _remove(self, seat: SeatId, departure: Departure) -> None:
         self._arrivals.pop(seat, None)
-        rank = self._roster.remove(seat, departure)
+        rank = self.roster.remove(seat, departure)
         if rank is None:
             return
         self._unstored = True
@@ -243,45 +257,66 @@ class Controller:
             self.outbox.log("info", "rank left", rank=rank)
         else:
             self.outbox.log("warning", "rank lost", rank=rank, why=departure.reason)
-        self._groups[WORLD].lose(rank)
+        self.groups[WORLD].lose(rank)
         for group_id in list(self._subgroups):
             self._remove_from_subgroup(group_id, rank, departure)
 
     def _open_subgroup(self, branch: Branch) -> None:
-        if branch.group not in self._groups:
-            subgroup = Subgroup(self._roster, StoredSubgroup(branch.ranks))
+        if branch.group not in self.groups:
+            subgroup = Subgroup(self.roster, StoredSubgroup(branch.ranks))
             start = Outcome(branch.run, branch.group, 0, branch.ranks)
             self._subgroups[branch.group] = subgroup
-            self._groups[branch.group] = Rounds(start, subgroup, self._context)
+            self.groups[branch.group] = Rounds(start, subgroup, self._context)
             self._unstored = True
 
     def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
         if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
             self._unstored = True
-            self._groups[group_id].lose(rank)
+            self.groups[group_id].lose(rank)
             if not subgroup.members:
-                del self._subgroups[group_id], self._groups[group_id]
+                del self._subgroups[group_id], self.groups[group_id]
 
-    def _dismiss(self, seat: SeatId, reason: str) -> None:
-        self._remove(seat, Departure(False, reason))
+    def _evict(self, seat: SeatId, reason: str) -> None:
+        self._dismiss(seat, Departure(False, reason), Failure.evicted(reason))
+
+    def _dismiss(self, seat: SeatId, departure: Departure, failure: Failure) -> None:
+        self._remove(seat, departure)
         self._store()  # before the rank can act on it
-        self._hosts.send(seat.host, m.Dismiss(seat.number, Failure.evicted(reason)))
+        self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+
+    def _empty_draining_hosts(self) -> None:
+        """A training rank reads of it in a round's outcome. No other has work to finish."""
+        for host in [self.hosts.by_id[host_id] for host_id in sorted(self.hosts.draining)]:
+            for seat in self._seats_on(host):
+                rank = self.roster.rank_of(seat)
+                if rank is not None and self.roster.members[rank].trains:
+                    continue
+                if rank is None:
+                    rank = (self.roster.waiting.get(seat) or self._arrivals[seat]).rank
+                if rank is not None:
+                    for launcher in self.roster.launchers_of(rank):
+                        self.outbox.send(launcher, m.Retire(rank))
+                self._dismiss(seat, Departure(True, "it was drained"), _DRAINED)
+            if not self._seats_on(host):
+                self.hosts.draining.remove(host.id)
 
     def _settle(self, now: float) -> None:
         """Take every step that the state now allows."""
-        if self._hosts.detached and not self._hosts.detached.isdisjoint(self._roster.hosts()):
+        if self.hosts.detached and not self.hosts.detached.isdisjoint(self.roster.hosts()):
             return  # it may hold a commit that nobody else heard, or free a rank number
-        if self._groups and not self._roster.members:
-            self.outbox.log("info", "run ended", rounds=self._groups[WORLD].last.number)
-            self._groups.clear()
-            self._roster.end_run()
+        if self.hosts.draining:
+            self._empty_draining_hosts()
+        if self.groups and not self.roster.members:
+            self.outbox.log("info", "run ended", rounds=self.groups[WORLD].last.number)
+            self.groups.clear()
+            self.roster.end_run()
         if self._unstored:
             self._store()
-        if self._arrivals and not self._hosts.detached:
+        if self._arrivals and not self.hosts.detached:
             self._queue_arrivals()
-        if not self._groups and not self._hosts.detached:
+        if not self.groups and not self.hosts.detached:
             self._try_to_form()
-        groups = self._groups.values()
+        groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
             self._survey.start_jobs(now, round_waits=any(group.has_offers for group in groups))
         self._context.is_surveying = bool(self._survey.jobs)
@@ -293,58 +328,58 @@ class Controller:
 
     def _queue_arrivals(self) -> None:
         for seat, claim in self._arrivals.items():
-            if failure := self._roster.enqueue(seat, claim):
+            if failure := self.roster.enqueue(seat, claim):
                 self.outbox.log("warning", "rank refused", why=failure.text)
-                self._hosts.send(seat.host, m.Dismiss(seat.number, failure))
-            elif self._groups:
+                self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+            elif self.groups:
                 self.outbox.log("info", "rank waits for admit()", rank=claim.rank)
         self._arrivals.clear()
 
     def _try_to_form(self) -> None:
-        for seat in self._roster.stranded():
-            self._dismiss(seat, "the run finished before it was admitted again")
-        if not self._roster.can_form():
+        for seat in self.roster.stranded():
+            self._evict(seat, "the run finished before it was admitted again")
+        if not self.roster.can_form():
             return
-        admitted = self._roster.form()
+        admitted = self.roster.form()
         start = Outcome(self._new_run_id(), WORLD, 0, tuple(sorted(admitted)))
-        self._groups[WORLD] = Rounds(start, self._roster, self._context)
+        self.groups[WORLD] = Rounds(start, self.roster, self._context)
         self._store()
         self.outbox.log("info", "run formed", ranks=list(start.members))
         for rank, seat in admitted.items():
-            self._hosts.send(seat.host, m.Admitted(seat.number, rank, start))
+            self.hosts.send(seat.host, m.Admitted(seat.number, rank, start))
 
     def _chase_the_late(self, now: float) -> None:
-        if self._groups or not self._roster.waiting:
+        if self.groups or not self.roster.waiting:
             self._waiting_since = None
         elif self._waiting_since is None:
             self._waiting_since = now
         elif self._nagger.due(self._waiting_since, now):
-            joined, needed = len(self._roster.waiting), self._rules.world_size
+            joined, needed = len(self.roster.waiting), self._rules.world_size
             self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
-        for group in list(self._groups.values()):
-            if self._hosts.detached or self._hosts.alone_since is not None:
+        for group in list(self.groups.values()):
+            if self.hosts.detached or self.hosts.alone_since is not None:
                 group.excuse(self._rules.deadlines.heartbeat_s, now)  # offers may be on the way
                 continue
             if group.opened_at is None or not (late := group.awaited()):
                 continue
             waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s
             if limit_s is not None and waited_s >= limit_s:
-                for rank in self._roster.members.keys() & late:
+                for rank in self.roster.members.keys() & late:
                     reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
-                    self._dismiss(self._roster.members[rank].seat, reason)
+                    self._evict(self.roster.members[rank].seat, reason)
             elif self._nagger.due(group.opened_at, now):
                 fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
                 self.outbox.log("warning", "waiting for late ranks", **fields)
 
     def _store(self) -> None:
         self._unstored = False
-        roster = self._roster
+        roster = self.roster
         snapshot = Snapshot(
             self._context.incarnation,
-            {host: self._hosts.by_id[host].name for host in sorted(roster.hosts())},
+            {host: self.hosts.by_id[host].name for host in sorted(roster.hosts())},
             dict(roster.members),
             dict(roster.departed),
-            tuple(group.last for group in self._groups.values()),
+            tuple(group.last for group in self.groups.values()),
             {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
         )
         self.outbox.append(Store(snapshot))

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flodl_py._limits import MAX_RANKS
 from flodl_py.errors import ConfigError
@@ -22,6 +23,7 @@ class SeatId(NamedTuple):
 class Member(Struct, frozen=True):
     seat: SeatId
     strict: bool
+    trains: bool = False
 
 
 class Departure(Struct, frozen=True):
@@ -69,6 +71,8 @@ class Roster:
                 f"The controller's world size is {self.world_size}, but rank {claim.rank} was "
                 f"given {claim.world_size}. Start both with the same one.",
             )
+        if claim.flexible and claim.rank in self._taken():
+            claim = replace(claim, rank=None)
         if claim.rank in self._claimed():
             return Failure(
                 "config",
@@ -100,7 +104,8 @@ class Roster:
     def admit(self) -> dict[int, SeatId]:
         admitted = self.candidates()
         for rank, seat in admitted.items():
-            self.members[rank] = Member(seat, self.waiting.pop(seat).strict)
+            claim = self.waiting.pop(seat)
+            self.members[rank] = Member(seat, claim.strict, claim.trains)
             self._ranks[seat] = rank
             self.departed.pop(rank, None)
         return admitted
@@ -148,6 +153,9 @@ class Roster:
             lease.retired.add(rank)
             self._retired.add(rank)
 
+    def launchers_of(self, rank: int) -> list[Peer]:
+        return [launcher for launcher, lease in self._leases.items() if rank in lease.ranks]
+
     def renew(self, launcher: Peer, now: float) -> None:
         if lease := self._leases.get(launcher):
             lease.renewed_at = now
@@ -165,8 +173,11 @@ class Roster:
     def _claimed(self) -> set[int]:
         return {c.rank for c in self.waiting.values() if c.rank is not None}.union(self.members)
 
+    def _taken(self) -> set[int]:
+        return self._claimed().union(*(lease.ranks for lease in self._leases.values()))
+
     def _free_ranks(self, limit: int) -> list[int]:
-        taken = self._claimed().union(*(lease.ranks for lease in self._leases.values()))
+        taken = self._taken()
         return list(islice((rank for rank in range(MAX_RANKS) if rank not in taken), limit))
 
     def _forfeited(self) -> set[int]:

@@ -21,8 +21,9 @@ from flodl_py.reduce.codecs import SumOverflowError
 from flodl_py.reduce.dtypes import Bytes
 from flodl_py.reduce.feedback import Carry, Feedback
 from flodl_py.reduce.layout import layout_of
+from flodl_py.reduce.ops import Op
 from flodl_py.reduce.owner import ChunkOwner
-from flodl_py.wire.actions import Outbox
+from flodl_py.wire.actions import Action, Outbox
 from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
 from flodl_py.wire.records import CONTROLLER, WORLD, AttemptId, Call, Failure, Outcome, Plan, Stake
 
@@ -40,6 +41,19 @@ class Context:
     store: Callable[[], None]
     checkpoint_due: bool = False
     is_surveying: bool = False  # so large rounds wait: each would slow the other
+
+
+@dataclass(slots=True)
+class Committed(Action):
+    """For the status alone."""
+
+    outcome: Outcome
+    op: Op
+    nbytes: int
+    weights: dict[int, float]
+    wait_s: float
+    transfer_s: float
+    attempts: int
 
 
 @dataclass
@@ -60,9 +74,10 @@ class Rounds:
         self._context = context
         self._offers: dict[int, tuple[Call, Stake]] = {}
         self._offered_at: dict[int, float] = {}
-        self._away = set(last.absent)
+        self.away = set(last.absent)
         self._attempt: _Attempt | None = None
         self._attempts = 0
+        self._started_at: float | None = None  # the first of them
         self._rejected: set[int] = set()
         self._headroom = False
         self._logged_route: object = None
@@ -75,16 +90,19 @@ class Rounds:
     def has_offers(self) -> bool:
         return bool(self._offers)
 
+    def has_offer_of(self, rank: int) -> bool:
+        return rank in self._offers
+
     def offer(self, rank: int, call: Call, stake: Stake) -> None:
         self._offers[rank] = call, stake
 
     def sit_out(self, rank: int, away: bool) -> None:
-        (self._away.add if away else self._away.discard)(rank)
+        (self.away.add if away else self.away.discard)(rank)
 
     def lose(self, rank: int) -> None:
         self._offers.pop(rank, None)
         self._offered_at.pop(rank, None)
-        self._away.discard(rank)
+        self.away.discard(rank)
         if self._attempt and self._attempt.plan.outcome.includes(rank):
             self._break(f"rank {rank} is gone")
 
@@ -145,7 +163,7 @@ class Rounds:
     def awaited(self) -> list[int]:
         missing = self.membership.members.keys() - self._offers.keys()
         # Followers alone cannot go on: a member that is away may know more than all of them.
-        return sorted(missing - self._away if self._leaders() else missing)
+        return sorted(missing - self.away if self._leaders() else missing)
 
     def _leaders(self) -> list[int]:
         return [rank for rank, (_, stake) in self._offers.items() if not stake.follows]
@@ -166,6 +184,7 @@ class Rounds:
         if self._attempt and self._all_survivors_hold(self._attempt):
             if self._attempt.broken:
                 self._context.outbox.log("debug", "attempt salvaged", why=self._attempt.broken)
+            self._context.outbox.append(self._summary(self._attempt.plan, now))
             self._announce(self._attempt.plan.outcome)
         if self._attempt and self._attempt.broken:
             number, why = self.last.number + 1, self._attempt.broken
@@ -180,7 +199,17 @@ class Rounds:
             if self.opened_at is None:
                 self.opened_at = now
             if (not self.awaited() or now >= self.grace_ends_at()) and not self._is_held_back():
+                self._started_at = now if self._started_at is None else self._started_at
                 self._start()
+
+    def _summary(self, plan: Plan, now: float) -> Committed:
+        """An attempt that an earlier controller began has no times."""
+        started_at = now if self._started_at is None else self._started_at
+        wait_s = 0.0 if self.opened_at is None else max(started_at - self.opened_at, 0.0)
+        weights = {r: self._offers[r][1].weight for r in plan.contributors if r in self._offers}
+        call, times = plan.call, (wait_s, now - started_at)
+        nbytes = layout_of(call.schema).nbytes
+        return Committed(plan.outcome, call.op, nbytes, weights, *times, max(self._attempts, 1))
 
     def _is_held_back(self) -> bool:
         context = self._context
@@ -213,11 +242,11 @@ class Rounds:
                 seat = self.membership.members[rank].seat
                 self._context.hosts.send(seat.host, Missed(seat.number, self.last))
                 self._context.outbox.log("debug", "rank missed rounds", rank=rank)
-            self._away.discard(rank)
+            self.away.discard(rank)
 
     def _start(self) -> None:
         context, last = self._context, self.last
-        self._away.update(self.awaited())
+        self.away.update(self.awaited())
         call = self._offers[next(iter(self._leaders() or self._offers))][0]
         taken = {r: (c, s) for r, (c, s) in self._offers.items() if c == call or not s.follows}
         stakes = {rank: stake for rank, (_, stake) in taken.items()}
@@ -238,8 +267,13 @@ class Rounds:
             headroom=self._headroom,
         )
         knocking = bool(context.roster.waiting) or len(taken) < len(self._offers)
-        if knocking or context.checkpoint_due:
-            news = replace(plan.outcome, knocking=knocking, checkpoint_due=context.checkpoint_due)
+        if knocking or context.checkpoint_due or context.hosts.draining:
+            news = replace(
+                plan.outcome,
+                knocking=knocking,
+                checkpoint_due=context.checkpoint_due,
+                drained=self._drained(),
+            )
             plan = replace(plan, outcome=news)
         self._attempt = _Attempt(plan)
         if CONTROLLER in plan.owners and call.op != "all_to_all":
@@ -248,6 +282,10 @@ class Rounds:
         self._log_route(plan)
         for share in plan.shares:
             context.hosts.send(share.host, Start(plan))
+
+    def _drained(self) -> tuple[int, ...]:
+        draining, members = self._context.hosts.draining, self.membership.members
+        return tuple(rank for rank, member in members.items() if member.seat.host in draining)
 
     def _log_route(self, plan: Plan) -> None:
         context, route = self._context, (frozenset(plan.owners), plan.detoured)
@@ -289,7 +327,7 @@ class Rounds:
         if (attempt := self._attempt) and attempt.carry and attempt.plan.id == outcome.attempt:
             self.feedback.commit(attempt.carry)
         self.last = outcome
-        self.opened_at = self._attempt = None
+        self.opened_at = self._started_at = self._attempt = None
         self._offered_at = {}
         self._attempts = 0
         self._rejected = set()

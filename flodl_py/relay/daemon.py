@@ -29,6 +29,7 @@ from flodl_py.wire.gate import Gate
 from flodl_py.wire.lateness import Nagger
 from flodl_py.wire.listener import accepting
 from flodl_py.wire.messages import Hello, Request, Vouch
+from flodl_py.wire.overview import RelayFacts
 from flodl_py.wire.parsing import Parser, read
 from flodl_py.wire.salt import Salt
 from flodl_py.wire.shared_memory import create_segment
@@ -88,6 +89,11 @@ class _Daemon:
             tunnel = Tunnel(connection, self._controller, self._salt, self._deadlines, self.log)
             yield from tunnel.serve(first)
         raise unexpected(first)
+
+    def facts(self) -> RelayFacts:
+        relay = self.relay
+        connected = not relay.uplink.wants_dial(self.driver.now())
+        return RelayFacts(connected, len(relay.seats), len(relay.peers.by_host))
 
     def _track(self, rank: NativeRank | FlodlRank, connection: Connection) -> None:
         self._ranks.add(rank)
@@ -150,13 +156,20 @@ async def running_relay(
     salt: Salt,
     deadlines: Deadlines,
     peering: Peering,
+    *,
+    status: socket.socket | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the relay cannot go on."""
     daemon = _Daemon(controller, name, salt, deadlines, peering)
-    linking = asyncio.create_task(daemon.stay_linked())
-    linking.add_done_callback(daemon.driver.crash_with)
-    daemon.driver.flush()
-    async with accepting(sock, daemon.serve, deadlines, daemon.log):
+    async with contextlib.AsyncExitStack() as stack:
+        if status:
+            from flodl_py.status.server import serving_relay  # aiohttp is slow to import
+
+            await stack.enter_async_context(serving_relay(status, daemon.facts, daemon.log))
+        linking = asyncio.create_task(daemon.stay_linked())
+        linking.add_done_callback(daemon.driver.crash_with)
+        daemon.driver.flush()
+        await stack.enter_async_context(accepting(sock, daemon.serve, deadlines, daemon.log))
         try:
             yield daemon.driver.crashed
         finally:

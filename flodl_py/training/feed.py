@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.dtypes import Array
 from flodl_py.training.ledger import Profile
-from flodl_py.training.order import Sampling, order_of, seed_of, unsupported
+from flodl_py.training.order import Sampling, order_of, order_of_whole, seed_of, unsupported
 from flodl_py.training.ranges import Ranges, length, part, positions
 from flodl_py.training.signals import start_data_worker
 
@@ -33,42 +33,55 @@ class Batch(NamedTuple):
     samples: int
 
 
-def feed_of(loader: object) -> "IndexedFeed | IterableFeed":
+class Place(NamedTuple):
+    """In an inner group, whose batch is made of one from each member."""
+
+    member: int
+    members: int
+
+
+_ALONE = Place(0, 1)
+
+
+def feed_of(loader: object, place: Place | None = None) -> "IndexedFeed | IterableFeed":
     if not isinstance(loader, DataLoader):
         raise ConfigError(
             f"loader must be a torch.utils.data.DataLoader, but is a {type(loader).__name__}."
         )
     if isinstance(loader.dataset, IterableDataset):
-        return IterableFeed(loader)
+        return IterableFeed(loader, place or _ALONE)
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise ConfigError(
             f"A {type(loader).__name__} makes its batches in a way of its own, which cannot be "
             "shared out. Pass a plain DataLoader."
         )
-    return IndexedFeed(loader)
+    return IndexedFeed(loader, place)
 
 
 class IndexedFeed:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], place: Place | None) -> None:
         batcher: Any = loader.batch_sampler
         if batcher is not None and type(batcher) is not BatchSampler:
             raise unsupported(batcher)
-        sampler = loader.sampler if batcher is None else batcher.sampler
-        self._order = order_of(sampler)
+        sampler: Any = loader.sampler if batcher is None else batcher.sampler
+        is_sharded = place is not None and type(sampler) is DistributedSampler
+        self._order = order_of_whole(sampler) if is_sharded else order_of(sampler)
+        self._place = place or _ALONE
         self.sampling = self._order.sampling
-        self.seed = seed_of(sampler)
+        self.seed = sampler.seed % 2**64 if is_sharded else seed_of(sampler)
         prefetch = loader.num_workers * (loader.prefetch_factor or 0)
-        self.profile = Profile(1, False, prefetch)
-        if batcher is not None:
-            self.profile = Profile(batcher.batch_size, batcher.drop_last, prefetch)
-        self.batches_an_epoch: int | None = len(loader)
+        batch, drops_last = (
+            (1, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
+        )
+        self.profile = Profile(batch * self._place.members, drops_last, prefetch)
+        # The samples that a batch stands for in `len(loader)`, by which a scheduler is sized.
+        self.rhythm = batch * (sampler.num_replicas if is_sharded else 1), len(loader)
+        self.cursor: tuple[Ranges, int] = ((), 0)  # what `take` was last given
         self._theirs = loader
         self._ours: DataLoader[Any] | None = None
         self._batches: Iterator[Any] | None = None
         self._drawn: tuple[int, int] | None = None  # the seed and the epoch of `_indices`
         self._indices: Array = np.empty(0, np.int64)
-        self._queue: Ranges = ()
-        self._skip = 0
         self._planned: deque[Ranges] = deque()  # asked of the loader, and not yet taken
         self._ran_dry = False
 
@@ -86,7 +99,7 @@ class IndexedFeed:
         """The batch after the first `skip` positions of `queue`, if there is one."""
         if not (wanted := part(queue, skip, self.profile.batch)):
             return None
-        self._queue, self._skip = queue, skip
+        self.cursor = queue, skip
         on_course = self._planned[0] == wanted if self._planned else not self._ran_dry
         batches, self._batches = self._batches, None  # an error in the dataset leaves it None
         if batches is None or not on_course:
@@ -104,10 +117,14 @@ class IndexedFeed:
     def __iter__(self) -> Iterator[list[int] | int]:
         """As the sampler of our loader, which draws ahead of `take`."""
         batch, batched = self.profile.batch, self._theirs.batch_sampler is not None
-        while places := part(self._queue, self._skip + batch * len(self._planned), batch):
+        member, members = self._place
+        while places := part(self.cursor[0], self.cursor[1] + batch * len(self._planned), batch):
             self._planned.append(places)
             indices = self.indices(positions(places))
-            yield indices if batched else indices[0]
+            if not batched:
+                yield indices[member % len(indices)]
+            else:  # DDP's mean over members that all have the same samples counts each once
+                yield indices[member::members] if len(indices) >= members else indices
         self._ran_dry = True
 
     def _loader(self) -> DataLoader[Any]:
@@ -129,11 +146,13 @@ class IndexedFeed:
 class IterableFeed:
     """Each rank reads its own stream, so nothing can be handed to another."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], place: Place) -> None:
         self.sampling = Sampling("iterable")
         self.seed = 0
-        self.profile = Profile(loader.batch_size or 1)
-        self.batches_an_epoch: int | None = None
+        self.profile = Profile((loader.batch_size or 1) * place.members)
+        self.rhythm = self.profile.batch, None
+        self.cursor: tuple[Ranges, int] = ((), 0)
+        self._members = place.members
         self._loader = loader
         self._batches: Iterator[Any] | None = None
 
@@ -153,7 +172,7 @@ class IterableFeed:
                 self._loader.worker_init_fn = theirs
         for value in self._batches:
             rows, most = _rows(value), self._loader.batch_size
-            return Batch(value, min(rows or most, most) if most else 1)
+            return Batch(value, self._members * (min(rows or most, most) if most else 1))
         self._batches = iter(())
         return None
 

@@ -21,7 +21,7 @@ from flodl_py.errors import (
 from flodl_py.reduce.dtypes import Array
 from flodl_py.reduce.ops import Op, Wire
 from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.records import Outcome, Stake
+from flodl_py.wire.records import DrainedError, Outcome, Stake
 
 LOST = (ConnectionLostError, EvictedError)
 BEHIND = (MissedRoundsError, *LOST)
@@ -34,6 +34,7 @@ class RunOverError(EvictedError):
 class Link:
     def __init__(self, destination: Destination) -> None:
         self.rank = -1
+        self.on_drained: Callable[[], None] = lambda: None  # from any thread that runs a round
         self.deadlines = Deadlines.from_environment()
         self._destination = destination
         self._group: Group | None = None
@@ -67,7 +68,10 @@ class Link:
 
     def _connect(self, destination: Destination, waiting: Callable[[], None]) -> None:
         session = destination.session()
-        session.open(waiting)
+        try:
+            session.open(waiting)
+        except DrainedError:  # it has nothing in hand
+            raise SystemExit(0) from None
         self.rank, self._group = session.rank, Group(session)
 
     def call(
@@ -97,7 +101,10 @@ class Link:
         except LOST:
             self.close()
             raise
-        return group._session.last
+        outcome = group._session.last
+        if self.rank in outcome.drained:
+            self.on_drained()
+        return outcome
 
     def sit_out(self, away: bool) -> None:
         if self._group:

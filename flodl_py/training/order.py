@@ -1,8 +1,8 @@
 """The order of an epoch, as the user's sampler would draw it, but the same on every rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -64,6 +64,12 @@ def order_of(sampler: Any) -> Order:
         indices = _whole_numbers(sampler)
         return Order(_listed("sequential", indices), lambda _: indices)
     raise unsupported(sampler)
+
+
+def order_of_whole(sampler: data.DistributedSampler[Any]) -> Order:
+    """Of all its shards together, without the repeats by which it evens them out."""
+    everything = range(len(cast(Sized, sampler.dataset)))
+    return order_of((data.RandomSampler if sampler.shuffle else data.SequentialSampler)(everything))
 
 
 def unsupported(sampler: object) -> ConfigError:

@@ -10,11 +10,12 @@ from msgspec import Struct, field
 from flodl_py.training.cadence import Cadence, Policy, Window
 from flodl_py.training.ledger import Ledger, Profile, Worker
 from flodl_py.training.ranges import part, positions
+from flodl_py.wire.overview import Telemetry
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
 
-class Report(Struct, frozen=True, omit_defaults=True):
+class Report(Telemetry, frozen=True, omit_defaults=True):
     """A rank's note in a window's round."""
 
     profile: Profile
@@ -33,7 +34,6 @@ class Report(Struct, frozen=True, omit_defaults=True):
     cost_s: float = 0.0  # these two are of the window before
     divergence: float = 0.0
     period: int = 0
-    metrics: dict[str, float | str] = {}
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def _same_bits(one: Array, other: Array) -> bool:
 class Replica:
     def __init__(self, inventory: Inventory, shared: Collection[str], *, lossy: bool) -> None:
         self.digest = 0
+        self.writes = 0  # of a window's result to the model
         self._items = inventory.items
         self._lossy = lossy
         self._staging = Staging()
@@ -156,6 +157,7 @@ class Replica:
             else:  # adding a buffer's change could make a variance negative
                 np.copyto(live, agreed, where=live == sent[item.name])
         self._staging.write_back(tensors)
+        self.writes += 1
 
     def arrays(self) -> dict[str, Array]:
         """The agreed state. It may share memory with the replica and the model."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from flodl_py.client.arguments import check_choice, checked_number, checked_whole
-from flodl_py.client.connecting import find_destination
+from flodl_py.client.connecting import find_training_destination
 from flodl_py.errors import ConfigError
 from flodl_py.reduce.ops import Wire
 from flodl_py.training.cadence import Policy
@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     import torch
     from torch.utils.data import DataLoader
 
+    from flodl_py.training.crew import Follower, Speaker
     from flodl_py.training.metrics import Metrics
     from flodl_py.training.trainer import Trainer
+
+    _Role: TypeAlias = Trainer | Speaker | Follower
 
 DEFAULT_WIRE: Wire = "int8"
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
@@ -37,13 +40,15 @@ def join(
     wire: Wire | None = None,
     gamma: float = 1.0,
     extra_state: Any = None,
+    inner_group: torch.distributed.ProcessGroup | None = None,
 ) -> Run:
     """Join a training. On return the model, optimizer and scheduler hold the run's state.
 
     `policy` says when ranks sync, `outer` how their mean change moves the weights, and `wire` how
     it is sent between hosts. A rank's share of the mean is its samples to the power `gamma`.
     `extra_state` is copied to newcomers and into checkpoints: a dict or list of plain values,
-    tensors and objects with a `state_dict`, or one such object.
+    tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
+    step together by DDP, and count as one rank.
 
     With no relay set, the script trains alone, exactly as it would without this call.
     """
@@ -53,6 +58,8 @@ def join(
     from flodl_py.training.feed import feed_of
     from flodl_py.training.inner import check_extra
     from flodl_py.training.metrics import Metrics
+    from flodl_py.training.parts import Parts
+    from flodl_py.training.signals import Drain
     from flodl_py.training.state import Options, State
     from flodl_py.training.trainer import Trainer
 
@@ -70,18 +77,22 @@ def join(
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
         raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
     options = Options(policy, checked_outer(outer), wire, gamma)
-    metrics, destination = Metrics(), find_destination()
-    if destination is None:
+    metrics, given = Metrics(), (model, optimizer, loader, scheduler, extra_state)
+    if inner_group is not None:
+        from flodl_py.training.crew import join_as_crew
+
+        return Run(join_as_crew(inner_group, given, options, metrics), loader, metrics)
+    if (destination := find_training_destination()) is None:
         feed_of(loader)  # so that what would be refused on many machines is refused on one
         return Run(None, loader, metrics)
-    state = State(model, optimizer, loader, scheduler, extra_state, options, find_run_name())
-    return Run(Trainer(Link(destination), state, metrics), loader, metrics)
+    state = State(Parts(*given, None), options, find_run_name())
+    return Run(Trainer(Link(destination), state, metrics, Drain()), loader, metrics)
 
 
 class _Loader:
     """This rank's share of the epoch. Its length and attributes are those of the whole loader."""
 
-    def __init__(self, trainer: Trainer, whole: DataLoader[Any]) -> None:
+    def __init__(self, trainer: _Role, whole: DataLoader[Any]) -> None:
         self._trainer = trainer
         self._whole = whole
 
@@ -100,9 +111,7 @@ class _Loader:
 class Run:
     """This rank's part in a training. Get one from `flodl_py.join()`."""
 
-    def __init__(
-        self, _trainer: Trainer | None, _loader: DataLoader[Any], _metrics: Metrics
-    ) -> None:
+    def __init__(self, _trainer: _Role | None, _loader: DataLoader[Any], _metrics: Metrics) -> None:
         self._trainer = _trainer
         self._loader = _Loader(_trainer, _loader) if _trainer else _loader
         self._metrics = _metrics

@@ -39,6 +39,7 @@ class Schedule:
         self, scheduler: Any, optimizer: torch.optim.Optimizer, batch: int, batches: int | None
     ) -> None:
         """`batches` is the length of the user's loader, if it has one."""
+        self.moves = 0  # that the script did not make
         self._scheduler = scheduler
         self._optimizer = optimizer
         self._batch = batch
@@ -51,7 +52,7 @@ class Schedule:
         self._gap = 0
         self._seen = 0
         self._epoch_began = (0, 0)  # which, and at what position
-        self._start = self._snapshot()
+        self._start = self.snapshot()
         self._mark, self._marked = self._start, 0  # and its position, as of the last commit
         self._deferred: dict[str, Any] | None = None
 
@@ -69,8 +70,8 @@ class Schedule:
         """Also the first moment at which the script has made its step for the epoch before."""
         state, self._deferred = self._deferred, None
         if state and not (period and state["batches"] != self._batches):
-            self._load(state)
-            self._mark, self._marked = self._snapshot(), self.position
+            self.load(state)
+            self._mark, self._marked = self.snapshot(), self.position
             if not period:  # it may have been stored between an epoch's last window and that step
                 epoch, position = state["epoch_began"]
                 self._advance(position + ledger.epoch - epoch)
@@ -109,11 +110,11 @@ class Schedule:
             target = self._target(ledger, period, 0)
             self._go_back_to(target)  # if the estimate was too high, or work was dropped
             self._advance(target)
-            self._mark, self._marked = self._snapshot(), self.position
+            self._mark, self._marked = self.snapshot(), self.position
 
     def state(self, period: int) -> dict[str, Any]:
         """As of the last commit."""
-        ours = self._mark if period else self._snapshot()
+        ours = self._mark if period else self.snapshot()
         return self._deferred or ours | {"epoch_began": self._epoch_began}
 
     def load_later(self, state: dict[str, Any]) -> None:
@@ -143,17 +144,18 @@ class Schedule:
     def _go_back_to(self, target: int) -> None:
         """Or further, since a scheduler only steps forward."""
         if self._replays and self.position > target:
-            self._load(self._mark if self._marked <= target else self._start)
+            self.load(self._mark if self._marked <= target else self._start)
 
     def _advance(self, target: int) -> None:
         target = min(target, getattr(self._scheduler, "total_steps", target))
         if self._replays and self.position < target:
+            self.moves += 1
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(target - self.position):
                     self._scheduler.step()
 
-    def _snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         state = self._scheduler.state_dict()
         return {
             "scheduler": copy.deepcopy({k: v for k, v in state.items() if not callable(v)}),
@@ -161,6 +163,7 @@ class Schedule:
             "batches": self._batches,
         }
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any]) -> None:
+        self.moves += 1
         self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         load_settings(self._optimizer, state["settings"])

@@ -8,11 +8,20 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+SIGNALLED = "SIGTERM"
+
 
 class Drain:
     def __init__(self) -> None:
-        self.asked = False
+        self.cause = ""
         self._at_once = False
+
+    @property
+    def asked(self) -> bool:
+        return bool(self.cause)
+
+    def ask(self, cause: str = "flodl drain or stop") -> None:
+        self.cause = self.cause or cause
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -21,10 +30,12 @@ class Drain:
         def handle(number: int, frame: FrameType | None) -> None:
             if callable(before):
                 before(number, frame)
-            elif self.asked or os.getpid() != pid:  # a forked child has no window to finish
+            elif (
+                self.cause == SIGNALLED or os.getpid() != pid
+            ):  # a forked child has no window to finish
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-            self.asked = True
+            self.cause = SIGNALLED
             if self._at_once:
                 raise SystemExit(0)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import torch
 import xxhash
 from msgspec import Struct
 
@@ -13,15 +12,13 @@ from flodl_py.reduce.dtypes import Array
 from flodl_py.reduce.ops import Wire
 from flodl_py.training import tree
 from flodl_py.training.cadence import Policy
-from flodl_py.training.feed import feed_of
-from flodl_py.training.inner import Inner, extra_state, load_extra, load_settings, settings_of
-from flodl_py.training.inventory import Inventory
+from flodl_py.training.inner import extra_state, load_extra, load_settings, settings_of
 from flodl_py.training.ledger import Ledger
 from flodl_py.training.meter import Meter
 from flodl_py.training.outer import Outer
+from flodl_py.training.parts import Parts
 from flodl_py.training.progress import Progress
 from flodl_py.training.replica import Replica
-from flodl_py.training.schedule import Schedule
 from flodl_py.training.terms import Terms
 
 OPTIMIZER = "optimizer"  # the prefix of its arrays' names
@@ -54,23 +51,14 @@ class Parcel:
 
 
 class State:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        loader: object,
-        scheduler: object,
-        extra: object,
-        options: Options,
-        run: str,
-    ) -> None:
+    def __init__(self, parts: Parts, options: Options, run: str) -> None:
+        self.parts = parts
         self.options = options
-        self.optimizer = optimizer
-        self.feed = feed_of(loader)
+        self.feed, self.inner, self.schedule = parts.feed, parts.inner, parts.schedule
         self.meter = Meter(self.feed.profile)
-        inventory = Inventory(model)
+        self.resets = 0  # times that more than a window's result was written
+        inventory = parts.inventory
         self.names = list(inventory.items)
-        self.inner = Inner(optimizer, inventory)
         stepped = set(self.inner.names())
         shared = tuple(
             n for n, item in inventory.items.items() if n in stepped and item.is_trainable
@@ -80,16 +68,12 @@ class State:
         ledger = Ledger(self.feed.sampling.size)
         ledger.begin_epoch(0)
         self.progress = Progress(secrets.token_hex(8), self.feed.seed, ledger, shared)
-        self.schedule = None
-        if scheduler is not None:
-            rhythm = self.feed.profile.batch, self.feed.batches_an_epoch
-            self.schedule = Schedule(scheduler, optimizer, *rhythm)
         self.terms = Terms(
             run,
             inventory.descriptions,
             self.feed.sampling,
-            type(optimizer).__name__,
-            "none" if scheduler is None else type(scheduler).__name__,
+            type(parts.optimizer).__name__,
+            "none" if parts.scheduler is None else type(parts.scheduler).__name__,
             {
                 name: "average" if value is None else str(value)
                 for name, value in vars(options).items()
@@ -99,7 +83,6 @@ class State:
         self.lacks_optimizer = True
         self.epoch: int | None = None  # the one that the script is in
         self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
-        self._extra = extra
         self._header({}, with_optimizer=False)  # so that what cannot be sent is refused now
 
     def digest(self) -> int:
@@ -115,9 +98,9 @@ class State:
         return Header(
             self.terms,
             self.progress,
-            tree.flatten(settings_of(self.optimizer), "param_groups", arrays, lenient=True),
+            tree.flatten(settings_of(self.parts.optimizer), "param_groups", arrays, lenient=True),
             tree.flatten(schedule, "scheduler", arrays, lenient=True),
-            tree.flatten(extra_state(self._extra), "extra_state", arrays),
+            tree.flatten(extra_state(self.parts.extra), "extra_state", arrays),
             tree.flatten(self.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
             self.epoch == self.progress.ledger.epoch,
         )
@@ -126,9 +109,10 @@ class State:
         header, arrays = parcel.header, parcel.arrays
         missed_an_epoch = self.progress.ledger.epoch != header.progress.ledger.epoch
         self.progress = header.progress
+        self.resets += 1
         self.replica.adopt(arrays, self.progress.shared)
-        if self._extra is not None:
-            load_extra(self._extra, tree.rebuild(header.extra, arrays))
+        if self.parts.extra is not None:
+            load_extra(self.parts.extra, tree.rebuild(header.extra, arrays))
         if self.progress.windows:  # before that, each rank's own are as good
             if self.lacks_optimizer and header.optimizer is not None:
                 self.inner.load(tree.rebuild(header.optimizer, arrays))
@@ -144,11 +128,12 @@ class State:
         """
         if self._settings:
             settings, in_epoch = self._settings
-            load_settings(self.optimizer, settings)
+            load_settings(self.parts.optimizer, settings)
             if self.epoch is not None or not in_epoch:
                 self._settings = None
 
     def drop_work(self) -> None:
+        self.resets += 1
         self.replica.restore(everything=True)
         self.meter.reset()
         self.inner.drop_gradients()

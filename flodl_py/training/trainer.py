@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.optim.optimizer import (
@@ -27,10 +27,11 @@ from flodl_py.training.windows import Flight, Intent, Windows
 
 
 class Trainer:
-    def __init__(self, link: Link, state: State, metrics: Metrics) -> None:
+    def __init__(self, link: Link, state: State, metrics: Metrics, drain: Drain) -> None:
         self._link = link
         self._state = state
-        self._drain = Drain()
+        self._drain = drain
+        link.on_drained = self._drain.ask
         self._archive = Archive(link, state)
         self._muster = Muster(link, state, self._archive, self._drain)
         self._windows = Windows(link, state, metrics)
@@ -55,8 +56,8 @@ class Trainer:
     def is_leader(self) -> bool:
         return self._state.progress.leader == self.rank
 
-    def epochs(self, count: int) -> Iterator[int]:
-        state = self._state
+    def epochs(self, count: int) -> Generator[int, None, None]:
+        state, self._windows.epochs = self._state, min(count, sys.maxsize)
         with contextlib.ExitStack() as stack:
             stack.callback(self._leave)
             stack.enter_context(self._drain.listening())
@@ -76,7 +77,7 @@ class Trainer:
                     return
             self._follow_schedule()
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Generator[Any, None, None]:
         if self._state.epoch is None:
             raise ConfigError("Iterate over run.loader inside `for epoch in run.epochs(N)`.")
         if self._is_exhausted:
@@ -304,7 +305,7 @@ class Trainer:
         return applied and self.rank not in progress.ledger.workers
 
     def _exit(self) -> SystemExit:
-        get_logger("training").info("leaving the run on SIGTERM")
+        get_logger("training").info("leaving the run", on=self._drain.cause)
         self._leave()
         return SystemExit(0)
 

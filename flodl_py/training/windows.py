@@ -47,6 +47,7 @@ class Flight:
 class Windows:
     def __init__(self, link: Link, state: State, metrics: Metrics) -> None:
         self.checkpoint_due = False
+        self.epochs = 0  # that the script asked for
         self._link = link
         self._state = state
         self._metrics = metrics
@@ -55,6 +56,7 @@ class Windows:
         self._cost_s = 0.0  # these two are of the window before
         self._divergence = 0.0
         self._rejections = 0
+        self._trained = 0
 
     def launch(self, intent: Intent, grace_s: float) -> Flight:
         """With a reserve, the rounds run in the background. Otherwise they are over on return."""
@@ -68,8 +70,9 @@ class Windows:
         # A step may follow the loader's end, and a script may change the model after its last.
         stepped = meter.steps or (intent.closing and state.replica.has_changed())
         weight = meter.samples**state.options.gamma if meter.samples else float(bool(stepped))
+        profile, ledger = meter.profile(), state.progress.ledger
         report = Report(
-            meter.profile(),
+            profile,
             state.digest(),
             meter.samples,
             meter.batches,
@@ -79,6 +82,11 @@ class Windows:
             cost_s=self._cost_s,
             divergence=self._divergence,
             period=state.schedule.period if state.schedule else 0,
+            run=state.terms.run,
+            epoch=ledger.epoch + (ledger.done / ledger.size if ledger.size else 0.0),
+            epochs=self.epochs,
+            trained=self._trained,
+            samples_per_s=1 / profile.pace if profile.pace else 0.0,
             metrics=self._metrics.drain(),
             **vars(intent),
         )
@@ -160,6 +168,7 @@ class Windows:
             if not rejected:
                 replica.restore(capture.sent)
         if not rejected:
+            self._trained += flight.report.samples
             state.meter.subtract(flight.report.samples, flight.report.batches, flight.steps)
 
     def _reshape(self, flight: Flight) -> None:

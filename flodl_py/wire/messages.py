@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from flodl_py.wire.overview import Overview
 from flodl_py.wire.records import (
     AttemptId,
     Bandwidth,
@@ -309,7 +310,10 @@ class Leased(Message, frozen=True):
 
 
 class Retire(Message, frozen=True):
-    """This leased rank will not be started again, so a run need not wait for it to form."""
+    """This leased rank will not be started again, so a run need not wait for it to form.
+
+    From the controller it is an order, for a rank that is drained.
+    """
 
     rank: Rank
 
@@ -355,6 +359,26 @@ class AskCheckpoint(Request, frozen=True):
     """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
 
 
+class AskStatus(Request, frozen=True):
+    """Answered by `Status`."""
+
+
+class AskDrain(Request, frozen=True):
+    """Answered by `Drained`, once the ranks have left."""
+
+    host: Name | None  # None for all of them
+
+
+class Status(Message, frozen=True):
+    overview: Overview
+
+
+class Drained(Message, frozen=True):
+    count: Count
+    remaining: Count
+    checkpoint: str  # that was stored meanwhile, if any
+
+
 class Shelved(Message, frozen=True):
     keeps_checkpoints: bool
     finished: bool
@@ -375,4 +399,5 @@ AnyMessage: TypeAlias = (
     | Welcome | Admitted | Dismiss | Start | Directory | Sound | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt
+    | AskStatus | Status | AskDrain | Drained
 )  # fmt: skip

@@ -26,8 +26,15 @@ WORLD = 0  # the group of all members
 CONTROLLER = ""  # as a chunk's owner, in place of a host's id
 
 FailureKind: TypeAlias = Literal[
-    "config", "authentication", "protocol", "schema", "deadline", "lost", "evicted", "peer"
-]
+    "config", "authentication", "protocol", "schema", "deadline", "lost", "evicted", "drained",
+    "peer",
+]  # fmt: skip
+
+
+class DrainedError(errors.EvictedError):
+    """Someone asked for it, so the rank should not connect again."""
+
+
 _ERRORS: dict[FailureKind, type[errors.FlodlError]] = {
     "config": errors.ConfigError,
     "authentication": errors.AuthenticationError,
@@ -35,6 +42,7 @@ _ERRORS: dict[FailureKind, type[errors.FlodlError]] = {
     "schema": errors.SchemaMismatchError,
     "deadline": errors.DeadlineError,
     "lost": errors.ConnectionLostError,
+    "drained": DrainedError,
     "evicted": errors.EvictedError,
 }
 
@@ -73,6 +81,8 @@ class Claim(Struct, frozen=True):
     restarted: bool = False  # by a launcher, so it must not wait for a run that has finished
     world_size: Count | None = None  # what a flodl rank believes
     carries_on: bool = False  # it holds a run's state, so it need not wait for others to form one
+    trains: bool = False  # when drained, it finishes its window and leaves by itself
+    flexible: bool = False  # if its rank is taken, any free one will do
 
 
 class Branch(Struct, frozen=True):
@@ -132,6 +142,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     knocking: bool = False  # a rank waits for `admit`, or followed and was left out
     checkpoint_due: bool = False
+    drained: tuple[Rank, ...] = ()  # who is asked to leave
 
     def includes(self, rank: int) -> bool:
         return rank in self.members and rank not in self.absent

@@ -46,9 +46,12 @@ def read_salt(path: Path) -> Salt:
 def find_salt(configured_file: Path | None = None) -> Salt | None:
     if digits := os.environ.get("FLODL_SALT", "").strip():
         return parse_salt(digits, "FLODL_SALT")
-    if name := os.environ.get("FLODL_SALT_FILE", "").strip():
-        return read_salt(Path(name))
-    return read_salt(configured_file) if configured_file else None
+    return read_salt(path) if (path := find_salt_file(configured_file)) else None
+
+
+def find_salt_file(configured_file: Path | None) -> Path | None:
+    name = os.environ.get("FLODL_SALT_FILE", "").strip()
+    return Path(name) if name else configured_file
 
 
 def require_salt(given: str | bytes | None = None, configured_file: Path | None = None) -> Salt:

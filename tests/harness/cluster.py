@@ -44,6 +44,7 @@ class Cluster:
         self.homes = [host for host, count in enumerate(ranks_on) for _ in range(count)]
         self.salt = secrets.token_hex(16)
         self.env = {"FLODL_SALT": self.salt, "FLODL_NET_TIMEOUT_SCALE": str(scale)}
+        self.env["FLODL_STATUS"] = "off"  # it starts sooner, and a flag still beats this
         self.address = "127.0.0.1:0"
         self.relays = [None] * len(ranks_on)
         self.relay_addresses = ["127.0.0.1:0"] * len(ranks_on)

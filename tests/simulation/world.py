@@ -106,8 +106,11 @@ class World:
 
     def _check_feedback(self, plan):
         """The errors that the processes carry add up to just what the results have missed."""
-        machines = [self.controller.machine, *(host.relay.machine for host in self.hosts)]
-        stores = (machine._groups[WORLD].feedback.errors for machine in machines)
+        each_groups = [
+            self.controller.machine.groups,
+            *(h.relay.machine._groups for h in self.hosts),
+        ]
+        stores = (groups[WORLD].feedback.errors for groups in each_groups)
         carried = sum(errors.get(plan.call, 0.0) for errors in stores)
         owed = self._owed[plan.call]
         assert np.allclose(carried, owed, atol=0.01), "errors were lost, or counted twice"

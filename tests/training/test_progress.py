@@ -41,7 +41,7 @@ def test_every_position_is_committed_once_whatever_the_ranks_do(size, ranks, pol
             taken[rank] = positions(part(worker.queue, 0, batches * worker.profile.batch))
             assert worker.profile.usable(len(taken[rank])) == len(taken[rank])
             starved = faulty and rng.random() < 0.1
-            reports[rank] = Report(worker.profile, 0, len(taken[rank]), starved=starved)
+            reports[rank] = Report(worker.profile, 0, len(taken[rank]), starved=starved, run="")
         rejected = [rank for rank in reports if faulty and rng.random() < 0.1]
         if progress.settle(policy, reports, rejected, everyone).kind == "apply":
             committed += [p for rank in taken if rank not in rejected for p in taken[rank]]

@@ -1,0 +1,102 @@
+"""How the members of an inner group talk between two batches. The first member speaks.
+
+They use a gloo group of their own, because the speaker may spend hours waiting for a run, which
+the user's group would take for a hang, and because reading an order from a GPU would stall it.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from flodl_py.errors import ConfigError, ConnectionLostError
+from flodl_py.reduce.dtypes import U8, Array
+from flodl_py.training.feed import Place
+
+_FRAME_WORDS = 512  # holds most orders, so that one collective carries them and the answers
+_HEAD_WORDS = 3  # the order's length, and the two counts of `Answers`
+_PATIENCE = timedelta(days=20)  # a dead member is noticed by its socket
+
+
+class Answers(NamedTuple):
+    """Whether any member says so."""
+
+    signalled: bool = False
+    dry: bool = False  # its stream has ended
+
+
+def _as_bytes(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.reshape(-1).view(U8))
+
+
+class Huddle:
+    def __init__(self, group: object) -> None:
+        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise ConfigError(
+                "inner_group must be a torch.distributed.ProcessGroup that this process is in, "
+                f"such as dist.group.WORLD, but is {group!r}."
+            )
+        ranks = sorted(dist.get_process_group_ranks(group))
+        self.place = Place(ranks.index(dist.get_rank()), len(ranks))
+        self.speaker = ranks[0]
+        self._theirs = group
+        self._ours = dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
+
+    @property
+    def speaks(self) -> bool:
+        return self.place.member == 0
+
+    def gather(self, number: int) -> list[int]:
+        numbers = np.zeros(self.place.members, np.int64)
+        numbers[self.place.member] = number
+        self._sum(numbers)
+        return list(numbers.tolist())
+
+    def exchange(self, order: bytes, answers: Answers) -> tuple[bytes, Answers]:
+        """Only the speaker gives an `order`, so a sum carries it."""
+        frame = np.zeros(_FRAME_WORDS, np.int64)
+        frame[:_HEAD_WORDS] = len(order), *answers
+        body = frame[_HEAD_WORDS:].view(U8)
+        body[: len(order)] = np.frombuffer(order[: len(body)], U8)
+        self._sum(frame)
+        if (length := int(frame[0])) > len(body):
+            body = np.frombuffer(bytearray(order or length), U8)
+            self.share_arrays([body])
+        return body[:length].tobytes(), Answers(*map(bool, frame[1:_HEAD_WORDS]))
+
+    def share_arrays(self, arrays: Iterable[Array]) -> None:
+        with self._members_alive():
+            for array in arrays:
+                if array.size:
+                    dist.broadcast(_as_bytes(array), self.speaker, self._ours)
+
+    def share_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """From a device they go by the user's group, which is the quick one."""
+        pending: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
+        with self._members_alive():
+            for tensor in (tensor.detach() for tensor in tensors if tensor.numel()):
+                dense, group = tensor.contiguous(), self._ours if tensor.is_cpu else self._theirs
+                flat = dense.view(-1).view(torch.uint8)
+                pending.append((dist.broadcast(flat, self.speaker, group, True), tensor, dense))
+            for work, tensor, dense in pending:
+                work.wait()
+                if dense is not tensor:
+                    tensor.copy_(dense)
+
+    def _sum(self, numbers: Array) -> None:
+        with self._members_alive():
+            dist.all_reduce(torch.from_numpy(numbers), group=self._ours)
+
+    @contextlib.contextmanager
+    def _members_alive(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise ConnectionLostError(
+                f"A member of this inner_group is gone: {error}. Start all its members again, "
+                "and they rejoin the run."
+            ) from None

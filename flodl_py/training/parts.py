@@ -1,0 +1,46 @@
+"""What the script gave to `join`, checked, and each behind the class that works on it."""
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from flodl_py.errors import ConfigError
+from flodl_py.training.feed import Place, feed_of
+from flodl_py.training.inner import Inner
+from flodl_py.training.inventory import Inventory
+from flodl_py.training.schedule import Schedule
+
+
+class Parts:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loader: object,
+        scheduler: object,
+        extra: object,
+        place: Place | None,
+    ) -> None:
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.extra = extra
+        self.feed = feed_of(loader, place)
+        self.inventory = Inventory(_unwrapped(model, place))
+        self.inner = Inner(optimizer, self.inventory)
+        self.schedule = None
+        if scheduler is not None:
+            self.schedule = Schedule(scheduler, optimizer, *self.feed.rhythm)
+
+
+def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:
+    """So that a checkpoint has the model's own names, and a lone rank can join a DDP group."""
+    wrapper = getattr(model, "_orig_mod", model)  # of torch.compile
+    if not isinstance(wrapper, DistributedDataParallel):
+        return model
+    size, members = wrapper.process_group.size(), place.members if place else 1
+    if size != members:
+        raise ConfigError(
+            f"The model's DDP group has {size} members, but join() was told of {members}, so their "
+            "steps would not match. Pass inner_group=model.process_group."
+        )
+    module: torch.nn.Module = wrapper.module
+    return module
