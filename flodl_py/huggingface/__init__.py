@@ -17,3 +17,4 @@ from flodl_py.huggingface._callback import FlodlCallback
 __all__ = ["FlodlCallback"]
 
 _devices.keep_ranks_apart()
+_devices.require(FlodlCallback)

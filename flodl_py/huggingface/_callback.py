@@ -7,7 +7,7 @@ from typing import Any, Literal
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from flodl_py.client.connecting import find_destination
+from flodl_py.client.connecting import find_training_destination
 from flodl_py.huggingface._loop import Loop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
@@ -24,7 +24,7 @@ _BOOKKEEPING = ("epoch", "_flos", "_runtime", "_per_second", "_preparation_time"
 class FlodlCallback(TrainerCallback):
     """Makes its `Trainer` one rank of a run. The options are those of `flodl_py.join`.
 
-    With no relay set it does nothing, and the Trainer trains alone.
+    Under plain `python` it does nothing, and the Trainer trains alone.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class FlodlCallback(TrainerCallback):
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if destination := find_destination():
+        if destination := find_training_destination():
             trainer, rank = trainer_of(self), destination.claim.rank or 0
             check_trainer(trainer)
             cast_as(trainer, rank, leads=not rank)  # until the run has a leader
@@ -52,7 +52,7 @@ class FlodlCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if find_destination() and state.num_train_epochs:
+        if find_training_destination() and state.num_train_epochs:
             trainer = trainer_of(self)
             check_training(trainer)
             vars(trainer)["_run_epoch"] = functools.partial(self._train, trainer)

@@ -7,12 +7,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from flodl_py.errors import ConfigError
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import check_engine
+from flodl_py.launch.launchers import find_launcher
+from flodl_py.launch.variables import variable
 from flodl_py.worker._capabilities import default_index
 
 # What accelerate reads to decide that it is distributed.
@@ -23,7 +27,11 @@ _DDP_VARIABLES = (
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
 )
-_RANK_VARIABLES = ("FLODL_RELAY", "FLODL_CONTROLLER")
+
+
+def _is_rank() -> bool:
+    launcher = find_launcher()
+    return bool(variable("FLODL_RELAY") or (launcher and launcher.size > 1))
 
 
 def keep_ranks_apart() -> None:
@@ -33,7 +41,7 @@ def keep_ranks_apart() -> None:
 
     @functools.wraps(set_up)
     def set_up_one_device(args: TrainingArguments) -> torch.device:
-        if not any(os.environ.get(name, "").strip() for name in _RANK_VARIABLES):
+        if not _is_rank():
             return torch.device(set_up(args))
         check_engine(args)  # now, since transformers would fail on these in words of its own
         # It selects cuda:0, which would cost that GPU a context for every rank.
@@ -46,6 +54,24 @@ def keep_ranks_apart() -> None:
         return device
 
     cached.func = set_up_one_device
+
+
+def require(callback: type[TrainerCallback]) -> None:
+    """With neither DDP nor the callback, a launcher's processes would each train alone, unseen."""
+    train = Trainer.train
+
+    @functools.wraps(train)
+    def train_with_others(self: Trainer, *arguments: Any, **options: Any) -> Any:
+        is_apart = _is_rank() and self.args.world_size == 1
+        if is_apart and not any(isinstance(x, callback) for x in self.callback_handler.callbacks):
+            raise ConfigError(
+                f"This Trainer has no {callback.__name__}, and importing flodl_py.huggingface has "
+                "turned DDP off, so each process would train alone. Add the callback, or remove "
+                "the import."
+            )
+        return train(self, *arguments, **options)
+
+    Trainer.train = train_with_others  # type: ignore[method-assign]
 
 
 def _assign(args: TrainingArguments, device: torch.device) -> None:

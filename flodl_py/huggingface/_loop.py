@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
-from transformers import DefaultFlowCallback
+from transformers import DefaultFlowCallback, ProgressCallback
 
 from flodl_py._logs import get_logger
 from flodl_py.huggingface._flow import Flow
@@ -54,6 +54,9 @@ class Loop:
                 if not trainer.control.should_training_stop:
                     self._train_epoch(epoch)
             self._move_to(self._position)
+            bars: list[Any] = [each for each in callbacks if isinstance(each, ProgressCallback)]
+            for bar in bars:  # the last step may have been another rank's
+                bar.on_step_end(trainer.args, trainer.state, trainer.control)
             self._flow.ask_for_the_last(trainer.args, trainer.state, trainer.control)
             self._report_between_steps()
         trainer.control.should_training_stop = True

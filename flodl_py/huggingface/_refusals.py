@@ -8,6 +8,7 @@ from transformers import EarlyStoppingCallback, TrainingArguments, optimization
 from transformers.training_args import ParallelMode
 
 from flodl_py.errors import ConfigError
+from flodl_py.launch.launchers import default_group
 
 _WHOLE_MODEL = "Every rank holds the whole model."
 _LEADER_EVALUATES = "Only the leader evaluates, so the other ranks could not follow."
@@ -51,6 +52,8 @@ def check_trainer(trainer: Any) -> None:
             f"a Trainer that is parallel by itself ({args.parallel_mode})",
             "Import flodl_py.huggingface before building TrainingArguments.",
         )
+    if (group := default_group()) and group.size > 1:  # transformers would save on its rank 0
+        raise refusal("a torch.distributed process group", "Remove init_process_group.")
     for name, why in _FLAGS.items():
         if getattr(args, name):
             raise refusal(name, why)

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import re
 import signal
 
 import pytest
 import torch
 
+from tests.harness.processes import ROOT
 from tests.harness.remote import Remote
 
 _names = itertools.count()
@@ -45,7 +47,7 @@ class Fork:
 @pytest.fixture(scope="module")
 def _parent():
     with Remote({"OMP_NUM_THREADS": "1"}) as parent:
-        parent.do("from tests.huggingface.kit import fork")
+        parent.do("from tests.huggingface.kit import fork, warm_up; warm_up()")
         yield parent
 
 
@@ -70,3 +72,12 @@ def start(_parent, tmp_path):
     for each in forks:
         with contextlib.suppress(ProcessLookupError):
             each.signal(signal.SIGKILL)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """The manual's example."""
+    page = (ROOT / "docs" / "huggingface.md").read_text()
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    (tmp_path / "train.py").write_text(example)
+    return tmp_path / "train.py"

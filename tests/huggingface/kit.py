@@ -1,6 +1,11 @@
 """Trainers for the tests' forks. Only they import this, which keeps pytest's own start quick."""
 
+import contextlib
+import importlib
+import io
 import os
+import runpy
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -14,7 +19,6 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from flodl_py.huggingface import FlodlCallback
 from tests.training import kit
 
-kit.warm_up()
 _name = None
 
 
@@ -138,6 +142,20 @@ def refusal(size=32, *, callbacks=(), resume=None, **arguments):
     return "it trained"
 
 
+class Overflowing(Trainer):
+    """Its first steps are skipped, as they are while fp16 finds its scale."""
+
+    def training_step(self, model, *arguments):
+        if not model.batches:
+            self.optimizer.step = self._step_unless_early
+        return super().training_step(model, *arguments)
+
+    def _step_unless_early(self):
+        self.optimizer._is_overflow = len(self.model.batches) <= 3
+        if not self.optimizer._is_overflow:
+            self.optimizer.optimizer.step()
+
+
 def sampled_by(make):
     return type("Sampled", (Trainer,), {"_get_train_sampler": lambda self, dataset: make(dataset)})
 
@@ -155,6 +173,21 @@ def device_among(gpus):
     selected = [str(call.args[0]) for call in cuda["set_device"].call_args_list]
     devices = str(args.device), str(args.distributed_state.device)
     return devices, selected, args.n_gpu, args.world_size, os.environ.get("LOCAL_RANK")
+
+
+def run_script(path):
+    """Quietly, since its dicts and progress bars would garble what forks say."""
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        model = runpy.run_path(path)["trainer"].model
+    return {"sums": torch.nn.utils.parameters_to_vector(model.parameters()).detach()}
+
+
+def warm_up():
+    """A first training imports more, which each fork would otherwise do again."""
+    with tempfile.TemporaryDirectory() as folder:
+        counting(output_dir=folder, save_strategy="epoch", eval_strategy="epoch").train()
+    kit.Tallying(1).train()
+    importlib.import_module("transformers.models.gpt2.modeling_gpt2")
 
 
 def on_two_gpus(model, args, **options):

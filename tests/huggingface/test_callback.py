@@ -41,7 +41,7 @@ def samples_of(*results):
 def test_each_sample_counts_once_through_a_kill_a_join_a_drain_and_a_resume(
     cluster, start, tmp_path
 ):
-    size, hosts = 9005, cluster([2], flags=["--state", tmp_path / "state"])
+    size, hosts = 4205, cluster([2], flags=["--state", tmp_path / "state"])
     code = f"train({size}, rows=2, gate=True, gradient_accumulation_steps=3, save_strategy='epoch')"
     killed, drained = (start(code, hosts, rank) for rank in range(2))
     killed.wait_for("window", workers=[0, 1])
@@ -66,8 +66,8 @@ def test_each_sample_counts_once_through_a_kill_a_join_a_drain_and_a_resume(
 
 def test_the_rate_and_the_logs_follow_the_steps_of_all_ranks(pair, start):
     options = "rows=2, gradient_accumulation_steps=2, warmup_steps=10, logging_steps=7"
-    code = f"train(403, policy='sync', {options})"
-    alone = start(f"train(403, flodl=False, {options})").result()
+    code = f"train(203, policy='sync', {options})"
+    alone = start(f"train(203, flodl=False, {options})").result()
     results = results_of(pair(code))
     assert Counter(samples_of(*results)) == Counter(samples_of(alone))
     rates = dict(alone["steps"])
@@ -79,14 +79,22 @@ def test_the_rate_and_the_logs_follow_the_steps_of_all_ranks(pair, start):
         assert result["global_step"] == alone["global_step"]
         assert result["events"] == alone["events"]
         assert result["train_loss"] == pytest.approx(3)
-        assert [values["loss"] for values in result["logged"]] == pytest.approx([3] * (102 // 7))
+        assert [values["loss"] for values in result["logged"]] == pytest.approx([3] * (52 // 7))
         assert set(result["logged"][0]) == {"loss", "grad_norm", "learning_rate"}
 
 
+def test_steps_that_fp16_skips_leave_the_rate_on_course(pair):
+    for result in results_of(pair("train(160, policy='sync', kind=Overflowing)")):
+        assert result["global_step"] == 40
+        steps, rates = zip(*result["steps"], strict=True)
+        assert rates == pytest.approx([1 - step / 40 for step in steps], abs=0.05)
+        assert len(set(steps[:4])) == 4
+
+
 def test_ranks_may_differ_in_batch_size_and_accumulation(pair):
-    one = "train(1001, policy='async', gradient_accumulation_steps=3, dataloader_num_workers=1)"
-    results = results_of(pair(one, "train(1001, policy='async', per_device_train_batch_size=7)"))
-    assert counted_once(results[0]["sums"]) == (list(range(1001)), [])
+    one = "train(501, policy='async', gradient_accumulation_steps=3, dataloader_num_workers=1)"
+    results = results_of(pair(one, "train(501, policy='async', per_device_train_batch_size=7)"))
+    assert counted_once(results[0]["sums"]) == (list(range(501)), [])
     assert [max(map(len, result["batches"])) for result in results] == [4, 7]
 
 
@@ -106,17 +114,17 @@ def test_a_training_that_stops_within_a_pass_has_its_steps_in_all(pair, options,
 
 
 def test_the_leader_alone_evaluates_and_saves_and_is_not_waited_for(pair, tmp_path):
-    options = "eval_strategy='steps', eval_steps=10, save_strategy='steps', save_steps=700"
-    leader, other = pair(f"train(4000, gate=True, {options})")
+    options = "eval_strategy='steps', eval_steps=30, save_strategy='steps', save_steps=300"
+    leader, other = pair(f"train(1600, gate=True, {options})")
     leader.wait_for("evaluating")
     other.wait_for("window", workers=[1])
     (tmp_path / "gate").touch()
     results = results_of([leader, other])
-    assert counted_once(results[0]["sums"]) == (list(range(4000)), [])
+    assert counted_once(results[0]["sums"]) == (list(range(1600)), [])
     evaluated = [[x["step"] for x in result["history"] if "eval_loss" in x] for result in results]
-    assert (evaluated[0][-1], evaluated[1]) == (1000, [])
+    assert (evaluated[0][-1], evaluated[1]) == (400, [])
     assert {"eval_loss": 3} in results[0]["logged"]
-    for folder in ("output-0/checkpoint-1000", "final-0"):
+    for folder in ("output-0/checkpoint-400", "final-0"):
         saved = safetensors.torch.load_file(tmp_path / folder / "model.safetensors")
         assert torch.equal(saved["tally.sums"], results[0]["sums"])
     assert not [*tmp_path.glob("output-1/*"), *tmp_path.glob("final-1")]
@@ -124,9 +132,14 @@ def test_the_leader_alone_evaluates_and_saves_and_is_not_waited_for(pair, tmp_pa
 
 def test_a_rank_that_a_callback_stops_finishes_its_step_and_ends_with_the_others(pair):
     options = "rows=2, gradient_accumulation_steps=3"
-    results = results_of(pair(f"train(600, stop_at=2, {options})", f"train(600, {options})"))
+    results = results_of(pair(f"train(200, stop_at=2, {options})", f"train(200, {options})"))
     assert len(results[0]["batches"]) == 6
-    assert counted_once(results[0]["sums"]) == (list(range(1200)), [])
+    assert counted_once(results[0]["sums"]) == (list(range(400)), [])
+
+
+def test_the_example_in_the_manual_runs_on_two_ranks(pair, script):
+    results_of(pair(f"run_script({str(script)!r})"))
+    assert (script.parent / "output" / "model.safetensors").exists()
 
 
 def test_alone_it_changes_nothing(start):
@@ -170,7 +183,12 @@ def test_what_ranks_cannot_honour_is_refused_by_name(_daemons, start):
 
 
 def test_several_processes_with_no_relay_are_refused(start):
-    assert "WORLD_SIZE is 2" in start("refusal(use_cpu=False)", WORLD_SIZE="2").result()
+    assert "WORLD_SIZE is 2" in start("refusal()", WORLD_SIZE="2").result()
+
+
+def test_a_rank_whose_trainer_lacks_the_callback_is_refused(_daemons, start):
+    error = start("train(32, flodl=False)", _daemons).error()
+    assert error.startswith("ConfigError: This Trainer has no FlodlCallback")
 
 
 def test_arguments_that_were_built_to_use_every_gpu_are_refused(_daemons, start):

@@ -1,22 +1,32 @@
 import re
+import subprocess
 import sys
 
 import pytest
 
-from tests.harness.processes import ROOT, Process, flodl
+from tests.harness.processes import FLODL, ROOT, Process
 
 EXAMPLE = ROOT / "examples" / "finetune_huggingface.py"
 RESULT = re.compile(r"validation loss (\S+) -> (\S+), weights sha256 (\w+)")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LONG_S = 900
 
 
-def test_the_example_in_the_manual_runs_on_two_ranks(tmp_path):
-    page = (ROOT / "docs" / "huggingface.md").read_text()
-    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
-    (tmp_path / "train.py").write_text(example)
-    result = flodl("run", "-n", 2, "train.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [*FLODL, "run", "-n", "2"],
+        [*TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"],
+    ],
+    ids=["flodl", "torchrun"],
+)
+def test_the_example_in_the_manual_runs_under_a_launcher(script, launcher):
+    # With use_cpu, accelerate would start DDP on a machine without a GPU too.
+    script.write_text(script.read_text().replace('"output",', '"output", use_cpu=True,'))
+    result = subprocess.run([*launcher, script], cwd=script.parent, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert (tmp_path / "output" / "model.safetensors").exists()
+    assert (script.parent / "output" / "model.safetensors").exists()
 
 
 @pytest.mark.slow
