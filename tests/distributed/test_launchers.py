@@ -6,29 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
-from tests.harness.namespaces import Network, namespaces_work
-from tests.harness.processes import FLODL, Process, flodl, is_gone, wait_until
+from tests.harness.namespaces import Network
+from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.launch.kit import LONGEST_S, TORCHRUN, needs_namespaces, processes_of
 from tests.test_manual import blocks
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-LONGEST_S = 240
-
-needs_namespaces = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
-
-
-def processes_of(folder):
-    """All that a launch started, wherever they have been reparented."""
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("LAUNCHED_FOR") == str(folder) and not is_gone(process):
-                found.append(process)
-    return found
 
 
 def launch(commands, backend, folder, script=SCRIPT, **env):
