@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+from tests.harness.processes import ROOT, flodl
+
+
+@pytest.fixture
+def example(tmp_path):
+    page = (ROOT / "docs" / "lightning.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    (tmp_path / "train.py").write_text(code)
+    return tmp_path / "train.py"
+
+
+def test_the_example_runs_on_two_ranks(start, pair, example):
+    ranks = [start("example", pair, rank, path=str(example)) for rank in range(2)]
+    assert ranks[0].result() == ranks[1].result()
+
+
+@pytest.mark.slow
+def test_the_example_runs_under_flodl_run(example, tmp_path):
+    result = flodl("run", "-n", 2, example, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert len(list(tmp_path.glob("lightning_logs/*/metrics.csv"))) == 1
+    assert len(list(tmp_path.rglob("epoch=4-step=320.ckpt"))) == 2
