@@ -1,0 +1,88 @@
+"""`flodl drain` and `flodl stop`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import flodl_py
+from tests.harness.cluster import in_background
+from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.training.kit import counted_once
+
+TRAIN = """
+import json, sys
+from tests.training.kit import Gate, Tallying, report_windows
+rank = Tallying(6000).train(report_windows(Gate(sys.argv[1])))
+open(sys.argv[2], "w").write(json.dumps(rank.model.sums.tolist()))
+"""
+
+
+def ask(daemons, *command):
+    return flodl(*command, "--controller", daemons.address, env=daemons.env)
+
+
+def launch(daemons, name, *arguments):
+    flags = ["--controller", daemons.address, "--name", name, "--max-restarts", 3]
+    return Process([*FLODL, "run", *flags, *arguments], daemons.env)
+
+
+def test_a_drain_a_stop_and_a_resume_count_each_sample_once(cluster, tmp_path):
+    daemons = cluster([2], flags=["--state", tmp_path / "state"])
+    (tmp_path / "train.py").write_text(TRAIN)
+    script = [tmp_path / name for name in ("train.py", "gate", "sums")]
+    with launch(daemons, "north", *script) as north, launch(daemons, "south", *script) as south:
+        south.wait_for_text('"window"', 3)
+        drained = ask(daemons, "drain", "south")
+        assert drained.stdout == "1 rank left. The run goes on with 1 rank.\n"
+        assert south.wait() == 0
+        north.wait_for_text('"window"', 1 + sum('"window"' in line for line in north.lines))
+        stopped = ask(daemons, "stop")
+        assert f"The same command resumes from {tmp_path / 'state'}" in stopped.stdout
+        assert north.wait() == 0
+    assert not daemons.controller.events("rank lost")
+    assert not script[2].exists()
+
+    script[1].touch()
+    with launch(daemons, "south", "-n", 2, *script) as again:
+        again.wait_for_text("resumed from a checkpoint")
+        assert again.wait() == 0
+    assert counted_once(json.loads(script[2].read_text())) == (list(range(6000)), [])
+
+
+def test_a_rank_that_only_averages_is_told_why_and_may_come_back(cluster):
+    daemons = cluster([1, 1])
+    stays, goes = daemons.connect_all()
+    values = np.ones(3)
+    waiting = in_background(goes.average, [values])
+    assert ask(daemons, "drain", "h1").returncode == 0
+    with pytest.raises(flodl_py.EvictedError, match="flodl drain"):
+        waiting.result(60)
+    assert stays.average([values]).ranks == (0,)
+
+    back = in_background(daemons.connect, 1)
+    daemons.controller.wait_for("rank waits for admit()")
+    assert stays.admit().ranks == (0, 1)
+    assert back.result(60).rank == 1
+
+
+def test_a_launcher_does_not_restart_what_was_stopped(cluster, tmp_path):
+    daemons = cluster([2])  # so the run never forms
+    (tmp_path / "wait.py").write_text("import flodl_py\nprint('started')\nflodl_py.connect()")
+    with launch(daemons, "north", tmp_path / "wait.py") as launcher:
+        wait_until(lambda: "joining" in ask(daemons, "status").stdout, "the rank has joined")
+        assert "1 rank left" in ask(daemons, "stop").stdout
+        assert launcher.wait() == 1
+    assert launcher.lines.count("[rank 0] started") == 1
+
+
+def test_with_nothing_to_drain_it_says_so(cluster):
+    daemons = cluster([1, 1])
+    unknown = ask(daemons, "drain", "h2")
+    assert (unknown.returncode, unknown.stderr) == (
+        2,
+        "flodl: The controller knows no host 'h2'. It knows 'h0', 'h1'.\n",
+    )
+    assert ask(daemons, "drain", "h1").stdout == "No rank is running on 'h1'.\n"
+    assert ask(daemons, "stop").stdout == "No rank is running.\n"
+    assert [group.rank for group in daemons.connect_all()] == [0, 1]

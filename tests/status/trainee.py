@@ -1,0 +1,23 @@
+"""A rank that trains until it is stopped. Its arguments are seconds a step, and a metric's name."""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import flodl_py
+from tests.training.kit import fit, mlp, regression
+
+pause_s, name, hold = float(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+torch.set_num_threads(1)
+model = mlp()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+run = flodl_py.join(model, optimizer, DataLoader(regression(4096), 8, shuffle=True))
+for _ in run.epochs(10_000):
+    for batch in run.loader:
+        run.log(loss=fit(model, optimizer, batch), **{name: pause_s}, phase=name, odd=float("nan"))
+        time.sleep(pause_s)
+        while hold.exists():
+            time.sleep(0.01)
