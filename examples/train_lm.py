@@ -116,6 +116,7 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             scheduler.step()
+            run.log(loss=loss)
             if run.is_leader and count % 20 == 0:
                 show_progress(scheduler.last_epoch / steps, f"loss {loss.item():.3f}")
         if run.is_leader:

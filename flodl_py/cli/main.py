@@ -1,5 +1,6 @@
 """The `flodl` command. Each command imports what it needs only when it runs."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -231,6 +232,8 @@ def _keep_blas_on_one_thread() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a host's name need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="flodl")
     except FlodlError as error:

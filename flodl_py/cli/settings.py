@@ -3,14 +3,12 @@
 import math
 import os
 import socket
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast, get_args
-
-import msgspec
+from typing import Any, cast, get_args
 
 from flodl_py._limits import MAX_RANKS
+from flodl_py.cli.config_file import ControllerFile, RelayFile, load_config, path_in
 from flodl_py.client.arguments import check_choice
 from flodl_py.controller.routing import RouteChoice
 from flodl_py.errors import ConfigError
@@ -18,35 +16,9 @@ from flodl_py.relay.peer_port import Peering
 from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
 from flodl_py.wire.address import listen as listen_on
 from flodl_py.wire.run_name import find_run_name
-from flodl_py.wire.textfile import read_text
 
 _MAX_NAME_LENGTH = 255
 _ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
-
-
-class _ControllerFile(msgspec.Struct):
-    world_size: int | None = None
-    listen: str | None = None
-    state: str | None = None
-    max_wait: float | None = None
-    checkpoint_every: float | None = None
-    route: str | None = None
-    status: str | None = None
-    salt_file: str | None = None
-
-
-class _RelayFile(msgspec.Struct):
-    controller: str | None = None
-    listen: str | None = None
-    name: str | None = None
-    peer_listen: str | None = None
-    advertise: str | None = None
-    dial_only: bool = False
-    status: str | None = None
-    salt_file: str | None = None
-
-
-_File = TypeVar("_File", _ControllerFile, _RelayFile)
 
 
 @dataclass(frozen=True)
@@ -98,23 +70,30 @@ def controller_settings(
     route: str | None = None,
     status: str | None = None,
 ) -> ControllerSettings:
-    file = _load(config, _ControllerFile)
-    world_size = file.world_size if world_size is None else world_size
+    file = load_config(config, ControllerFile)
+
+    def pick(key: str, flag: Any) -> tuple[Any, str]:
+        """The value, and what to call it in an error."""
+        if flag is None and getattr(file, key) is not None:
+            return getattr(file, key), f"{key} in {config}"
+        return flag, f"--{key.replace('_', '-')}"
+
+    world_size, its_source = pick("world_size", world_size)
     if world_size is None:
         raise ConfigError("Say how many ranks form a run, with --world-size N.")
     where = _address({"--listen": listen, f"listen in {config}": file.listen}, listening=True)
-    state = state or _beside(config, file.state)
-    route = (file.route or "auto") if route is None else route
-    check_choice("--route", route, get_args(RouteChoice))
+    state = state or path_in(config, "state", file.state)
+    route, source = pick("route", route)
+    check_choice(source, route := "auto" if route is None else route, get_args(RouteChoice))
     return ControllerSettings(
-        _rank_count(world_size, "The world size"),
+        _rank_count(world_size, its_source),
         where or Address("0.0.0.0", CONTROLLER_PORT),
         state,
-        _seconds(file.max_wait if max_wait is None else max_wait, "--max-wait"),
-        _interval(file.checkpoint_every if checkpoint_every is None else checkpoint_every, state),
+        _seconds(*pick("max_wait", max_wait)),
+        _interval(*pick("checkpoint_every", checkpoint_every), state),
         cast(RouteChoice, route),
         _status(status, {f"status in {config}": file.status}, _ANY_LOOPBACK_PORT),
-        _beside(config, file.salt_file),
+        path_in(config, "salt_file", file.salt_file),
     )
 
 
@@ -129,7 +108,7 @@ def relay_settings(
     dial_only: bool = False,
     status: str | None = None,
 ) -> RelaySettings:
-    file = _load(config, _RelayFile)
+    file = load_config(config, RelayFile)
     target = _address(
         {"--controller": controller}
         | _variable("FLODL_CONTROLLER")
@@ -152,7 +131,7 @@ def relay_settings(
         host_name(name or file.name or socket.gethostname()),
         peering,
         _status(status, {f"status in {config}": file.status}, None),
-        _beside(config, file.salt_file),
+        path_in(config, "salt_file", file.salt_file),
     )
 
 
@@ -198,7 +177,7 @@ def launch_settings(
         max_restarts,
         _seconds(max_wait, "--max-wait"),
         state,
-        _interval(checkpoint_every, state),
+        _interval(checkpoint_every, "--checkpoint-every", state),
         find_run_name(run),
         _seconds(stop_grace, "--stop-grace"),
         host_name(name or socket.gethostname()),
@@ -244,26 +223,6 @@ def _peering(
     return Peering(bound, public, dial_only)
 
 
-def _load(path: Path | None, kind: type[_File]) -> _File:
-    if path is None:
-        return kind()
-    try:
-        table = tomllib.loads(read_text(path, "config file"))
-        values = {key.replace("-", "_"): value for key, value in table.items()}
-        if unknown := [key for key in values if key not in kind.__struct_fields__]:
-            known = ", ".join(kind.__struct_fields__)
-            raise ConfigError(f"{path} has the unknown key {unknown[0]!r}. The keys are {known}.")
-        if empty := [key for key, value in values.items() if value == ""]:
-            raise ConfigError(
-                f"{path} leaves {empty[0]} empty. Give it a value, or remove the key."
-            )
-        if len(values) < len(table):
-            raise ConfigError(f"{path} has one key twice, spelled with - and with _.")
-        return msgspec.convert(values, kind)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{path} is not a valid config: {error}.".replace("`$.", "`")) from None
-
-
 def _variable(name: str) -> dict[str, str | None]:
     return {name: os.environ.get(name, "").strip() or None}
 
@@ -274,11 +233,6 @@ def _address(sources: dict[str, str | None], *, listening: bool = False) -> Addr
         if text is not None:
             return parse_address(text, source, listening=listening)
     return None
-
-
-def _beside(config: Path | None, text: str | None) -> Path | None:
-    """A path in a config file does not depend on where the daemon is started."""
-    return config.parent / Path(text).expanduser() if config and text else None
 
 
 def _rank_count(count: int, what: str) -> int:
@@ -293,7 +247,7 @@ def _seconds(seconds: float | None, flag: str) -> float | None:
     return seconds
 
 
-def _interval(seconds: float | None, state: Path | None) -> float | None:
+def _interval(seconds: float | None, source: str, state: Path | None) -> float | None:
     if seconds is not None and state is None:
-        raise ConfigError("--checkpoint-every needs --state DIR, where checkpoints are kept.")
-    return _seconds(seconds, "--checkpoint-every")
+        raise ConfigError(f"{source} needs --state DIR, where checkpoints are kept.")
+    return _seconds(seconds, source)
