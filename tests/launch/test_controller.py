@@ -40,6 +40,7 @@ def test_two_steps_share_a_keeper_and_replace_it_when_it_is_killed(launch, netwo
     assert everywhere(set(ranks) - {starter}, "len(g.all_reduce([]).ranks)") == [2, 2]
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_relay_on_the_default_port_is_used_and_a_wrong_salt_is_named(launch, network):
     here = network.on(0)

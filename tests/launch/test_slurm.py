@@ -80,6 +80,7 @@ def test_a_bad_folder_reaches_every_task(launch, tmp_path):
         assert text.startswith("ConfigError: Cannot use") and "Check FLODL_STATE" in text
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named(launch):
     job = free_job()
     with socket.create_server(("127.0.0.1", port := controller_port(job, 0))):
