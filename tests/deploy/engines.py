@@ -47,6 +47,8 @@ def start_pod(pod, name, images, secrets, network, names, folder, stack):
         if "secret" in volume:
             for key, value in secrets[volume["secret"]["secretName"]].items():
                 (path / key).write_text(value)
+        if "persistentVolumeClaim" in volume:
+            (path / "lost+found").mkdir(mode=0o700)  # as on a new disk
         subprocess.run(["chgrp", "-R", str(security["fsGroup"]), path], check=True)
         path.chmod(0o2775)
     containers = {}

@@ -143,9 +143,12 @@ def test_the_compose_file_trains_stops_and_resumes(builder, stack, tmp_path):
     assert float(loss) < 3  # it starts above 5.5
     for name in ("controller", *relay_of.values()):
         assert up[name].check_health().returncode == 0
-    for published in services["controller"]["ports"][1:]:
-        address = f"{network.addresses[0]}:{published.split(':')[-1]}"
-        assert json.loads(get(network.on(1), address, "/status.json"))["world_size"] == 2
+    (published,) = [x for x in services["controller"]["ports"] if x.startswith("127.0.0.1:")]
+    address = f"{network.addresses[0]}:{published.split(':')[-1]}"
+    assert "<html" in get(network.on(1), address, "/")
+    state = services["controller"]["command"][-1]
+    exported = up["controller"].execute("flodl", "export", state, f"{state}/model.safetensors")
+    assert exported.returncode == 0, exported.stderr
 
 
 def test_the_pods_pass_their_probes_train_and_leave_a_checkpoint(builder, stack, tmp_path):
@@ -170,8 +173,9 @@ def test_the_pods_pass_their_probes_train_and_leave_a_checkpoint(builder, stack,
             address = f"{network.addresses[host]}:{probe['port']}"
             assert get(network.on(host - 1), address, probe["path"]).strip()
     assert sorted(host["name"] for host in status(controller)["hosts"]) == ["pod-1", "pod-2"]
+    earlier = len(controller.events("checkpoint stored"))
     stop(ranks)
-    controller.wait_for("checkpoint stored", finished=False)
+    controller.wait_for("checkpoint stored", earlier + 1, finished=False)
 
 
 def test_the_units_commands_run_with_the_sample_configs(daemon_image, stack, tmp_path):
