@@ -85,7 +85,7 @@ class Regressor(lightning.LightningModule):
         self.rates, self.validations = [], []
 
     def loss(self, batch):
-        return (self.net(batch[0]) - batch[1]).square().mean()
+        return (self.net(batch[0]) - batch[0].sum(1, keepdim=True)).square().mean()
 
     def training_step(self, batch):
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]

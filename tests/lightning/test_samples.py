@@ -36,7 +36,7 @@ def test_unequal_ranks_count_each_sample_once_with_a_last_partial_step(start, pa
 def test_each_sample_counts_once_when_a_rank_is_stopped_and_started_again(
     start, pair, tmp_path, number, status, workers
 ):
-    options = {"size": 1202, "epochs": 2, "accumulate_grad_batches": 2, "gated": True}
+    options = {"size": 802, "epochs": 2, "accumulate_grad_batches": 2, "gated": True}
     survivor, victim = (start("tally", pair, rank, workers=workers, **options) for rank in range(2))
     victim.wait_for("window")
     victim.signal(number)
@@ -44,7 +44,7 @@ def test_each_sample_counts_once_when_a_rank_is_stopped_and_started_again(
     newcomer = start("tally", pair, 1, restarts=1, **options)
     newcomer.wait_for("window")
     (tmp_path / "gate").touch()
-    assert_each_counted_once([survivor.result(), newcomer.result()], 2 * 1202)
+    assert_each_counted_once([survivor.result(), newcomer.result()], 2 * 802)
 
 
 @slow

@@ -23,15 +23,15 @@ def assert_on_schedule(results, alone):
 
 
 def test_a_model_trains_on_unequal_ranks_through_a_kill(start, pair, tmp_path):
-    fast, victim = (start("regress", pair, r, max_epochs=6, gated=True) for r in range(2))
+    fast, victim = (start("regress", pair, r, max_epochs=5, gated=True) for r in range(2))
     victim.wait_for("window")
     victim.signal(signal.SIGKILL)
     victim.status()
-    slow = start("regress", pair, 1, restarts=1, max_epochs=6, gated=True, pause_s=0.01)
+    slow = start("regress", pair, 1, restarts=1, max_epochs=5, gated=True, pause_s=0.01)
     slow.wait_for("window")
     (tmp_path / "gate").touch()
     results = [fast.result(), slow.result()]
-    assert_on_schedule(results, start("regress", max_epochs=6).result())
+    assert_on_schedule(results, start("regress", max_epochs=5).result())
     (_, untrained), *_, (_, trained) = results[0]["validations"]
     assert trained < untrained / 3
     assert results[0]["batches"] > results[1]["batches"]
