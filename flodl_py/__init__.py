@@ -1,7 +1,8 @@
 """Train one model across unequal, unreliable machines.
 
 The public names are those in `__all__` here and in `flodl_py.worker`, `flodl_py.placement`,
-`flodl_py.program`, `flodl_py.distributed` and `flodl_py.testing`. Every other module is private.
+`flodl_py.program`, `flodl_py.distributed`, `flodl_py.testing`, `flodl_py.huggingface` and
+`flodl_py.lightning`. Every other module is private.
 """
 
 from importlib import import_module

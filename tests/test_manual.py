@@ -1,11 +1,16 @@
-"""The manual's examples run. Those of the worker and of placement have their own tests."""
+"""The manual's examples run. Those of the other pages are with their subjects' tests."""
 
+import contextlib
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
 from flodl_py.cli.settings import controller_settings, relay_settings
-from tests.harness.processes import ROOT, flodl
+from tests.harness.namespaces import Network, namespaces_work
+from tests.harness.processes import ROOT, Process, flodl, wait_until
 
 
 def blocks(page, language):
@@ -31,3 +36,57 @@ def test_the_sample_configs_load_with_every_option_switched_on(tmp_path):
     relay = relay_settings(tmp_path / "relay")
     assert (controller.world_size, controller.max_wait_s, relay.name) == (4, 600, "north")
     assert controller.salt_file == relay.salt_file
+
+
+def test_every_link_leads_somewhere():
+    links = 0
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target, links = page.parent / file if file else page, links + 1
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                heads = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", head).replace(" ", "-") for head in heads]
+                assert anchor in slugs, f"{page.name} links to {file}#{anchor}"
+    assert links > 50
+
+
+@pytest.mark.slow
+def test_the_example_of_an_inner_group_runs_under_torchrun(tmp_path):
+    (example,) = blocks("docs/launchers.md", "python")
+    (tmp_path / "example.py").write_text(example)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with Process([*launch, tmp_path / "example.py"], {"GLOO_SOCKET_IFNAME": "lo"}) as run:
+        assert run.wait(150) == 0, "\n".join(run.lines)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not namespaces_work(), reason="needs network namespaces")
+def test_the_readmes_commands_train_on_two_machines(tmp_path):
+    (block,) = (block for block in blocks("README.md", "sh") if "flodl doctor" in block)
+    make_salt, export_salt, serve, doctor, train, status, export = filter(None, block.splitlines())
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    with Network(2) as network, contextlib.ExitStack() as stack:
+
+        def start(host, line):
+            line = line.replace("node1:", f"{network.addresses[0]}:")
+            shell = ["bash", "-ec", f'cd "$0"\n{export_salt}\nexec {line}', tmp_path]
+            return stack.enter_context(Process([*network.on(host), *shell], env))
+
+        def output(host, line):
+            process = start(host, line)
+            assert process.wait() == 0, process.lines
+            return "\n".join(process.lines)
+
+        output(0, make_salt)
+        start(0, serve).wait_for("listening")
+        assert "sync time" in output(1, doctor)
+        launchers = [start(host, train) for host in range(2)]
+        wait_until(lambda: "2 ranks on 2 hosts" in output(1, status), "the run has formed")
+        assert [launcher.wait(500) for launcher in launchers] == [0, 0]
+        assert len({each.wait_for_text("sha256").split()[-1] for each in launchers}) == 1
+        output(0, export)
+    assert (tmp_path / "model.safetensors").stat().st_size > 10**6

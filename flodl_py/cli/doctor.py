@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from flodl_py._limits import GIB, MIB, Sizing
 from flodl_py._version import installed_version
@@ -15,6 +15,9 @@ from flodl_py.cli.settings import relay_address
 from flodl_py.cli.text import counted, duration, figure, printable
 from flodl_py.controller.routing import DAEMON_BYTES_PER_S
 from flodl_py.errors import AuthenticationError, ConnectionLostError, FlodlError, ProtocolError
+from flodl_py.reduce.dtypes import F32
+from flodl_py.reduce.fold import Fold
+from flodl_py.reduce.ops import Wire
 from flodl_py.wire.address import Address
 from flodl_py.wire.handshake import Service
 from flodl_py.wire.overview import Overview
@@ -22,7 +25,6 @@ from flodl_py.wire.records import Bandwidth
 from flodl_py.wire.salt import Salt, require_salt
 from flodl_py.wire.shared_memory import create_segment
 
-_BYTES_A_VALUE = {"int8": 1 + 4 / 128, "f32": 4, "bf16": 2, "ternary": 1 / 4 + 4 / 128}
 _ROUND_TRIPS = 2  # the offer and the plan, then the last chunk and the commit
 # In a process of its own, since a broken driver can take the caller down with it.
 _ACCELERATOR = """
@@ -145,9 +147,12 @@ def _sync_time(link: Bandwidth, overview: Overview, parameters: int) -> Finding:
     mean = sum(rates) / len(rates)
     seconds_a_byte = max(2 * (hosts - 1) / hosts / mean, 1 / min(rates))
     latency_s = _ROUND_TRIPS * link.round_trip_s
+    codecs = {wire: Fold("average", wire).part_codec(F32) for wire in get_args(Wire)}
+    sizes = {
+        w: codec.nbytes(parameters) if codec else 4 * parameters for w, codec in codecs.items()
+    }
     times = ", ".join(
-        f"{duration(latency_s + parameters * size * seconds_a_byte)} as {wire}"
-        for wire, size in _BYTES_A_VALUE.items()
+        f"{duration(latency_s + n * seconds_a_byte)} as {w}" for w, n in sizes.items()
     )
     return Finding(
         "ok", "sync time", f"{parameters:,} parameters on {hosts} hosts: at least {times}"

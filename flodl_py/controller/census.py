@@ -71,7 +71,9 @@ def _ranks(machine: Controller, run: RunJournal, awaited: set[int]) -> Iterator[
             yield RankView(rank, known[member.seat.host].name, state, pace, *work)
         else:
             gone = roster.departed[rank]
-            yield RankView(rank, "", "left" if gone.clean else "lost", None, *work, gone.reason)
+            yield RankView(
+                rank, gone.host, "left" if gone.clean else "lost", None, *work, gone.reason
+            )
     for seat, claim in roster.waiting.items():
         yield RankView(claim.rank, known[seat.host].name, "joining")
 

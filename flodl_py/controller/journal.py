@@ -17,7 +17,14 @@ _SHARE_ROUNDS = 16
 _METRICS = 64
 _POINTS = 400
 _LONGEST_DETAIL = 500
-_CHATTER = {"connection refused", "waiting for late ranks", "waiting for the run to form"}
+# Only the last of each is kept, or a long run or a stranger would push all else out.
+_CHATTER = {
+    "checkpoint stored",
+    "connection refused",
+    "link measured",
+    "waiting for late ranks",
+    "waiting for the run to form",
+}
 
 _read_telemetry = msgspec.msgpack.Decoder(Telemetry).decode
 
@@ -117,8 +124,7 @@ class Journal:
 
     def add_event(self, level: str, event: str, fields: Mapping[str, object]) -> None:
         self.totals.events[event] = self.totals.events.get(event, 0) + 1
-        detail = ", ".join(f"{key}: {value}" for key, value in fields.items())
-        # A stranger can cause any number of refusals, which must not push the rest out.
+        detail = ", ".join(f"{key}: {value}" for key, value in fields.items() if value != [])
         earlier = [e for e in self.events if e.event == event] if event in _CHATTER else []
         for each in earlier:
             self.events.remove(each)

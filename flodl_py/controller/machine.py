@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from flodl_py._limits import Sizing
 from flodl_py.controller.hosts import Host, Hosts
 from flodl_py.controller.roster import Departure, Roster, SeatId
@@ -249,14 +251,15 @@ class Controller:
 
     def _remove(self, seat: SeatId, departure: Departure) -> None:
         self._arrivals.pop(seat, None)
-        rank = self.roster.remove(seat, departure)
+        host = self.hosts.by_id[seat.host].name
+        rank = self.roster.remove(seat, replace(departure, host=host))
         if rank is None:
             return
         self._unstored = True
         if departure.clean:
-            self.outbox.log("info", "rank left", rank=rank)
+            self.outbox.log("info", "rank left", rank=rank, host=host)
         else:
-            self.outbox.log("warning", "rank lost", rank=rank, why=departure.reason)
+            self.outbox.log("warning", "rank lost", rank=rank, host=host, why=departure.reason)
         self.groups[WORLD].lose(rank)
         for group_id in list(self._subgroups):
             self._remove_from_subgroup(group_id, rank, departure)

@@ -29,6 +29,7 @@ class Member(Struct, frozen=True):
 class Departure(Struct, frozen=True):
     clean: bool
     reason: str
+    host: str = ""  # its name
 
 
 @dataclass

@@ -49,7 +49,11 @@ class Link:
             self._connect(self._destination, waiting)
             return
         claim = msgspec.structs.replace(
-            self._destination.claim, rank=self.rank, restarted=False, carries_on=True
+            self._destination.claim,
+            rank=self.rank,
+            restarted=False,
+            carries_on=True,
+            flexible=False,
         )
         began, deadlines = time.monotonic(), self.deadlines
         while not self.is_open:

@@ -50,7 +50,7 @@ def join(
     tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
     step together by DDP, and count as one rank.
 
-    With no relay set, the script trains alone, exactly as it would without this call.
+    With no relay and no launcher, the script trains alone, exactly as without this call.
     """
     # Not at the top, so that `from flodl_py import *` works without torch.
     import torch

@@ -1,4 +1,4 @@
-"""The real command takes every flodl command line in the deployment files and their manual page.
+"""The real command takes every flodl command line in the deployment files and the manual.
 
 Those of the Slurm script are run in test_slurm.py.
 """
@@ -12,6 +12,7 @@ import typer.main
 from flodl_py.cli.main import app
 from tests.deploy import files
 from tests.harness.processes import ROOT, flodl
+from tests.test_manual import blocks
 
 
 def in_compose():
@@ -30,8 +31,8 @@ def in_units():
 
 
 def in_the_manual():
-    page = (ROOT / "docs" / "deployment.md").read_text()
-    shell = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.S | re.M)).replace("\\\n", "")
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+    shell = "".join(block for page in pages for block in blocks(page, "sh")).replace("\\\n", "")
     lines = re.findall(r"(?<![\w-])(?<!--tag )flodl +[a-z].*", shell)
     return [shlex.split(line, comments=True) for line in lines]
 

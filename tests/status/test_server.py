@@ -9,8 +9,18 @@ import numpy as np
 import psutil
 import pytest
 
+from flodl_py.status import metrics
+from flodl_py.wire.overview import (
+    EventView,
+    HostView,
+    Overview,
+    RankView,
+    RelayFacts,
+    RoundView,
+    Totals,
+)
 from tests.harness.cluster import each, in_background
-from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.harness.processes import FLODL, ROOT, Process, flodl, wait_until
 from tests.status.kit import HOSTILE, STATUS, get, overview_when, samples, url_of
 
 
@@ -50,7 +60,7 @@ def test_it_follows_a_run_from_forming_through_a_wait_to_a_loss(cluster):
         ("barrier", 0, 2),
     ]
     assert after["rounds"][1]["wait_s"] >= waiting["waited_s"]
-    assert after["ranks"][1]["state"] == "lost"
+    assert (after["ranks"][1]["state"], after["ranks"][1]["host"]) == ("lost", "h0")
     found = samples(url)
     assert (found["flodl_rounds_total",], found["flodl_events_total", "rank lost"]) == (2, 1)
     assert all(key[0].startswith("flodl_") for key in found)
@@ -140,3 +150,13 @@ def test_watching_outlasts_a_restart_of_the_controller(cluster):
     watch.wait_for_text("No controller answered")
     daemons.start_controller()
     wait_until(lambda: watch.records[-1]["started_at"] > first["started_at"], "it looks again")
+
+
+def test_the_manual_lists_every_metric_and_key(cluster):
+    daemons = cluster([1], flags=STATUS)
+    url, manual = url_of(daemons.controller), (ROOT / "docs" / "status.md").read_text()
+    served = get(url + "metrics") + metrics.of_relay(RelayFacts(True, 0, 0)).decode()
+    assert set(re.findall(r"# TYPE (\w+)", served)) == set(re.findall(r"`(flodl_\w+)`", manual))
+    kinds = (Overview, HostView, RankView, RoundView, EventView, Totals)
+    keys = {key for kind in kinds for key in kind.__struct_fields__}
+    assert keys <= set(re.findall(r"`(\w+)`", manual.partition("## JSON")[2]))

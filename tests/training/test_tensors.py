@@ -206,7 +206,8 @@ def test_only_the_odd_model_is_refused_and_the_tensor_is_named(world, monkeypatc
     models, own = [mlp() for _ in range(3)], threading.local()
     models[odd_rank][2] = nn.Linear(8, 2)
     monkeypatch.setattr(
-        "flodl_py.training.run.find_destination", lambda: find_destination(rank=own.rank)
+        "flodl_py.training.run.find_training_destination",
+        lambda: find_destination(rank=own.rank, trains=True),
     )
 
     def train_as(rank):

@@ -68,7 +68,7 @@ function eventRow({ at, level, event, detail, count: times }) {
 function drawPlots(status) {
   const rounds = byId("rounds");
   const series = Object.entries(status.series).map(([name, points]) => {
-    const latest = element("span", "", `${shown(status.metrics[name])}, by epoch`);
+    const latest = element("span", "", `by epoch, now ${shown(status.metrics[name])}`);
     const caption = element("figcaption", "", element("h2", "", name), latest);
     return { name, points, node: element("figure", "", caption, element("div", "")) };
   });
