@@ -22,7 +22,7 @@ from transformers import (
 from flodl_py.huggingface import FlodlCallback
 
 CONTEXT = 64
-HELD_OUT = 32
+HELD_OUT = 16
 
 Samples = list[dict[str, torch.Tensor]]
 
@@ -60,7 +60,7 @@ def main() -> None:
             num_train_epochs=1,
             per_device_train_batch_size=options.batch_size,
             learning_rate=1e-4,
-            logging_steps=10,
+            logging_steps=5,
             save_strategy="no",
             disable_tqdm=True,
         ),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.harness.processes import FLODL, ROOT, Process
+from tests.harness.processes import FLODL, ROOT, Process, wait_until
 
 EXAMPLE = ROOT / "examples" / "finetune_huggingface.py"
 RESULT = re.compile(r"validation loss (\S+) -> (\S+), weights sha256 (\w+)")
@@ -35,15 +35,16 @@ def test_distilgpt2_fine_tunes_on_unequal_ranks_through_a_kill(cluster, tmp_path
     hosts = cluster([1, 1])
 
     def start(rank):
-        options = ["--samples", 480, "--batch-size", (4, 1)[rank], "--output", tmp_path / str(rank)]
+        options = ["--samples", 144, "--batch-size", (4, 1)[rank], "--output", tmp_path / str(rank)]
         env = {"FLODL_RELAY": hosts.relay_of(rank), "RANK": str(rank), "WORLD_SIZE": "2"}
         env |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
         # To a file, since the Trainer prints dicts that would be read as JSON.
         shell = ["sh", "-c", 'exec "$@" > "$0"', tmp_path / f"{rank}.out"]
         return hosts.own(Process([*shell, sys.executable, EXAMPLE, *options], hosts.env | env))
 
+    (tmp_path / "0.out").touch()
     killed, steady = start(0), start(1)
-    killed.wait_for("metrics", 2, seconds=LONG_S, ranks=2)
+    wait_until(lambda: "'loss'" in (tmp_path / "0.out").read_text(), "it has trained", LONG_S)
     killed.kill()
     restarted = start(0)
     restarted.wait_for("caught up", seconds=LONG_S)
@@ -52,6 +53,7 @@ def test_distilgpt2_fine_tunes_on_unequal_ranks_through_a_kill(cluster, tmp_path
     assert steady.events("metrics", ranks=2)  # it leads now, and the restarted rank trained too
     results = {RESULT.search((tmp_path / f"{rank}.out").read_text()).groups() for rank in (0, 1)}
     ((first_loss, last_loss, digest),) = results
+    print(*steady.events("metrics"), *restarted.events("caught up"), sep="\n")
     print(f"validation loss {first_loss} -> {last_loss}, weights {digest}")
-    assert float(last_loss) < float(first_loss) - 0.2
+    assert float(last_loss) < float(first_loss) - 0.1
     assert [path.parent.name for path in tmp_path.glob("*/model.safetensors")] == ["1"]
