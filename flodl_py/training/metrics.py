@@ -67,6 +67,10 @@ class Metrics:
         self._sums = {}
         return values
 
+    def put_back(self, values: Values) -> None:
+        """They did not get through, and a busy rank's are often its only validation loss."""
+        self.add({name: value for name, value in values.items() if name not in self._sums})
+
     def is_due(self) -> bool:
         return time.monotonic() - self._shown_at >= _LINE_EVERY_S
 

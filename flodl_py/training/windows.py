@@ -1,7 +1,9 @@
 """One window's sync: what this rank offers, the rounds that carry it, and applying the result."""
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -11,7 +13,7 @@ import numpy as np
 from flodl_py._logs import get_logger
 from flodl_py.client.session import MissedRoundsError
 from flodl_py.errors import FlodlError
-from flodl_py.training.link import Link
+from flodl_py.training.link import BEHIND, Link
 from flodl_py.training.metrics import Metrics
 from flodl_py.training.progress import Report, Verdict
 from flodl_py.training.ranges import part, positions
@@ -94,9 +96,18 @@ class Windows:
         if intent.reserve:
             threading.Thread(target=self._fly, args=(flight,), name="flodl", daemon=True).start()
         else:
-            flight.outcomes.set_result(self._exchange(flight))
+            with self._keeping_metrics(flight):
+                flight.outcomes.set_result(self._exchange(flight))
         self._blocked_s = time.monotonic() - began
         return flight
+
+    @contextlib.contextmanager
+    def _keeping_metrics(self, flight: Flight) -> Iterator[None]:
+        try:
+            yield
+        except BEHIND:
+            self._metrics.put_back(flight.report.metrics)
+            raise
 
     def _fly(self, flight: Flight) -> None:
         try:
@@ -126,7 +137,8 @@ class Windows:
     def land(self, flight: Flight) -> bool:
         """Wait for the rounds. Returns whether the window was applied."""
         began = time.monotonic()
-        first, last = flight.outcomes.result()
+        with self._keeping_metrics(flight):
+            first, last = flight.outcomes.result()
         state, progress = self._state, self._state.progress
         reports = {
             r: msgspec.msgpack.decode(n, type=Report) for r, n in sorted(first.notes.items())

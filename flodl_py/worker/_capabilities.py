@@ -70,7 +70,7 @@ def probe(index: int | None = None) -> Capabilities:
 
 def default_index() -> int:
     """The device that a launcher gave this rank, else the current one. Extra ranks share."""
-    local_rank = os.environ.get("LOCAL_RANK", "").strip()
+    local_rank = (os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "")).strip()
     if local_rank.isdecimal():
         return int(local_rank) % max(torch.cuda.device_count(), 1)
     return torch.cuda.current_device()

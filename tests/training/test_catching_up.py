@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import flodl_py
+from flodl_py.cli.requests import ask_for_status
+from flodl_py.wire.address import parse_address
 from tests.harness.cluster import each, errors_of, in_background
 from tests.harness.processes import wait_until
 from tests.training.kit import Tallying, assert_identical, fit, mlp, regression
@@ -36,6 +38,28 @@ def test_a_rank_that_stays_away_holds_nobody_and_gets_the_final_weights(
     assert_identical([steady.model, away.model])
     away.assert_each_counted_once()
     assert steady.run.is_leader != away.run.is_leader
+
+
+@pytest.mark.parametrize("policy", ["cadence", "async"])
+def test_what_a_rank_logs_while_it_falls_behind_still_reaches_the_status(host, policy):
+    daemons = host(2)
+    steady, away = (Tallying(400, policy=policy) for _ in range(2))
+    gone_on = threading.Event()
+
+    def validate(rank):
+        if len(rank.batches) == 1:
+            with rank.run.busy():
+                wait_until(lambda: steady.run and steady.progress.windows > 1, "it is behind")
+                rank.run.log(validation_loss=1.5)
+            gone_on.set()
+
+    def linger(rank):
+        if rank.progress.windows > 1:
+            assert gone_on.wait(60)
+
+    hooks = {steady: linger, away: validate}
+    each(hooks, lambda rank: rank.train(hooks[rank]))
+    assert ask_for_status(parse_address(daemons.address, "it")).metrics == {"validation_loss": 1.5}
 
 
 def test_a_short_spell_of_being_busy_costs_no_work(world, capsys):
