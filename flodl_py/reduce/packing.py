@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from flodl_py._limits import MIB
+from flodl_py._limits import KIB, MIB
 from flodl_py.reduce.dtypes import U8, Array, Bytes
 from flodl_py.reduce.layout import Layout
+
+_LEAST_VECTOR_BYTES = 32 * KIB  # below which a ufunc's call costs more than it saves
 
 
 def copy_flat_range(source: Array, first: int, out: Array) -> None:
@@ -29,8 +31,8 @@ def copy_flat_range(source: Array, first: int, out: Array) -> None:
         copy_flat_range(source[row + rows], 0, out[rows * row_size :])
 
 
-def _copy(source: Bytes, target: Bytes) -> None:
-    if len(source) < MIB:
+def _copy(source: Bytes, target: Bytes, payload_bytes: int) -> None:
+    if payload_bytes < MIB or len(source) < _LEAST_VECTOR_BYTES:
         target[:] = source
     else:  # out of cache, numpy's vector loop is a fifth faster than glibc's memcpy
         np.bitwise_or(source, 0, out=target)
@@ -77,7 +79,7 @@ class Packed:
             zip(self._raw, self.layout.spans, strict=True)
         ):
             if raw is not None:
-                _copy(payload[start:stop], raw)
+                _copy(payload[start:stop], raw, len(payload))
             else:
                 dtype, shape = self.layout.specs[index]
                 self.arrays[index][...] = payload[start:stop].view(dtype).reshape(shape)

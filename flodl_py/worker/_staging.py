@@ -33,7 +33,8 @@ def pinning_is_affordable(staging_bytes: int, local_ranks: int, available: int) 
 
 def as_array(tensor: torch.Tensor) -> Array:
     """A numpy view of a CPU tensor."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if (carrier := _CARRIERS.get(tensor.dtype)) is None:
         return tensor.numpy()
     return tensor.view(carrier).numpy().view(_DTYPES[tensor.dtype])
@@ -76,6 +77,8 @@ class Staging:
         The staging holds the tensors' values only if `fetch`, and is good until the next call.
         """
         places = self._places(tensors)
+        if not places:
+            return [as_array(tensor) for tensor in tensors]
         if fetch:
             for event in self._copy([(place, tensors[i]) for i, place in places.items()]):
                 event.synchronize()
@@ -83,8 +86,8 @@ class Staging:
 
     def write_back(self, tensors: Sequence[torch.Tensor]) -> None:
         """After the arrays of `tensors` were written. Uploads go on while the caller does."""
-        places = self._places(tensors)
-        self._uploads = self._copy([(tensors[i], place) for i, place in places.items()])
+        if "round" in self._buffers and (places := self._places(tensors)):
+            self._uploads = self._copy([(tensors[i], place) for i, place in places.items()])
         torch.autograd.graph.increment_version(tensors)  # autograd cannot see numpy's writes
 
     def slot(self, key: Hashable, nbytes: int) -> torch.Tensor:
