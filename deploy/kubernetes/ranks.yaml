@@ -4,10 +4,9 @@ kind: Job
 metadata:
   name: flodl-ranks
 spec:
-  # Both are the controller's --world-size.
+  # The controller's --world-size. With no `completions`, no pod is started once one has finished.
   parallelism: 2
-  completions: 2
-  backoffLimit: 10
+  backoffLimit: 100 # evictions count, and past it the healthy ranks are ended too
   template:
     metadata:
       labels:

@@ -60,7 +60,9 @@ class _Launcher:
                 reasons_to_stop.append(await self._embed_controller(sock, stack))
             for reason in reasons_to_stop:
                 reason.add_done_callback(lambda _: self._stop_ranks.set())
-            lease = RankLease(controller, self._salt, self._deadlines, self._count)
+            lease = RankLease(
+                controller, self._salt, self._deadlines, self._count, self._settings.name
+            )
             stack.callback(asyncio.create_task(lease.hold()).cancel)
             await asyncio.wait([lease.granted, *reasons_to_stop], return_when="FIRST_COMPLETED")
             statuses = await self._supervise(controller, lease) if lease.granted.done() else [1]

@@ -16,13 +16,16 @@ from flodl_py.wire.salt import Salt
 
 
 class RankLease:
-    def __init__(self, controller: Address, salt: Salt, deadlines: Deadlines, count: int) -> None:
+    def __init__(
+        self, controller: Address, salt: Salt, deadlines: Deadlines, count: int, name: str
+    ) -> None:
         self.granted: asyncio.Future[Leased] = asyncio.get_running_loop().create_future()
         self.drained: set[int] = set()  # not to be started again
         self._controller = controller
         self._salt = salt
         self._deadlines = deadlines
         self._count = count
+        self._name = name
         self._log = get_logger("launcher")
         self._ranks: tuple[int, ...] = ()
         self._retired: list[int] = []
@@ -78,7 +81,7 @@ class RankLease:
     def _serve(self, connection: Connection) -> Parser[None]:
         assert connection.framing
         self._connection = connection
-        connection.send(Lease(self._count, self._ranks))
+        connection.send(Lease(self._count, self._ranks, self._name))
         for rank in self._retired:
             connection.send(Retire(rank))
         while True:

@@ -58,7 +58,7 @@ def checkpoint(controller: _Controller = None) -> None:
 
 
 def stop(controller: _Controller = None) -> None:
-    """End the run at its next window, with a checkpoint to resume from."""
+    """End the run at its next window. With --state, it can be resumed."""
     from flodl_py.cli.requests import ask_to_drain
     from flodl_py.cli.settings import controller_address
 

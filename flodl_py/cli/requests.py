@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from flodl_py.cli.text import counted
 from flodl_py.client.visits import Visit
+from flodl_py.errors import FlodlError
 from flodl_py.wire import messages as m
 from flodl_py.wire.address import Address
 from flodl_py.wire.deadlines import Deadlines
@@ -45,11 +46,24 @@ def ask_to_drain(controller: Address, host: str | None) -> str:
     """With no `host`, all of them. Returns what to tell the user."""
     text = "Waiting for the ranks to finish their window. They still leave if you interrupt this."
     done = _ask(controller, m.AskDrain(host), m.Drained, text)
-    if not done.count:
-        return "No rank is running." if host is None else f"No rank is running on {host!r}."
+    sentences = [_what_became_of_the_run(done)] if done.count else []
+    if done.turned_away:
+        sentences.append(
+            f"{counted(done.turned_away, 'rank')} that had not joined will not be let in."
+        )
+    nobody = "No rank is running." if host is None else f"No rank is running on {host!r}."
+    return " ".join(sentences) or nobody
+
+
+def _what_became_of_the_run(done: m.Drained) -> str:
     left = f"{counted(done.count, 'rank')} left"
     if done.remaining:
         return f"{left}. The run goes on with {counted(done.remaining, 'rank')}."
+    if done.failure:
+        raise FlodlError(f"{left}, but their last windows are lost. {done.failure}")
+    if done.finished:
+        return f"{left}, and the training has finished. Its checkpoint is {done.checkpoint}."
     if done.checkpoint:
         return f"{left}, and the run has stopped. The same command resumes from {done.checkpoint}."
-    return f"{left}, and the run has stopped. No new checkpoint was stored."
+    why = "" if done.keeps_checkpoints else ", since the controller has no --state"
+    return f"{left}, and the run has stopped. No new checkpoint was stored{why}."

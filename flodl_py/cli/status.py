@@ -73,7 +73,8 @@ def _render(overview: Overview | str) -> RenderableType:
 
 def _summary(overview: Overview) -> Iterator[str]:
     if overview.state != "running":
-        yield f"No run yet: {len(overview.ranks)} of {counted(overview.world_size, 'rank')} joined."
+        needed = counted(overview.world_size, "rank")
+        yield f"No run is under way: {len(overview.ranks)} of {needed} joined."
         return
     ranks = counted(sum(len(host.ranks) for host in overview.hosts), "rank")
     name = f" {overview.run!r}" if overview.run else ""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from io import BufferedReader
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -33,6 +33,14 @@ _Frame: TypeAlias = tuple[m.Message, Bytes | None]
 _SHORTEST_INTERVAL_S = 10.0
 _INTERVAL_PER_COST = 30  # so that checkpoints use the link for about 3% of the time
 _REMEMBERED_ENDS = 1024
+
+
+class _Deposited(NamedTuple):
+    """How the last checkpoint fared."""
+
+    path: str = ""
+    finished: bool = False
+    failure: str = ""
 
 
 class _Visit:
@@ -66,7 +74,8 @@ class Desk:
         self._shelf = shelf
         self._machine = machine
         self._operations = operations
-        self._newest = ""  # the path of the last checkpoint that this process stored
+        self._deposited = _Deposited()
+        self._drains: set[asyncio.Task[Any]] = set()
         self._interval_s = interval_s
         self._deadlines = deadlines
         self._log = log
@@ -94,6 +103,8 @@ class Desk:
         raise unexpected(frame[0])
 
     async def close(self) -> None:
+        if self._drains:  # a controller that ranks started ends with them, and should answer first
+            await asyncio.wait(self._drains, timeout=4 * self._deadlines.heartbeat_s)
         for task in self._visits:
             task.cancel()
         await asyncio.gather(*self._visits, return_exceptions=True)
@@ -103,11 +114,14 @@ class Desk:
 
     async def _attend(self, visit: _Visit) -> None:
         beating = asyncio.create_task(self._beat(visit.connection))
+        request = None
         try:
             while True:
                 request, _ = await visit.next()
                 visit.connection.send(*await self._answer(visit, request))
         except Exception as error:
+            if isinstance(error, ConfigError) and isinstance(request, m.Inquire | m.Deposit):
+                self._deposited = _Deposited(failure=str(error))
             visit.connection.refuse(error)
         finally:
             beating.cancel()
@@ -136,12 +150,16 @@ class Desk:
             case m.AskStatus():
                 return m.Status(self._operations.overview()), None
             case m.AskDrain(host):
-                before = self._newest
-                count, remaining = await self._operations.drain(host)
-                return m.Drained(
-                    count, remaining, "" if before == self._newest else self._newest
-                ), None
+                return await self._drain(host), None
         raise unexpected(request)
+
+    async def _drain(self, host: str | None) -> m.Drained:
+        task, before = cast(asyncio.Task[Any], asyncio.current_task()), self._deposited
+        self._drains.add(task)
+        task.add_done_callback(self._drains.discard)
+        counts = await self._operations.drain(host)
+        deposited = _Deposited() if self._deposited is before else self._deposited
+        return m.Drained(*counts, self._shelf is not None, *deposited)
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._disk, work)
@@ -188,7 +206,7 @@ class Desk:
             raise
         finally:
             self._schedule(self._loop.time() - began)
-        self._newest = path
+        self._deposited = _Deposited(path, manifest.finished)
         self._log.info("checkpoint stored", path=path, finished=manifest.finished)
         for asker in askers:
             if not asker.done():

@@ -82,15 +82,18 @@ class RunJournal:
                 continue
             for name, value in told.metrics.items():
                 if name in self.logged or len(self.logged) < _METRICS:
-                    is_plottable = isinstance(value, float) and math.isfinite(value)
-                    shown = value if is_plottable else str(value)  # JSON has no NaN
-                    self.logged[name] = self.logged_by[rank][name] = shown
-                    if isinstance(shown, float):
-                        values[name].append(shown)
+                    self.logged[name] = self.logged_by[rank][name] = _for_json(value)
+                    if isinstance(value, float):
+                        values[name].append(value)
         for name, each in values.items():
             assert self.latest
-            self.logged[name] = mean = sum(value / len(each) for value in each)
-            self.series[name].add(self.latest.epoch, mean)
+            self.logged[name] = _for_json(mean := sum(value / len(each) for value in each))
+            if math.isfinite(mean):
+                self.series[name].add(self.latest.epoch, mean)
+
+
+def _for_json(value: float | str) -> float | str:
+    return value if isinstance(value, str) or math.isfinite(value) else str(value)
 
 
 class Journal:

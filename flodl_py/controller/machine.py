@@ -99,8 +99,8 @@ class Controller:
                 self._from_host(host, message)
             case m.HostHello():
                 self._greet(peer, message, now)
-            case m.Lease(count, keep):
-                ranks = self.roster.lease(peer, count, keep, now)
+            case m.Lease(count, keep, name):
+                ranks = self.roster.lease(peer, count, keep, now, name)
                 self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
             case m.Retire(rank):
                 self.roster.retire(peer, rank)
@@ -127,6 +127,16 @@ class Controller:
                     self.outbox.log("info", "draining", host=host.name)
         self._settle(now)
         return seats
+
+    def drain_launchers(self, name: str | None) -> int:
+        """Returns how many of their ranks are not connected, and will be turned away."""
+        claims = (*self.roster.waiting.values(), *self._arrivals.values())
+        connected, count = self.roster.members.keys() | {claim.rank for claim in claims}, 0
+        for launcher, ranks in self.roster.drain_leases(name).items():
+            count += len(ranks - connected)
+            for rank in sorted(ranks):
+                self.outbox.send(launcher, m.Retire(rank))
+        return count
 
     def heard(self, peer: Peer, now: float) -> None:
         self.hosts.heard(peer, now)
@@ -292,14 +302,8 @@ class Controller:
         for host in [self.hosts.by_id[host_id] for host_id in sorted(self.hosts.draining)]:
             for seat in self._seats_on(host):
                 rank = self.roster.rank_of(seat)
-                if rank is not None and self.roster.members[rank].trains:
-                    continue
-                if rank is None:
-                    rank = (self.roster.waiting.get(seat) or self._arrivals[seat]).rank
-                if rank is not None:
-                    for launcher in self.roster.launchers_of(rank):
-                        self.outbox.send(launcher, m.Retire(rank))
-                self._dismiss(seat, Departure(True, "it was drained"), _DRAINED)
+                if rank is None or not self.roster.members[rank].trains:
+                    self._dismiss(seat, Departure(True, "it was drained"), _DRAINED)
             if not self._seats_on(host):
                 self.hosts.draining.remove(host.id)
 
@@ -331,7 +335,9 @@ class Controller:
 
     def _queue_arrivals(self) -> None:
         for seat, claim in self._arrivals.items():
-            if failure := self.roster.enqueue(seat, claim):
+            if self.roster.is_drained(claim):
+                self.hosts.send(seat.host, m.Dismiss(seat.number, _DRAINED))
+            elif failure := self.roster.enqueue(seat, claim):
                 self.outbox.log("warning", "rank refused", why=failure.text)
                 self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
             elif self.groups:

@@ -36,7 +36,9 @@ class Departure(Struct, frozen=True):
 class _Lease:
     ranks: set[int]
     renewed_at: float
+    name: str  # of its host
     retired: set[int] = field(default_factory=set)
+    drained: bool = False
 
 
 class Roster:
@@ -140,13 +142,13 @@ class Roster:
         ]
 
     def lease(
-        self, launcher: Peer, size: int, keep: tuple[int, ...], now: float
+        self, launcher: Peer, size: int, keep: tuple[int, ...], now: float, name: str = ""
     ) -> tuple[int, ...]:
         self.release(launcher)
         ranks = keep or tuple(self._free_ranks(size))
         if len(ranks) < size:
             raise ConfigError(f"A run holds at most {MAX_RANKS} ranks.")
-        self._leases[launcher] = _Lease(set(ranks), now)
+        self._leases[launcher] = _Lease(set(ranks), now, name)
         return ranks
 
     def retire(self, launcher: Peer, rank: int) -> None:
@@ -154,8 +156,18 @@ class Roster:
             lease.retired.add(rank)
             self._retired.add(rank)
 
-    def launchers_of(self, rank: int) -> list[Peer]:
-        return [launcher for launcher, lease in self._leases.items() if rank in lease.ranks]
+    def drain_leases(self, name: str | None) -> dict[Peer, set[int]]:
+        """Returns the ranks that each launcher must not start again."""
+        found = {}
+        for launcher, lease in self._leases.items():
+            if name in (None, lease.name) and not lease.drained:
+                lease.drained, found[launcher] = True, lease.ranks - lease.retired
+        return found
+
+    def is_drained(self, claim: Claim) -> bool:
+        """Its process was still starting, or between connections, when its host was drained."""
+        leases = self._leases.values()
+        return not claim.flexible and any(x.drained and claim.rank in x.ranks for x in leases)
 
     def renew(self, launcher: Peer, now: float) -> None:
         if lease := self._leases.get(launcher):

@@ -22,7 +22,8 @@ class StateFolder:
             self._lock = (path / "controller.lock").open("a")
         except OSError as error:
             raise ConfigError(
-                f"Cannot use {path} as the state folder: {error.strerror}. Check --state."
+                f"Cannot use {path} as the state folder: {error.strerror}. Check --state, or "
+                "`state` in the config file."
             ) from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # released by any kind of exit

@@ -8,12 +8,14 @@ from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-unt
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from flodl_py.client.connecting import find_training_destination
+from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import Loop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
 from flodl_py.huggingface._steps import plan_of
 from flodl_py.reduce.ops import Wire
 from flodl_py.training.cadence import Policy
+from flodl_py.training.inner import check_extra
 from flodl_py.training.outer import Nesterov, SlowMo
 from flodl_py.training.run import Run, join
 
@@ -36,9 +38,9 @@ class FlodlCallback(TrainerCallback):
         gamma: float = 1.0,
         extra_state: Any = None,
     ) -> None:
-        self._join = functools.partial(
-            join, policy=policy, outer=outer, wire=wire, gamma=gamma, extra_state=extra_state
-        )
+        check_extra(extra_state)
+        self._join = functools.partial(join, policy=policy, outer=outer, wire=wire, gamma=gamma)
+        self._extra_state = extra_state
         self._run: Run | None = None  # while it trains
 
     def on_init_end(
@@ -77,7 +79,10 @@ class FlodlCallback(TrainerCallback):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         loop = Loop(trainer, plan, arguments)
-        self._run = self._join(trainer.model, optimizer, plan.loader, trainer.lr_scheduler)
+        extra = {"script": self._extra_state, "best": Best(trainer.state)}
+        self._run = self._join(
+            trainer.model, optimizer, plan.loader, trainer.lr_scheduler, extra_state=extra
+        )
         try:
             loop.train(self._run)
         finally:

@@ -85,6 +85,7 @@ class Loop:
             self._move_to((epoch + 1) * len(plan.loader))
         self._end_epoch()
         if trainer.control.should_training_stop:
+            self._run._give_up()
             get_logger("training").warning("a callback stopped this rank, which awaits the others")
 
     def _step(self, batches: list[Any]) -> None:

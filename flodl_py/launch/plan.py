@@ -23,9 +23,10 @@ class Extras(Struct, frozen=True):
     @staticmethod
     def from_environment() -> "Extras":
         state, status = variable("FLODL_STATE"), variable("FLODL_STATUS")
+        is_served = status.lower() not in ("", "off")
         return Extras(
             str(Path(state).absolute()) if state else None,
-            parse_address(status, "FLODL_STATUS", listening=True) if status else None,
+            parse_address(status, "FLODL_STATUS", listening=True) if is_served else None,
         )
 
 

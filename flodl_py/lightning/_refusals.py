@@ -14,6 +14,7 @@ _OWN_LOOP = "Write the loop yourself, with flodl_py.join()."
 _TUNE_ALONE = "Tune with plain `python`, and put the result in the script."
 _OWN_AVERAGE = "Each rank would end with an average of its own."
 _CALLBACKS = {
+    callbacks.BaseFinetuning: "A rank may miss the epoch at which it acts. Thaw in your own hook.",
     callbacks.BatchSizeFinder: _TUNE_ALONE,
     callbacks.LearningRateFinder: _TUNE_ALONE,
     callbacks.GradientAccumulationScheduler: "Set one accumulate_grad_batches instead.",

@@ -30,6 +30,7 @@ class Share:
 
     def finish(self, epochs: Generator[int, None, None]) -> None:
         """End the training after this epoch. Only leaving the loop would count as a departure."""
+        self._trainer.gave_up = True
         if next(epochs, None) is not None:
             self._state.epoch = None
             while not (self._state.progress.finished or self._trainer._closes_alone()):

@@ -56,7 +56,10 @@ def _run(overview: Overview) -> Iterator[Metric]:
     yield _one("round_transfer_seconds_total", "From then to their commits.", totals.transfer_s)
     events = dict.fromkeys(_ALARMING_EVENTS, 0) | totals.events
     yield _many("events_total", "Lines in the controller's log.", "event", events)
-    numbers = {name: value for name, value in overview.metrics.items() if isinstance(value, float)}
+    logged = overview.metrics.items()
+    numbers = {
+        k: float(v) for k, v in logged if isinstance(v, float) or v in ("nan", "inf", "-inf")
+    }
     yield _many("logged", "What run.log was given, as a mean over ranks.", "name", numbers)
 
 

@@ -129,20 +129,20 @@ class Archive:
             self._upload = threading.Thread(target=self._try, args=(deposit, 0.0), daemon=True)
             self._upload.start()
 
-    def store_last(self) -> None:
-        """Before this rank goes. Only the end of a training is worth waiting for a controller."""
+    def store_last(self, *, insists: bool) -> bool:
+        """Before this rank goes. It waits for a controller only if it `insists`."""
         self.wait()
         progress, run = self._state.progress, self._state.terms.run
 
         def store(visit: Visit) -> None:
             if progress.finished:
                 visit.ask(m.Finish(progress.lineage), m.Receipt)
-            if visit.ask(m.Inquire(run), m.Shelved).keeps_checkpoints and (
-                deposit := self._prepare()
-            ):
+            if visit.ask(m.Inquire(run), m.Shelved).keeps_checkpoints:
+                if (deposit := self._prepare()) is None:
+                    raise ConfigError("It could not be made.")
                 deposit(visit)
 
-        self._try(store, None if progress.finished else 0.0)
+        return self._try(store, None if insists else 0.0)
 
     def wait(self) -> None:
         if self._upload:
@@ -160,11 +160,13 @@ class Archive:
             Manifest(run, lineage, step, finished, describe_files(files)), files
         )
 
-    def _try(self, errand: Callable[[Visit], object], patience_s: float | None) -> None:
+    def _try(self, errand: Callable[[Visit], object], patience_s: float | None) -> bool:
         try:
             self._persistently(errand, patience_s)
         except FlodlError as error:
             self._log.error("cannot store the checkpoint", why=str(error))
+            return False
+        return True
 
     def _persistently(self, errand: Callable[[Visit], T], patience_s: float | None = None) -> T:
         deadlines = self._link.deadlines

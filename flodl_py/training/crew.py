@@ -114,6 +114,17 @@ class Speaker:
             raise
 
     def _tell(self, kind: _Kind) -> Answers:
+        arrays: dict[str, Array] = {}
+        with self._sharing_failure():
+            order = self._write_order(kind, arrays)
+        _, answers = self._huddle.exchange(msgspec.msgpack.encode(order), Answers())
+        self._huddle.share_arrays(arrays.values())
+        self._huddle.share_tensors(self._state.parts.tensors(order.written))
+        if answers.signalled:
+            self._drain.ask("SIGTERM to a member of its inner_group")
+        return answers
+
+    def _write_order(self, kind: _Kind, arrays: dict[str, Array]) -> _Order:
         state, parts = self._state, self._state.parts
         counts = (state.resets, state.replica.writes, parts.schedule.moves if parts.schedule else 0)
         was_reset, was_written, has_moved = (
@@ -123,7 +134,6 @@ class Speaker:
         local: dict[str, object] = {"settings": settings_of(parts.optimizer)}
         if parts.schedule and has_moved:
             local["schedule"] = parts.schedule.snapshot()
-        arrays: dict[str, Array] = {}
         changes = [tree.flatten(local, "local", arrays, lenient=True), None]
         if was_reset:
             whole = parts.inner.state(), extra_state(parts.extra)
@@ -131,13 +141,7 @@ class Speaker:
         written = tuple(state.names) if was_reset else state.progress.shared if was_written else ()
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
         where = state.progress.seed, state.epoch, parts.feed.cursor
-        order = _Order(kind, None, self.rank, *where, written, changes, described)
-        _, answers = self._huddle.exchange(msgspec.msgpack.encode(order), Answers())
-        self._huddle.share_arrays(arrays.values())
-        self._huddle.share_tensors(parts.inventory.items[name].tensor for name in written)
-        if answers.signalled:
-            self._drain.ask("SIGTERM to a member of its inner_group")
-        return answers
+        return _Order(kind, None, self.rank, *where, written, changes, described)
 
 
 class Follower:
@@ -185,7 +189,7 @@ class Follower:
         parts = self._parts
         arrays = {name: np.empty(d.shape, BY_NAME[d.dtype]) for name, d in order.arrays.items()}
         self._huddle.share_arrays(arrays.values())
-        self._huddle.share_tensors(parts.inventory.items[name].tensor for name in order.written)
+        self._huddle.share_tensors(parts.tensors(order.written))
         local, whole = (tree.rebuild(each, arrays) for each in order.changes)
         if whole:
             parts.inner.load(whole[0])

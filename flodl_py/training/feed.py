@@ -121,10 +121,10 @@ class IndexedFeed:
         while places := part(self.cursor[0], self.cursor[1] + batch * len(self._planned), batch):
             self._planned.append(places)
             indices = self.indices(positions(places))
-            if not batched:
-                yield indices[member % len(indices)]
-            else:  # DDP's mean over members that all have the same samples counts each once
-                yield indices[member::members] if len(indices) >= members else indices
+            # A short last batch is evened out by repeats, since DDP scripts count on one shape.
+            size = -(-len(indices) // members) * members
+            own = [indices[i % len(indices)] for i in range(member, size, members)]
+            yield own if batched else own[0]
         self._ran_dry = True
 
     def _loader(self) -> DataLoader[Any]:

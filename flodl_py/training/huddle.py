@@ -8,10 +8,13 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.distributed_c10d import _get_process_group_store
 
 from flodl_py.errors import ConfigError, ConnectionLostError
 from flodl_py.reduce.dtypes import U8, Array
@@ -19,7 +22,9 @@ from flodl_py.training.feed import Place
 
 _FRAME_WORDS = 512  # holds most orders, so that one collective carries them and the answers
 _HEAD_WORDS = 3  # the order's length, and the two counts of `Answers`
-_PATIENCE = timedelta(days=20)  # a dead member is noticed by its socket
+_PATIENCE = timedelta(days=20)  # with the speaker. One that has died is noticed by its socket.
+
+_made: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # huddles, by the user's group
 
 
 class Answers(NamedTuple):
@@ -33,6 +38,15 @@ def _as_bytes(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.reshape(-1).view(U8))
 
 
+def _timeout_of(group: Any) -> timedelta:
+    """So that a frozen follower fails its group as soon as it would fail a step of DDP."""
+    try:
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):  # a backend that does not say
+        return dist.constants.default_pg_timeout
+    return timeout
+
+
 class Huddle:
     def __init__(self, group: object) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -44,7 +58,11 @@ class Huddle:
         self.place = Place(ranks.index(dist.get_rank()), len(ranks))
         self.speaker = ranks[0]
         self._theirs = group
-        self._ours = dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
+        # Not by `new_group`, whose names differ between processes that are in different groups.
+        _made[group] = count = _made.get(group, 0) + 1
+        store = PrefixStore(f"flodl/huddle/{count}", _get_process_group_store(group))
+        timeout = _timeout_of(group) if self.speaks else _PATIENCE
+        self._ours: Any = dist.ProcessGroupGloo(store, *self.place, timeout)
 
     @property
     def speaks(self) -> bool:
@@ -72,16 +90,19 @@ class Huddle:
         with self._members_alive():
             for array in arrays:
                 if array.size:
-                    dist.broadcast(_as_bytes(array), self.speaker, self._ours)
+                    self._ours.broadcast(_as_bytes(array), 0).wait()
 
     def share_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         """From a device they go by the user's group, which is the quick one."""
         pending: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
         with self._members_alive():
             for tensor in (tensor.detach() for tensor in tensors if tensor.numel()):
-                dense, group = tensor.contiguous(), self._ours if tensor.is_cpu else self._theirs
-                flat = dense.view(-1).view(torch.uint8)
-                pending.append((dist.broadcast(flat, self.speaker, group, True), tensor, dense))
+                flat = (dense := tensor.contiguous()).view(-1).view(torch.uint8)
+                if tensor.is_cpu:
+                    work = self._ours.broadcast(flat, 0)
+                else:
+                    work = dist.broadcast(flat, self.speaker, self._theirs, async_op=True)
+                pending.append((work, tensor, dense))
             for work, tensor, dense in pending:
                 work.wait()
                 if dense is not tensor:
@@ -89,7 +110,7 @@ class Huddle:
 
     def _sum(self, numbers: Array) -> None:
         with self._members_alive():
-            dist.all_reduce(torch.from_numpy(numbers), group=self._ours)
+            self._ours.allreduce([torch.from_numpy(numbers)]).wait()
 
     @contextlib.contextmanager
     def _members_alive(self) -> Iterator[None]:
@@ -97,6 +118,6 @@ class Huddle:
             yield
         except RuntimeError as error:
             raise ConnectionLostError(
-                f"A member of this inner_group is gone: {error}. Start all its members again, "
-                "and they rejoin the run."
+                f"A member of this inner_group is gone or frozen: {error}. Start all its members "
+                "again, and they rejoin the run."
             ) from None

@@ -34,6 +34,7 @@ class RunOverError(EvictedError):
 class Link:
     def __init__(self, destination: Destination) -> None:
         self.rank = -1
+        self.is_stopping = False  # every member is drained
         self.on_drained: Callable[[], None] = lambda: None  # from any thread that runs a round
         self.deadlines = Deadlines.from_environment()
         self._destination = destination
@@ -42,6 +43,10 @@ class Link:
     @property
     def is_open(self) -> bool:
         return self._group is not None
+
+    @property
+    def misses_a_member(self) -> bool:
+        return self._group is not None and bool(self._group._session.last.absent)
 
     def open(self, waiting: Callable[[], None]) -> None:
         """Returns once this rank is admitted, or a run has formed with it."""
@@ -107,7 +112,10 @@ class Link:
             raise
         outcome = group._session.last
         if self.rank in outcome.drained:
-            self.on_drained()
+            staying = set(outcome.members).difference(outcome.drained)
+            self.is_stopping = not staying
+            if not staying or staying.difference(outcome.absent):  # else none has these weights
+                self.on_drained()
         return outcome
 
     def sit_out(self, away: bool) -> None:

@@ -88,8 +88,10 @@ class Muster:
             link.call("admit", grace_s=grace_s)
             return
         if self.current and progress.saver == link.rank and not self._stored_the_end:
-            self._archive.store_last()
+            self._archive.store_last(insists=True)
             self._stored_the_end = True
+        if self.current:  # the training is over, so the script should get to its end
+            self._drain.withdraw()
         with self._drain.at_once():  # it has nothing in hand, and may wait long
             if link.is_open:
                 link.call("admit", follows=True)

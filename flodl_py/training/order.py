@@ -67,7 +67,7 @@ def order_of(sampler: Any) -> Order:
 
 
 def order_of_whole(sampler: data.DistributedSampler[Any]) -> Order:
-    """Of all its shards together, without the repeats by which it evens them out."""
+    """Of all its shards together."""
     everything = range(len(cast(Sized, sampler.dataset)))
     return order_of((data.RandomSampler if sampler.shuffle else data.SequentialSampler)(everything))
 

@@ -1,5 +1,7 @@
 """What the script gave to `join`, checked, and each behind the class that works on it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,6 +22,11 @@ class Parts:
         extra: object,
         place: Place | None,
     ) -> None:
+        if hasattr(optimizer, "consolidate_state_dict"):
+            raise ConfigError(
+                f"A {type(optimizer).__name__} holds only a shard of its state, so a newcomer "
+                "could not be given it. Use the plain optimizer."
+            )
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.extra = extra
@@ -29,6 +36,9 @@ class Parts:
         self.schedule = None
         if scheduler is not None:
             self.schedule = Schedule(scheduler, optimizer, *self.feed.rhythm)
+
+    def tensors(self, names: Iterable[str]) -> list[torch.Tensor]:
+        return [self.inventory.items[name].tensor for name in names]
 
 
 def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:

@@ -27,6 +27,7 @@ class Report(Telemetry, frozen=True, omit_defaults=True):
     spent: bool = False
     leaving: bool = False
     closing: bool = False  # its epochs are over
+    gave_up: bool = False  # by a decision of its own, which the others need not share
     reshapes: bool = False  # it trains other tensors than the shared ones
     culprit: int = 0  # how many of its last samples were in a step that gave NaN
     weight: float = 0.0
@@ -117,11 +118,14 @@ class Progress(Struct):
             return Verdict("carry on", poisonous)
         self._apply(accepted)
         staying = {rank: r for rank, r in reports.items() if not r.leaving}
-        self.finished = bool(staying) and all(report.closing for report in staying.values())
-        going_on = [rank for rank, r in staying.items() if self.finished or not r.closing]
+        # Ranks that gave up end nothing for a member that is away. They keep the state for it.
+        waits = len(reports) < len(members) and all(r.gave_up for r in staying.values())
+        self.finished = bool(staying) and not waits and all(r.closing for r in staying.values())
+        going_on = [rank for rank, r in staying.items() if self.finished or waits or not r.closing]
         ledger.keep_only(going_on)
         self._appoint(going_on or reports.keys(), set(members) - (reports.keys() - going_on))
-        if not any(report.closing for report in reports.values()) and ledger.is_exhausted():
+        is_over = ledger.remaining == 0 if waits else ledger.is_exhausted()
+        if is_over and not any(report.closing for report in reports.values()):
             ledger.end_epoch()
             self.wary, self.strikes = False, {}
         self._deal(policy)

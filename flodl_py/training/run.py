@@ -154,5 +154,12 @@ class Run:
         """Inside, the other ranks do not wait for this one. It catches up afterwards."""
         return self._trainer.busy() if self._trainer else contextlib.nullcontext()
 
+    def _give_up(self) -> None:
+        """For a framework that stops this rank early, before it skips what is left."""
+        from flodl_py.training.trainer import Trainer
+
+        if isinstance(self._trainer, Trainer):
+            self._trainer.gave_up = True
+
     def __repr__(self) -> str:
         return f"<flodl_py.Run rank={self.rank} is_leader={self.is_leader}>"

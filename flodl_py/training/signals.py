@@ -23,6 +23,11 @@ class Drain:
     def ask(self, cause: str = "flodl drain or stop") -> None:
         self.cause = self.cause or cause
 
+    def withdraw(self) -> None:
+        """Forget a command, though not a signal, after which the process may soon be killed."""
+        if self.cause != SIGNALLED:
+            self.cause = ""
+
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         pid, before = os.getpid(), signal.getsignal(signal.SIGTERM)

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.optim.optimizer import (
@@ -28,6 +29,7 @@ from flodl_py.training.windows import Flight, Intent, Windows
 
 class Trainer:
     def __init__(self, link: Link, state: State, metrics: Metrics, drain: Drain) -> None:
+        self.gave_up = False  # on the training, which the others may go on with
         self._link = link
         self._state = state
         self._drain = drain
@@ -69,7 +71,8 @@ class Trainer:
                     if not self._is_ready_for_epoch():
                         continue
                     yield self._begin_epoch()
-                    self._end_batch(timed=False)
+                    # After a `break`, what the script has done since is no part of that batch.
+                    state.meter.end_batch(timed=False)
                     while self._is_in_epoch():  # the script left the loader early
                         self._close(Intent(spent=True, leaving=self._drain.asked))
                     state.epoch = None
@@ -246,6 +249,10 @@ class Trainer:
         if self._flight:
             self._land()
             return False
+        if self.gave_up:
+            intent = replace(intent, gave_up=True)
+            if self._link.misses_a_member:  # it has nothing to do but ask again
+                time.sleep(self._link.deadlines.heartbeat_s)
         self._checks_in, self._was_storing = False, self._archive.is_storing
         try:
             self._flight = self._windows.launch(intent, self._timing.grace_s())
@@ -306,22 +313,26 @@ class Trainer:
 
     def _exit(self) -> SystemExit:
         get_logger("training").info("leaving the run", on=self._drain.cause)
-        self._leave()
-        return SystemExit(0)
+        return SystemExit(0 if self._leave() else 1)
 
-    def _leave(self) -> None:
-        """However the loop ends. What was committed is sound even if the script has failed."""
+    def _leave(self) -> bool:
+        """However the loop ends. What was committed is sound even if the script has failed.
+
+        Returns False if the run was stopped, and its last window could not be stored.
+        """
         state, progress = self._state, self._state.progress
         state.feed.close()
         with contextlib.ExitStack() as stack:
             stack.callback(self._link.close)
             stack.callback(setattr, state, "epoch", None)  # after the checkpoint has noted it
             if not self._link.is_open or sys.is_finalizing():
-                return
+                return True
             if not self._flight:
                 self._link.sit_out(True)
             self._archive.wait()
             is_sound = self._muster.current and not self._is_torn
             if is_sound and progress.saver == self.rank and progress.windows:
                 state.inner.cleanse()
-                self._archive.store_last()
+                is_stopping = self._link.is_stopping
+                return self._archive.store_last(insists=is_stopping) or not is_stopping
+            return True

@@ -34,6 +34,7 @@ class Intent:
     spent: bool = False
     leaving: bool = False
     closing: bool = False
+    gave_up: bool = False
     culprit: int = 0
 
 

@@ -302,6 +302,7 @@ class Missed(Message, frozen=True):
 class Lease(Message, frozen=True):
     count: Count
     ranks: tuple[Rank, ...] = ()  # to keep, after a reconnect
+    name: Name = ""  # of its host
 
 
 class Leased(Message, frozen=True):
@@ -376,7 +377,11 @@ class Status(Message, frozen=True):
 class Drained(Message, frozen=True):
     count: Count
     remaining: Count
-    checkpoint: str  # that was stored meanwhile, if any
+    turned_away: Count  # ranks of launchers, which were not in the run
+    keeps_checkpoints: bool
+    checkpoint: str = ""  # the last that was sent meanwhile, if it was stored
+    finished: bool = False
+    failure: str = ""  # if it was not
 
 
 class Shelved(Message, frozen=True):

@@ -27,6 +27,7 @@ def launch(daemons, name, *arguments):
     return Process([*FLODL, "run", *flags, *arguments], daemons.env)
 
 
+@pytest.mark.slow
 def test_a_drain_a_stop_and_a_resume_count_each_sample_once(cluster, tmp_path):
     daemons = cluster([2], flags=["--state", tmp_path / "state"])
     (tmp_path / "train.py").write_text(TRAIN)
@@ -74,6 +75,21 @@ def test_a_launcher_does_not_restart_what_was_stopped(cluster, tmp_path):
         assert "1 rank left" in ask(daemons, "stop").stdout
         assert launcher.wait() == 1
     assert launcher.lines.count("[rank 0] started") == 1
+
+
+def test_a_rank_that_is_still_starting_is_turned_away(cluster, tmp_path):
+    daemons = cluster([1])
+    script, go = tmp_path / "slow.py", tmp_path / "go"
+    script.write_text(
+        "import os, sys, time, flodl_py\nprint('started')\n"
+        "while not os.path.exists(sys.argv[1]): time.sleep(0.01)\nflodl_py.connect()"
+    )
+    with launch(daemons, "north", script, go) as launcher:
+        launcher.wait_for_text("started")
+        assert ask(daemons, "stop").stdout == "1 rank that had not joined will not be let in.\n"
+        go.touch()
+        assert launcher.wait() == 1
+    assert not daemons.controller.events("run formed")
 
 
 def test_with_nothing_to_drain_it_says_so(cluster):

@@ -104,7 +104,7 @@ def test_the_manifests_agree_with_each_other():
     assert f"{made['Service']['metadata']['name']}:{port['port']}" in relay["args"]
     assert relay["restartPolicy"] == "Always"  # or the rank would wait for it to exit
     world_size = controller["args"][controller["args"].index("--world-size") + 1]
-    assert int(world_size) == job["parallelism"] == job["completions"]
+    assert int(world_size) == job["parallelism"]
     claim = {"claimName": made["PersistentVolumeClaim"]["metadata"]["name"]}
     assert claim in [volume.get("persistentVolumeClaim") for volume in template["spec"]["volumes"]]
 

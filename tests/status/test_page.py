@@ -1,5 +1,6 @@
 """The page in headless Chromium, while a training loses a rank and then its controller."""
 
+import math
 import re
 import shutil
 
@@ -46,6 +47,7 @@ def test_the_page_follows_a_training_through_failures(cluster, page, tmp_path):
     found = samples(url)
     assert found["flodl_rank_share", "h0", "0"] > found["flodl_rank_share", "h1", "1"] > 0
     assert found["flodl_logged", HOSTILE] > 0
+    assert math.isnan(found["flodl_logged", "odd"])
 
     assert HOSTILE in page.locator("#plots h2").all_text_contents()
     assert f"phase {HOSTILE}, odd nan" in page.locator("#ranks").text_content()

@@ -3,8 +3,10 @@
 import itertools
 import json
 import os
+import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import flodl_py
 from tests.training.kit import Gate, Tally, say
 
-SIZE, EPOCHS = 801, 2  # so that an epoch ends in one sample, which a pair cannot split
+SIZE, EPOCHS = 803, 2  # so that an epoch ends in three samples, which a pair cannot split
 
 
 class Stream(IterableDataset):
@@ -83,6 +85,17 @@ def until_stopped(pair):
                 say("under way")
 
 
+def freeze(pair):
+    model, optimizer, run = linear(
+        dist.new_group(timeout=timedelta(seconds=5)), DataLoader(range(99))
+    )
+    for _ in run.epochs(1):
+        for indices in run.loader:
+            step(model, optimizer, indices)
+            if dist.get_rank():
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def odd_cases(pair):
     def refusal(call):
         try:
@@ -90,6 +103,7 @@ def odd_cases(pair):
         except flodl_py.ConfigError as error:
             return str(error)
 
+    dist.new_group([0])  # so the members are in different numbers of groups
     model, optimizer, run = linear(pair, DataLoader(Stream(), 4))
     counts = []
     for _ in run.epochs(2):

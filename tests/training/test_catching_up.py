@@ -62,6 +62,30 @@ def test_what_a_rank_logs_while_it_falls_behind_still_reaches_the_status(host, p
     assert ask_for_status(parse_address(daemons.address, "it")).metrics == {"validation_loss": 1.5}
 
 
+def test_a_rank_that_gives_up_ends_nothing_for_one_that_is_away(world):
+    world(2)
+    quitter, away = Tallying(200, 3), Tallying(200, 3)
+    is_away = threading.Event()
+
+    def give_up(_):
+        run = quitter.run = flodl_py.join(
+            quitter.model, quitter.optimizer, quitter.loader, outer="average"
+        )
+        for _ in run.epochs(3):
+            assert is_away.wait(60)
+            run._give_up()
+
+    def validate(rank):
+        if not is_away.is_set():
+            with rank.run.busy():
+                is_away.set()
+                wait_until(lambda: quitter.run and quitter.progress.windows > 1, "it has synced")
+
+    each([give_up, away.train], lambda play: play(validate))
+    away.assert_each_counted_once()
+    assert_identical([quitter.model, away.model])
+
+
 def test_a_short_spell_of_being_busy_costs_no_work(world, capsys):
     world(2)
     together = threading.Barrier(2)

@@ -48,9 +48,11 @@ def results(folder, count):
 
 def assert_in_step(first, second):
     assert first["rank"] == second["rank"]
+    repeats = 0
     for (ours, rate), (theirs, their_rate) in zip(first["steps"], second["steps"], strict=True):
-        assert rate == their_rate
-        assert not set(ours) & set(theirs) or ours == theirs == ours[:1]
+        assert (rate, len(ours)) == (their_rate, len(theirs))
+        repeats += len(set(ours) & set(theirs))
+    assert repeats <= EPOCHS
 
 
 def test_two_ddp_pairs_train_together_under_torchrun(tmp_path):
@@ -72,6 +74,7 @@ def test_two_ddp_pairs_train_together_under_torchrun(tmp_path):
     assert [each["rate"] for each in found] == pytest.approx([0.5] * 4)
 
 
+@pytest.mark.slow
 def test_a_pair_that_loses_a_member_loses_no_sample(cluster, pairs, gate, tmp_path):
     daemons = cluster([1, 1])
     common = {"folder": str(tmp_path), "gate": str(gate.path), "policy": "async"}
@@ -88,6 +91,7 @@ def test_a_pair_that_loses_a_member_loses_no_sample(cluster, pairs, gate, tmp_pa
     assert_in_step(first, second)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_member_drains_the_pair_and_all_its_members_resume(
     cluster, pairs, tmp_path
 ):
@@ -107,6 +111,13 @@ def test_a_signal_to_one_member_drains_the_pair_and_all_its_members_resume(
     assert [member.wait() for member in second] == [0, 0]
     assert flodl("export", tmp_path / "state", tmp_path / "out.safetensors").returncode == 0
     assert set(load_file(tmp_path / "out.safetensors")) == {"weight", "bias"}
+
+
+@pytest.mark.slow
+def test_a_frozen_member_fails_its_group_after_the_groups_own_timeout(cluster, pairs):
+    speaker, _ = pairs(cluster([1]), "freeze")
+    assert speaker.wait() == 1
+    speaker.wait_for_text("A member of this inner_group is gone or frozen")
 
 
 def test_unequal_streams_end_together_and_every_member_hears_each_refusal(cluster, pairs):

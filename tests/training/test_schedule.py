@@ -129,3 +129,19 @@ def test_a_scheduler_that_is_stepped_by_the_epoch_survives_missed_epochs(world, 
     assert left[0].items() <= stayed[0].items()
     assert 1 not in left[0]
     assert left[1] == stayed[1]
+
+
+def test_a_break_does_not_turn_a_step_by_the_epoch_into_one_by_the_batch(world):
+    world(1)
+    model, rates = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    scheduler = lr.StepLR(optimizer, 1, 0.5)
+    run = flodl_py.join(model, optimizer, DataLoader(regression(), 4), scheduler)
+    for epoch in run.epochs(5):
+        for count, batch in enumerate(run.loader):
+            fit(model, optimizer, batch)
+            if epoch == 1 and count == 5:
+                break
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert rates == [0.5 / 2**epoch for epoch in range(5)]
