@@ -50,6 +50,7 @@ class Schedule:
         self._gaps: deque[int] = deque(maxlen=5)  # in batches, between the script's steps
         self._stepped_at_once = False  # which says nothing of the period, as in `step % 100 == 0`
         self._gap = 0
+        self._doubts_gap = False
         self._seen = 0
         self._epoch_began = (0, 0)  # which, and at what position
         self._start = self.snapshot()
@@ -76,6 +77,8 @@ class Schedule:
                 epoch, position = state["epoch_began"]
                 self._advance(position + ledger.epoch - epoch)
         self.commit(ledger, period)
+        if period and self._gap and ledger.epoch != self._epoch_began[0]:
+            self._doubts_gap = True  # the script may count its batches afresh in each epoch
         self._epoch_began = (ledger.epoch, self.position)
 
     def skip_epoch(self, period: int) -> None:
@@ -101,9 +104,9 @@ class Schedule:
         if self.position > self._seen and self._replays:
             if self._gap == 1 and not (self._gaps or self._stepped_at_once):
                 self._stepped_at_once = True
-            else:
+            elif not self._doubts_gap:
                 self._gaps.append(self._gap)
-            self._gap = 0
+            self._gap, self._doubts_gap = 0, False
 
     def commit(self, ledger: Ledger, period: int) -> None:
         if period := self.period or period:

@@ -10,6 +10,8 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import flodl_py
+from flodl_py.training.ledger import Ledger
+from flodl_py.training.schedule import Schedule
 from tests.harness.cluster import each, in_background
 from tests.training.kit import fit, mlp, regression
 
@@ -145,3 +147,19 @@ def test_a_break_does_not_turn_a_step_by_the_epoch_into_one_by_the_batch(world):
         rates.append(optimizer.param_groups[0]["lr"])
         scheduler.step()
     assert rates == [0.5 / 2**epoch for epoch in range(5)]
+
+
+def test_a_newcomers_unfinished_step_at_an_epochs_end_does_not_lengthen_its_period():
+    optimizer = torch.optim.SGD(mlp().parameters())
+    optimizer.step()
+    scheduler = lr.LambdaLR(optimizer, lambda step: 1.0)
+    schedule, periods = Schedule(scheduler, optimizer, 4, 150), set()
+    for epoch, batches in ((1, 3), (2, 8)):
+        schedule.begin_epoch(ledger := Ledger(SIZE, epoch), 4)
+        for index in range(batches):
+            schedule.before_batch(ledger, 4, 0, 0)
+            if (index + 1) % 4 == 0:
+                scheduler.step()
+            schedule.after_batch()
+            periods.add(schedule.period)
+    assert periods == {0, 4}  # unknown, and then right
