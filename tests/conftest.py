@@ -15,6 +15,9 @@ for name in list(os.environ):
     if name.startswith(_LAUNCHER_PREFIXES) or name in _LAUNCHER_NAMES:
         del os.environ[name]
 
+# The tests start about a thousand processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}

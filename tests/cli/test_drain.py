@@ -7,7 +7,7 @@ import pytest
 
 import flodl_py
 from tests.harness.cluster import in_background
-from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.harness.processes import FLODL, Process, flodl
 from tests.training.kit import counted_once
 
 TRAIN = """
@@ -68,10 +68,10 @@ def test_a_rank_that_only_averages_is_told_why_and_may_come_back(cluster):
 
 
 def test_a_launcher_does_not_restart_what_was_stopped(cluster, tmp_path):
-    daemons = cluster([2])  # so the run never forms
+    daemons = cluster([2], flags=STATUS)  # so the run never forms
     (tmp_path / "wait.py").write_text("import flodl_py\nprint('started')\nflodl_py.connect()")
     with launch(daemons, "north", tmp_path / "wait.py") as launcher:
-        wait_until(lambda: "joining" in ask(daemons, "status").stdout, "the rank has joined")
+        overview_when(url_of(daemons.controller), lambda o: o["ranks"], "the rank has joined")
         assert "1 rank left" in ask(daemons, "stop").stdout
         assert launcher.wait() == 1
     assert launcher.lines.count("[rank 0] started") == 1

@@ -22,9 +22,8 @@ done.ranks, all([np.array_equal(values, row + np.float32(offset + 1)) for values
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("ranks_on", "needed_gib"), [([2], 14), pytest.param([1, 1], 18, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks_on", "needed_gib"), [([2], 14), ([1, 1], 18)])
 def test_a_round_over_4_gib_is_exact_and_nobody_is_taken_for_dead(cluster, ranks_on, needed_gib):
     if psutil.virtual_memory().available < needed_gib * GIB:
         pytest.skip(f"needs {needed_gib} GiB of memory")

@@ -48,7 +48,7 @@ def test_the_tally_shows_a_sample_that_was_counted_twice_or_never():
     assert counted_once(-model.sums.grad) == ([0, 2], [1])
 
 
-@pytest.mark.parametrize("policy", ["cadence", "async"])
+@pytest.mark.parametrize("policy", ["cadence", pytest.param("async", marks=pytest.mark.slow)])
 def test_a_kill_a_join_a_drain_and_a_controller_restart_in_one_epoch(
     cluster, gate, tmp_path, policy
 ):

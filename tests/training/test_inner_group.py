@@ -120,6 +120,7 @@ def test_a_frozen_member_fails_its_group_after_the_groups_own_timeout(cluster, p
     speaker.wait_for_text("A member of this inner_group is gone or frozen")
 
 
+@pytest.mark.slow
 def test_unequal_streams_end_together_and_every_member_hears_each_refusal(cluster, pairs):
     members = pairs(cluster([1]), "odd_cases")
     assert [member.wait() for member in members] == [0, 0], members[0].lines
