@@ -63,6 +63,7 @@ def test_each_fault_is_named_and_nothing_else_is_blamed(cluster, examine, monkey
 
 
 @pytest.mark.skipif(not namespaces_work(), reason="needs network namespaces")
+@pytest.mark.slow
 def test_it_measures_a_shaped_link():
     env = {"FLODL_SALT": "5a" * 16}
     with Network(2, mbit_per_s=20) as network:

@@ -8,6 +8,7 @@ import pytest
 import flodl_py
 from tests.harness.cluster import in_background
 from tests.harness.processes import FLODL, Process, flodl
+from tests.status.kit import STATUS, overview_when, url_of
 from tests.training.kit import counted_once
 
 TRAIN = """

@@ -82,6 +82,7 @@ def test_a_cable_that_is_pulled_and_put_back_within_the_deadline_costs_only_the_
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_the_example_trains_across_separately_started_daemons_on_two_hosts(two_hosts):
     _, _, start = two_hosts
     script = [

@@ -108,6 +108,7 @@ def test_strangers_at_the_peer_port_are_refused_and_the_run_does_not_notice(clus
     assert not hosts.controller.events("retrying the round")
 
 
+@pytest.mark.slow
 def test_64_ranks_on_16_relays(cluster):
     hosts = cluster([4] * 16, scale=4)
     groups = hosts.connect_all()

@@ -214,6 +214,7 @@ print("batches", len(rank.batches))
 """
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_after_every_process_is_killed_or_drained(state, gate, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT)
