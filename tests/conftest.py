@@ -15,7 +15,8 @@ for name in list(os.environ):
     if name.startswith(_LAUNCHER_PREFIXES) or name in _LAUNCHER_NAMES:
         del os.environ[name]
 
-# The tests start about a thousand processes, and each would compile the package again.
+Cluster.forks = True
+# The tests start hundreds of processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 

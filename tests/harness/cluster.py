@@ -35,6 +35,8 @@ def errors_of(items, call):
 
 
 class Cluster:
+    forks = False  # its daemons, which the tests switch on
+
     def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=(), reach=None):
         """`ranks_on` counts the ranks that each host has when the run forms.
 
@@ -70,7 +72,9 @@ class Cluster:
 
     def start_controller(self):
         flags = ["--world-size", len(self.homes), "--listen", self.address, *self._flags]
-        self.controller = self.own(Process([*FLODL, "controller", *flags], self.env))
+        self.controller = self.own(
+            Process([*FLODL, "controller", *flags], self.env, forked=self.forks)
+        )
         self.address = self.controller.wait_for("listening")["address"]
 
     def start_relay(self, host):
@@ -84,7 +88,9 @@ class Cluster:
             f"h{host}",
             *self._peer_flags(host),
         ]
-        relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env))
+        relay = self.own(
+            Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, forked=self.forks)
+        )
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]
         relay.wait_for("controller connected")

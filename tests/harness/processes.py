@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.harness.forked import ForkedFlodl
+
 ROOT = Path(__file__).parents[2]
 FLODL = [sys.executable, "-m", "flodl_py"]
 PATIENCE_S = 60  # only a failing test waits this long
@@ -46,15 +48,17 @@ def flodl(*arguments, env=None, **options):
 class Process:
     """A child whose output, stdout and stderr together, can be waited on."""
 
-    def __init__(self, command, env=None):
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            env=os.environ | {"FLODL_LOG_FORMAT": "json", "PYTHONPATH": str(ROOT)} | (env or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+    def __init__(self, command, env=None, *, forked=False):
+        """Only a command that begins with `FLODL` can be `forked`."""
+        command = list(map(str, command))
+        env = os.environ | {"FLODL_LOG_FORMAT": "json", "PYTHONPATH": str(ROOT)} | (env or {})
+        if forked and command[: len(FLODL)] == FLODL:
+            self.popen = ForkedFlodl(command[len(FLODL) :], env)
+        else:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self.popen = subprocess.Popen(
+                command, env=env, stderr=subprocess.STDOUT, text=True, **pipes
+            )
         self.pid = self.popen.pid
         self.lines = []
         self.records = []  # the lines that are JSON objects
@@ -111,4 +115,5 @@ class Process:
         self.popen.kill()
         self.popen.wait()
         with contextlib.suppress(BrokenPipeError):  # it died with a command unread
-            self.popen.stdin.close()
+            if self.popen.stdin:
+                self.popen.stdin.close()
