@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
 
 .PHONY: demo test test-slow test-pytorch lint bench soak simulate
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/flodl run -n 3 examples/train_lm.py
 
 # Many tests wait on deadlines, so two at a time nearly halves the run.
@@ -35,7 +36,11 @@ soak: $(INSTALLED)
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation 0 50000
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(RUNNABLE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[torch]'
+	touch $@
+
+$(INSTALLED): $(RUNNABLE)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[torch,dev]'
 	touch $@
