@@ -92,7 +92,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--epochs", type=positive, default=3)
+    parser.add_argument("--epochs", type=positive, default=2)
     parser.add_argument("--batch-size", type=positive, default=16)
     args = parser.parse_args()
 

@@ -16,6 +16,8 @@ def figure(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 1e-3:  # the event loop's clock is no finer
+        return "under 1 ms"
     if seconds < 1:
         return f"{figure(seconds * 1e3)} ms"
     return f"{figure(seconds)} s" if seconds < 180 else f"{figure(seconds / 60)} min"
