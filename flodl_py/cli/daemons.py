@@ -36,9 +36,7 @@ def run_controller(settings: ControllerSettings) -> None:
     folder = StateFolder(settings.state) if settings.state else None
     sock = listen(settings.listen, "--listen")
     status = listen(settings.status, "--status") if settings.status else None
-    salt_file = (
-        None if os.environ.get("FLODL_SALT", "").strip() else find_salt_file(settings.salt_file)
-    )
+    salt_file = find_salt_file(settings.salt_file)
     if salt is None:
         salt_file = folder.path / "salt" if folder else _salt_path(local_address(sock).port)
         salt = read_or_create_salt(salt_file)

@@ -19,11 +19,10 @@ from flodl_py.controller.checkpoints import Shelf
 from flodl_py.controller.daemon import running_controller
 from flodl_py.controller.machine import Rules
 from flodl_py.controller.state_folder import StateFolder
-from flodl_py.wire.address import Address, listen, local_address
+from flodl_py.wire.address import ANY_LOOPBACK_PORT, Address, listen, local_address
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.salt import Salt, require_salt
 
-_ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
 _RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
 
 
@@ -55,7 +54,7 @@ class _Launcher:
         async with contextlib.AsyncExitStack() as stack:
             controller = self._settings.controller
             if controller is None:
-                sock = listen(_ANY_LOOPBACK_PORT, "--controller")
+                sock = listen(ANY_LOOPBACK_PORT, "--controller")
                 controller = local_address(sock)
                 reasons_to_stop.append(await self._embed_controller(sock, stack))
             for reason in reasons_to_stop:
@@ -94,7 +93,7 @@ class _Launcher:
         leased = lease.granted.result()
         # The launcher keeps the relay's socket, so ranks can dial it even while the relay restarts.
         with (
-            listen(_ANY_LOOPBACK_PORT, "flodl relay") as sock,
+            listen(ANY_LOOPBACK_PORT, "flodl relay") as sock,
             contextlib.closing(Children()) as children,
         ):
             shared = os.environ | {

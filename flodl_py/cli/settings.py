@@ -13,12 +13,17 @@ from flodl_py.client.arguments import check_choice
 from flodl_py.controller.routing import RouteChoice
 from flodl_py.errors import ConfigError
 from flodl_py.relay.peer_port import Peering
-from flodl_py.wire.address import CONTROLLER_PORT, Address, default_relay_address, parse_address
+from flodl_py.wire.address import (
+    ANY_LOOPBACK_PORT,
+    CONTROLLER_PORT,
+    Address,
+    default_relay_address,
+    parse_address,
+)
 from flodl_py.wire.address import listen as listen_on
 from flodl_py.wire.run_name import find_run_name
 
 _MAX_NAME_LENGTH = 255
-_ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ def controller_settings(
         _seconds(*pick("max_wait", max_wait)),
         _interval(*pick("checkpoint_every", checkpoint_every), state),
         cast(RouteChoice, route),
-        _status(status, {f"status in {config}": file.status}, _ANY_LOOPBACK_PORT),
+        _status(status, {f"status in {config}": file.status}, ANY_LOOPBACK_PORT),
         path_in(config, "salt_file", file.salt_file),
     )
 
@@ -182,7 +187,7 @@ def launch_settings(
         _seconds(stop_grace, "--stop-grace"),
         host_name(name or socket.gethostname()),
         peering if target else Peering(dial_only=True),  # no other relay could join
-        None if target else _status(status, {}, _ANY_LOOPBACK_PORT),
+        None if target else _status(status, {}, ANY_LOOPBACK_PORT),
     )
 
 

@@ -16,9 +16,9 @@ def take_census(machine: Controller, journal: Journal, now: float) -> Overview:
     roster, world = machine.roster, machine.groups.get(WORLD)
     run = journal.of_run(world.last.run if world else None)
     waits = [
-        (now - group.opened_at, group.awaited())
+        (now - group.opened_at, late)
         for group in machine.groups.values()
-        if group.opened_at is not None and group.awaited()
+        if group.opened_at is not None and (late := group.awaited())
     ]
     awaited = {rank for _, ranks in waits for rank in ranks}
     ranks_on = defaultdict(list)

@@ -15,6 +15,7 @@ import uvloop
 
 from flodl_py._logs import get_logger
 from flodl_py.cli.daemons import _allow_all_descriptors, _keep_freed_chunks
+from flodl_py.cli.settings import host_name
 from flodl_py.cli.signals import stop_signal
 from flodl_py.errors import FlodlError
 from flodl_py.launch.doorman import Doorman
@@ -63,7 +64,7 @@ async def _keep(plan: Plan, doorman: Doorman) -> None:
             crashes.append(crash)
         sock = listen(Address(LOOPBACK, 0), "FLODL_RELAY")
         ready = Ready(local_address(sock).port, controller.port)
-        name = socket.gethostname().encode(errors="replace").decode()
+        name = host_name(socket.gethostname())
         peering = Peering(dial_only=plan.lead is not None and plan.lead.alone)
         async with running_relay(sock, controller, name, salt, deadlines, peering) as crashed:
             with _telling_failure(doorman):  # before the ranks see their relay go

@@ -22,6 +22,9 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
+
+
 def parse_address(text: str, setting: str, *, listening: bool = False) -> Address:
     """Port 0, which asks for any free port, is allowed only when `listening`."""
     match = _FORM.fullmatch(text.strip()) if isinstance(text, str) else None

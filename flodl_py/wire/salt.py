@@ -44,14 +44,21 @@ def read_salt(path: Path) -> Salt:
 
 
 def find_salt(configured_file: Path | None = None) -> Salt | None:
-    if digits := os.environ.get("FLODL_SALT", "").strip():
-        return parse_salt(digits, "FLODL_SALT")
-    return read_salt(path) if (path := find_salt_file(configured_file)) else None
+    if path := find_salt_file(configured_file):
+        return read_salt(path)
+    return parse_salt(digits, "FLODL_SALT") if (digits := _digits()) else None
 
 
 def find_salt_file(configured_file: Path | None) -> Path | None:
+    """The file that the salt comes from, which is none if FLODL_SALT holds it."""
+    if _digits():
+        return None
     name = os.environ.get("FLODL_SALT_FILE", "").strip()
     return Path(name) if name else configured_file
+
+
+def _digits() -> str:
+    return os.environ.get("FLODL_SALT", "").strip()
 
 
 def require_salt(given: str | bytes | None = None, configured_file: Path | None = None) -> Salt:

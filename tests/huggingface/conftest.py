@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import os
-import re
 import signal
 
 import pytest
 import torch
 
-from tests.harness.processes import ROOT
 from tests.harness.remote import Remote
+from tests.test_manual import blocks
 
 _names = itertools.count()
 
@@ -77,7 +76,6 @@ def start(_parent, tmp_path):
 @pytest.fixture
 def script(tmp_path):
     """The manual's example."""
-    page = (ROOT / "docs" / "huggingface.md").read_text()
-    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    (example,) = blocks("docs/huggingface.md", "python")
     (tmp_path / "train.py").write_text(example)
     return tmp_path / "train.py"

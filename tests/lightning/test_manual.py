@@ -1,14 +1,12 @@
-import re
-
 import pytest
 
-from tests.harness.processes import ROOT, flodl
+from tests.harness.processes import flodl
+from tests.test_manual import blocks
 
 
 @pytest.fixture
 def example(tmp_path):
-    page = (ROOT / "docs" / "lightning.md").read_text()
-    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    (code,) = blocks("docs/lightning.md", "python")
     (tmp_path / "train.py").write_text(code)
     return tmp_path / "train.py"
 
