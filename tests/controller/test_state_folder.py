@@ -1,6 +1,5 @@
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -11,9 +10,9 @@ from flodl_py.controller.state_folder import StateFolder
 from flodl_py.wire.records import AttemptId, Failure, Outcome
 from tests.harness.parsing import mutations
 from tests.harness.processes import flodl
+from tests.release.processes import SAMPLES
 
-# Written by version 1 of the format. Every later version must open it: never regenerate it.
-VERSION_1 = Path(__file__).parent / "state_version_1.json"
+VERSION_1 = SAMPLES / "state_version_1.json"
 SNAPSHOT = Snapshot(
     incarnation=3,
     host_names={"a1": "north", "b2": "süd"},

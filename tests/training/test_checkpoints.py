@@ -4,60 +4,21 @@ import contextlib
 import json
 import shutil
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
 import safetensors.torch
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py.placement import Omit, PlacementPlan, Shard, load
 from tests.harness.cluster import each, in_background
 from tests.harness.processes import FLODL, Process, flodl, wait_until
-from tests.training.kit import Tallying, counted_once, mlp, regression
+from tests.release.learners import STOP, Learner
+from tests.release.processes import SAMPLES
+from tests.training.kit import Tallying, counted_once
 
-# Format 1, from `Learner().train(stop_after=STOP)` on one rank. Never rewrite it.
-VERSION_1 = Path(__file__).parent / "checkpoint_version_1"
-STOP = 30
-
-
-class Learner:
-    """Has one of everything that a checkpoint holds, and trains the same way each time."""
-
-    def __init__(self, seed=0):
-        torch.manual_seed(seed)
-        self.model = mlp(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
-        self.model[3].weight = self.model[1].weight
-        self.model[0].bias.requires_grad_(False)
-        self.model.narrow = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
-        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 48)
-        self.extra = {"steps": 0, "best": (float("inf"), None)}
-        self.seen = []
-
-    def train(self, stop_after=None):
-        model, loader = self.model, DataLoader(regression(), 8, shuffle=True)
-        options = {
-            "policy": "sync",
-            "outer": flodl_py.Nesterov(1.0, 0.5),
-            "extra_state": self.extra,
-        }
-        run = flodl_py.join(model, self.optimizer, loader, self.scheduler, **options)
-        with contextlib.closing(run.epochs(4)) as epochs:
-            for _ in epochs:
-                for batch in run.loader:
-                    if self.extra["steps"] == stop_after:
-                        return self
-                    self.optimizer.zero_grad()
-                    ((model(batch[0]) - batch[1]).square().mean() + model.narrow.sum()).backward()
-                    self.optimizer.step()
-                    self.scheduler.step()
-                    self.extra["steps"] += 1
-                    self.seen.append(batch[2].tolist())
-        return self
+VERSION_1 = SAMPLES / "checkpoint_version_1"
 
 
 @pytest.fixture
@@ -80,23 +41,6 @@ def test_a_resumed_training_ends_as_if_it_had_never_stopped(host, state, monkeyp
     torch.testing.assert_close(second.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert second.model[3].weight is second.model[1].weight
     assert second.extra == whole.extra
-
-
-def test_a_checkpoint_of_version_1_resumes(host, state, monkeypatch):
-    shutil.copytree(VERSION_1, state / "runs" / "default" / "checkpoint-000001")
-    host(1, flags=["--state", state])
-    resumed = Learner(seed=1).train()
-    monkeypatch.setenv("FLODL_RUN", "whole")
-    whole = Learner().train()
-    assert resumed.seen == whole.seen[STOP:]
-    assert resumed.extra == whole.extra
-    assert resumed.scheduler.get_last_lr() == pytest.approx(
-        whole.scheduler.get_last_lr(), abs=1e-12
-    )
-    # Adam turns rounding noise in a gradient that should be 0 into steps, so those are left out.
-    for name in ("0.weight", "1.weight", "3.bias", "5.weight", "narrow", "2.num_batches_tracked"):
-        got, expected = (one.model.state_dict()[name] for one in (resumed, whole))
-        torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
 
 
 def test_export_writes_what_load_state_dict_and_placement_take(host, state, tmp_path):
