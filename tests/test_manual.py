@@ -61,13 +61,31 @@ def test_the_example_of_an_inner_group_runs_under_torchrun(tmp_path):
         assert run.wait(150) == 0, "\n".join(run.lines)
 
 
-@pytest.mark.slow
+# The example on a short text. It would end before anyone saw it, so it waits for the file `seen`.
+BRIEFLY = f"""
+import os, runpy, sys, time, flodl_py
+def join(*arguments, real=flodl_py.join, **options):
+    run = real(*arguments, **options)
+    while not os.path.exists("seen"):
+        time.sleep(0.05)
+    return run
+flodl_py.join = join
+sys.argv += ["--epochs", "1", "--text", {str(ROOT / "README.md")!r}]
+runpy.run_path({str(ROOT / "examples/train_lm.py")!r}, run_name="__main__")
+"""
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not namespaces_work(), reason="needs network namespaces")
-def test_the_readmes_commands_train_on_two_machines(tmp_path):
+@pytest.mark.parametrize("length", ["briefly", pytest.param("in full", marks=pytest.mark.slow)])
+def test_the_readmes_commands_train_on_two_machines(tmp_path, length):
     (block,) = (block for block in blocks("README.md", "sh") if "flodl doctor" in block)
     make_salt, export_salt, serve, doctor, train, status, export = filter(None, block.splitlines())
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    if length == "briefly":
+        (tmp_path / "examples").mkdir()
+        (tmp_path / "examples/train_lm.py").write_text(BRIEFLY)
+    else:
+        (tmp_path / "examples").symlink_to(ROOT / "examples")
     env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     with Network(2) as network, contextlib.ExitStack() as stack:
 
@@ -82,10 +100,13 @@ def test_the_readmes_commands_train_on_two_machines(tmp_path):
             return "\n".join(process.lines)
 
         output(0, make_salt)
-        start(0, serve).wait_for("listening")
+        controller = start(0, serve)
+        controller.wait_for("listening")
         assert "sync time" in output(1, doctor)
         launchers = [start(host, train) for host in range(2)]
+        controller.wait_for("run formed", seconds=300)
         wait_until(lambda: "2 ranks on 2 hosts" in output(1, status), "the run has formed")
+        (tmp_path / "seen").touch()
         assert [launcher.wait(500) for launcher in launchers] == [0, 0]
         assert len({each.wait_for_text("sha256").split()[-1] for each in launchers}) == 1
         output(0, export)
