@@ -5,6 +5,7 @@ import pytest
 import uvloop
 
 from tests.harness.cluster import Cluster
+from tests.harness.forkserver import ForkServer
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -15,9 +16,9 @@ for name in list(os.environ):
     if name.startswith(_LAUNCHER_PREFIXES) or name in _LAUNCHER_NAMES:
         del os.environ[name]
 
-Cluster.forks = True
 # The tests start hundreds of processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+ForkServer.enable()
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -3,12 +3,14 @@ import socket
 import stat
 
 import numpy as np
+import psutil
 import pytest
 
 import flodl_py
 from flodl_py import ConfigError, ConnectionLostError, DeadlineError
 from flodl_py.cli.settings import controller_settings, relay_settings
 from tests.harness.cluster import in_background
+from tests.harness.forkserver import FRESH, NO_TORCH
 from tests.harness.processes import FLODL, Process, flodl
 
 SALT = {"FLODL_SALT": "ab" * 16}
@@ -18,7 +20,12 @@ ANY_PORT = ["--listen", "127.0.0.1:0"]
 @pytest.fixture
 def start():
     started = []
-    yield lambda *flags, env=SALT: started.append(Process([*FLODL, *flags], env)) or started[-1]
+
+    def start(*flags, env=SALT, server=NO_TORCH):
+        started.append(Process([*FLODL, *flags], env, server))
+        return started[-1]
+
+    yield start
     for process in started:
         process.kill()
 
@@ -49,6 +56,19 @@ def test_both_daemons_exit_0_on_a_signal_and_restart_at_once_on_their_ports(clus
         group.barrier()
     started.start()
     assert started.connect(0).average([np.ones(1)]).number == 1
+
+
+def test_daemons_that_start_afresh_serve_a_round_without_torch(start):
+    controller = start("controller", "--world-size", 1, *ANY_PORT, server=FRESH)
+    address = controller.wait_for("listening")["address"]
+    relay = start("relay", "--controller", address, *ANY_PORT, server=FRESH)
+    with flodl_py.connect(relay.wait_for("listening")["address"], salt=SALT["FLODL_SALT"]) as group:
+        group.average([np.ones(1)])
+    forked = start("relay", "--controller", address, *ANY_PORT)
+    forked.wait_for("controller connected")
+    for daemon in (controller, relay, forked):
+        libraries = " ".join(region.path for region in psutil.Process(daemon.pid).memory_maps())
+        assert "numpy" in libraries and "libtorch" not in libraries
 
 
 def test_a_rank_then_a_relay_then_the_controller_can_start_in_that_order(start):

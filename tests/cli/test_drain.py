@@ -7,6 +7,7 @@ import pytest
 
 import flodl_py
 from tests.harness.cluster import in_background
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, Process, flodl
 from tests.status.kit import STATUS, overview_when, url_of
 from tests.training.kit import counted_once
@@ -25,7 +26,7 @@ def ask(daemons, *command):
 
 def launch(daemons, name, *arguments):
     flags = ["--controller", daemons.address, "--name", name, "--max-restarts", 3]
-    return Process([*FLODL, "run", *flags, *arguments], daemons.env)
+    return Process([*FLODL, "run", *flags, *arguments], daemons.env, NO_TORCH)
 
 
 @pytest.mark.slow

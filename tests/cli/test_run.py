@@ -10,6 +10,7 @@ import pytest
 
 from flodl_py.cli import devices
 from flodl_py.cli.output import forward
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, ROOT, Process, flodl, is_gone, wait_until
 
 # Runs until all of WORLD_SIZE ranks are in and one of them has been restarted.
@@ -44,7 +45,7 @@ def launch():
     started = []
     yield (
         lambda *flags, env=None: (
-            started.append(Process([*FLODL, "run", *flags], env)) or started[-1]
+            started.append(Process([*FLODL, "run", *flags], env, NO_TORCH)) or started[-1]
         )
     )
     for process in started:
@@ -247,7 +248,7 @@ def test_ranks_get_the_grace_that_is_asked_for_and_the_relay_its_flags(cluster, 
     )
     hosts = cluster([1])
     flags = ["--controller", hosts.address, "--stop-grace", 30, "--peer-listen", "127.0.0.2:0"]
-    with Process([*FLODL, "run", *flags, tmp_path / "slow.py"], hosts.env) as launcher:
+    with Process([*FLODL, "run", *flags, tmp_path / "slow.py"], hosts.env, NO_TORCH) as launcher:
         assert launcher.wait_for("listening for relays")["address"].startswith("127.0.0.2:")
         launcher.wait_for_text("ready")
         launcher.signal(signal.SIGTERM)

@@ -1,36 +1,40 @@
 """Ranks that run a test's functions, forked from one process that has imported torch."""
 
-import contextlib
 import functools
 import importlib
 import inspect
-import multiprocessing
 import os
+import pickle
+import sys
 import traceback
 from datetime import timedelta
+from multiprocessing.connection import Connection, Pipe
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 
 import flodl_py
+from tests.harness.forkserver import TORCH, ForkServer
 from tests.harness.processes import PATIENCE_S
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "flodl_py.distributed._creation"])
+_SERVER = ForkServer(f"import {__name__}, flodl_py.distributed._creation", TORCH)
+_COMMAND = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
 
 
-def _serve(pipe, env):
-    torch.set_num_threads(1)
-    os.environ.update(env, FLODL_LOG_LEVEL="error")  # the daemons would report each killed rank
-    while call := pipe.recv():
-        module, name, arguments = call
+def _send(pipe, value):
+    pipe.send_bytes(pickle.dumps(value))  # `send` would pass a tensor as shared memory
+
+
+def serve():
+    pipe = Connection(0)
+    while True:
+        module, name, arguments = pipe.recv()
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
-            pipe.send((True, function(**arguments)))
+            _send(pipe, (True, function(**arguments)))
         except BaseException:
-            pipe.send((False, traceback.format_exc()))
+            _send(pipe, (False, traceback.format_exc()))
 
 
 def start(store=None, backend="flodl", timeout_s=PATIENCE_S / 2):
@@ -50,16 +54,17 @@ class Ranks:
     def __init__(self, size, env=lambda rank: {}):
         self.processes, self._pipes = [], []
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = Pipe()
             own = {"RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
-            self.processes.append(_CONTEXT.Process(target=_serve, args=(theirs, own | env(rank))))
-            self.processes[-1].start()
-            theirs.close()
+            own["FLODL_LOG_LEVEL"] = "error"  # the daemons would report each killed rank
+            with theirs:
+                variables = os.environ | env(rank) | own
+                self.processes.append(_SERVER.popen(_COMMAND, variables, theirs.fileno(), 1, 2))
             self._pipes.append(ours)
 
     def begin(self, function, on=None, **arguments):
         for rank in on or range(len(self._pipes)):
-            self._pipes[rank].send((function.__module__, function.__name__, arguments))
+            _send(self._pipes[rank], (function.__module__, function.__name__, arguments))
 
     def finish(self, on=None):
         replies = []
@@ -80,13 +85,12 @@ class Ranks:
     def kill(self, on=None):
         for rank in on or range(len(self.processes)):
             self.processes[rank].kill()
-            self.processes[rank].join()
+            self.processes[rank].wait()
 
     def close(self):
         self.kill()
         for pipe in self._pipes:
-            with contextlib.suppress(OSError):
-                pipe.close()
+            pipe.close()
 
 
 def on_every_rank(body):

@@ -120,8 +120,8 @@ def test_a_rank_that_holds_the_gil_past_every_deadline_is_late_and_not_dead(clus
     busy.wait_for_text("busy")
     prompt.begin(AVERAGE)
     started.controller.wait_for("waiting for late ranks", ranks=[1])  # twice the silence deadline
-    busy.popen.stdin.write("x")
-    busy.popen.stdin.flush()
+    busy.stdin.write("x")
+    busy.stdin.flush()
     assert [prompt.finish(), busy.finish()] == [[1, [0, 1], [5]]] * 2
 
 

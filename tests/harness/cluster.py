@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 
 import flodl_py
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, PATIENCE_S, Process
 from tests.harness.proxy import Proxy
 from tests.harness.remote import Remote, everywhere
@@ -35,8 +36,6 @@ def errors_of(items, call):
 
 
 class Cluster:
-    forks = False  # its daemons, which the tests switch on
-
     def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=(), reach=None):
         """`ranks_on` counts the ranks that each host has when the run forms.
 
@@ -72,9 +71,7 @@ class Cluster:
 
     def start_controller(self):
         flags = ["--world-size", len(self.homes), "--listen", self.address, *self._flags]
-        self.controller = self.own(
-            Process([*FLODL, "controller", *flags], self.env, forked=self.forks)
-        )
+        self.controller = self.own(Process([*FLODL, "controller", *flags], self.env, NO_TORCH))
         self.address = self.controller.wait_for("listening")["address"]
 
     def start_relay(self, host):
@@ -89,7 +86,7 @@ class Cluster:
             *self._peer_flags(host),
         ]
         relay = self.own(
-            Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, forked=self.forks)
+            Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, NO_TORCH)
         )
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]

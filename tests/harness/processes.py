@@ -5,15 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from pathlib import Path
 
 import psutil
 
-from tests.harness.forked import ForkedFlodl
+from tests.harness.forkserver import FRESH, NO_TORCH, ROOT
 
-ROOT = Path(__file__).parents[2]
 FLODL = [sys.executable, "-m", "flodl_py"]
 PATIENCE_S = 60  # only a failing test waits this long
 
@@ -33,32 +32,34 @@ def is_gone(process):
         return True
 
 
-def flodl(*arguments, env=None, **options):
+def flodl(*arguments, env=None, cwd=None):
     """Run the command to its end."""
-    return subprocess.run(
-        [*FLODL, *map(str, arguments)],
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=2 * PATIENCE_S,
-        **options,
-    )
+    command = [*FLODL, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        env = os.environ | (env or {})
+        process = NO_TORCH.popen(command, env, 0, out.fileno(), err.fileno(), cwd)
+        try:
+            status = process.wait(2 * PATIENCE_S)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(command, status, out.read(), err.read())
 
 
 class Process:
-    """A child whose output, stdout and stderr together, can be waited on."""
+    """A process whose output, stdout and stderr together, can be waited on."""
 
-    def __init__(self, command, env=None, *, forked=False):
-        """Only a command that begins with `FLODL` can be `forked`."""
-        command = list(map(str, command))
+    def __init__(self, command, env=None, server=FRESH, cwd=None):
         env = os.environ | {"FLODL_LOG_FORMAT": "json", "PYTHONPATH": str(ROOT)} | (env or {})
-        if forked and command[: len(FLODL)] == FLODL:
-            self.popen = ForkedFlodl(command[len(FLODL) :], env)
-        else:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self.popen = subprocess.Popen(
-                command, env=env, stderr=subprocess.STDOUT, text=True, **pipes
-            )
+        (its_input, to_it), (from_it, its_output) = os.pipe(), os.pipe()
+        self.stdin, self._output = os.fdopen(to_it, "w"), os.fdopen(from_it)
+        try:
+            streams = its_input, its_output, its_output
+            self.popen = server.popen(list(map(str, command)), env, *streams, cwd)
+        finally:
+            os.close(its_input)
+            os.close(its_output)
         self.pid = self.popen.pid
         self.lines = []
         self.records = []  # the lines that are JSON objects
@@ -73,7 +74,7 @@ class Process:
         self.kill()
 
     def _read(self):
-        with self.popen.stdout as output:
+        with self._output as output:
             for line in output:
                 with self._changed:
                     self.lines.append(line.rstrip("\n"))
@@ -115,5 +116,4 @@ class Process:
         self.popen.kill()
         self.popen.wait()
         with contextlib.suppress(BrokenPipeError):  # it died with a command unread
-            if self.popen.stdin:
-                self.popen.stdin.close()
+            self.stdin.close()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import PATIENCE_S, Process
 
 _INTERPRETER = """
@@ -31,14 +32,14 @@ class RemoteError(Exception):
 
 
 class Remote(Process):
-    def __init__(self, env, prefix=()):
-        super().__init__([*prefix, sys.executable, "-c", _INTERPRETER], env)
+    def __init__(self, env, prefix=(), server=NO_TORCH):
+        super().__init__([*prefix, sys.executable, "-c", _INTERPRETER], env, server)
         self._replies = 0
         self.patience_s = PATIENCE_S
 
     def begin(self, code):
-        self.popen.stdin.write(json.dumps(code) + "\n")
-        self.popen.stdin.flush()
+        self.stdin.write(json.dumps(code) + "\n")
+        self.stdin.flush()
 
     def finish(self):
         """The value of the last expression of the oldest code that is still unanswered."""

@@ -1,33 +1,26 @@
-"""Importing a Trainer takes ten seconds, so one process does it and every rank is its fork."""
+"""Ranks as real processes. Only they import a Trainer, which takes ten seconds."""
 
-import contextlib
 import itertools
-import os
-import signal
+import sys
 
 import pytest
 import torch
 
-from tests.harness.remote import Remote
+from tests.harness.forkserver import TORCH, ForkServer
+from tests.harness.processes import Process
 from tests.test_manual import blocks
 
+_SERVER = ForkServer("from tests.huggingface.kit import warm_up; warm_up()", TORCH)
 _names = itertools.count()
 
 
-class Fork:
+class Rank(Process):
     """It evaluates `code` among the names of kit.py."""
 
-    def __init__(self, parent, folder, code, env):
-        self._parent, self._name = parent, next(_names)
-        self._result = folder / f"result-{self._name}"
-        # Its parent never reaps it, so the id stays its own.
-        self._pid = parent.do(f"fork({self._name}, {code!r}, {env!r}, {str(self._result)!r})")
-
-    def events(self, event, **fields):
-        return self._parent.events(event, fork=self._name, **fields)
-
-    def wait_for(self, event, count=1, **fields):
-        return self._parent.wait_for(event, count, fork=self._name, **fields)
+    def __init__(self, folder, code, env):
+        self._result = folder / f"result-{next(_names)}"
+        call = f"from tests.huggingface import kit; kit.evaluate({code!r}, {self._result.name!r})"
+        super().__init__([sys.executable, "-c", call], env, _SERVER, folder)
 
     def wait_for_next(self, event, **fields):
         return self.wait_for(event, len(self.events(event, **fields)) + 1, **fields)
@@ -36,24 +29,14 @@ class Fork:
         return self.wait_for("ended")["error"]
 
     def result(self):
-        assert self.error() is None, "\n".join(self._parent.lines[-40:])
+        assert self.error() is None, "\n".join(self.lines[-40:])
         return torch.load(self._result)
-
-    def signal(self, number):
-        os.kill(self._pid, number)
-
-
-@pytest.fixture(scope="module")
-def _parent():
-    with Remote({"OMP_NUM_THREADS": "1"}) as parent:
-        parent.do("from tests.huggingface.kit import fork, warm_up; warm_up()")
-        yield parent
 
 
 @pytest.fixture
-def start(_parent, tmp_path):
-    """Call it for a `Fork`: a rank of `hosts` with the variables of `flodl run`, or one alone."""
-    forks = []
+def start(tmp_path):
+    """Call it for a `Rank`: one of `hosts` with the variables of `flodl run`, or one alone."""
+    ranks = []
 
     def start(code, hosts=None, rank=0, **env):
         if hosts:
@@ -64,13 +47,12 @@ def start(_parent, tmp_path):
                 | {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": size}
                 | env
             )
-        forks.append(Fork(_parent, tmp_path, code, env))
-        return forks[-1]
+        ranks.append(Rank(tmp_path, code, env))
+        return ranks[-1]
 
     yield start
-    for each in forks:
-        with contextlib.suppress(ProcessLookupError):
-            each.signal(signal.SIGKILL)
+    for each in ranks:
+        each.kill()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Trainers for the tests' forks. Only they import this, which keeps pytest's own start quick."""
+"""Trainers for the tests' ranks. Only they import this, which keeps pytest's own start quick."""
 
 import contextlib
 import importlib
@@ -18,28 +18,18 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from flodl_py.huggingface import FlodlCallback
 from tests.training import kit
-
-_name = None
-
-
-def say(event, **fields):
-    kit.say(event, fork=_name, **fields)
+from tests.training.kit import say
 
 
-def fork(name, code, env, result):
-    global _name
-    if pid := os.fork():
-        return pid
-    _name, error = name, None
+def evaluate(code, result):
+    error = None
     try:
-        os.environ.update(env)
-        os.chdir(Path(result).parent)
         torch.save(eval(code, globals() | {"transformers": transformers, "data": data}), result)
     except BaseException as raised:
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"
     say("ended", error=error)
-    os._exit(0)
+    os._exit(0)  # tearing down these many modules takes a second
 
 
 class Counting(torch.nn.Module):
@@ -176,7 +166,7 @@ def device_among(gpus):
 
 
 def run_script(path):
-    """Quietly, since its dicts and progress bars would garble what forks say."""
+    """Quietly, since its dicts and progress bars would garble what ranks say."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         model = runpy.run_path(path)["trainer"].model
     return {"sums": torch.nn.utils.parameters_to_vector(model.parameters()).detach()}
@@ -186,7 +176,6 @@ def warm_up():
     """A first training imports more, which each fork would otherwise do again."""
     with tempfile.TemporaryDirectory() as folder:
         counting(output_dir=folder, save_strategy="epoch", eval_strategy="epoch").train()
-    kit.Tallying(1).train()
     importlib.import_module("transformers.models.gpt2.modeling_gpt2")
 
 

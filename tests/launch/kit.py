@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from flodl_py.launch.slurm import controller_port
+from tests.harness.forkserver import FRESH
 from tests.harness.namespaces import namespaces_work
 from tests.harness.processes import FLODL, Process, is_gone, wait_until
 from tests.harness.remote import Remote, RemoteError
@@ -45,7 +46,8 @@ class Launch:
         self._started = []
 
     def rank(self, env, prefix=()):
-        self._started.append(self._stack.enter_context(Remote(self._env | env, prefix)))
+        rank = Remote(self._env | env, prefix, FRESH)  # so that `processes_of` finds it
+        self._started.append(self._stack.enter_context(rank))
         return self._started[-1]
 
     def start(self, command, env=None):

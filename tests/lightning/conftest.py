@@ -2,49 +2,34 @@
 
 import itertools
 import json
-import os
-import signal
 import sys
 
 import pytest
 
 from tests.harness.cluster import Cluster
+from tests.harness.forkserver import TORCH, ForkServer
 from tests.harness.processes import Process
 
-_JOBS = itertools.count()
+_SERVER = ForkServer("from tests.lightning.rank import warm_up; warm_up()", TORCH)
+_names = itertools.count()
 
 
-class Rank:
-    def __init__(self, nursery, folder, env, script, options):
-        self._nursery, self._folder, self._job = nursery, folder, f"job-{next(_JOBS)}"
-        order = {"job": self._job, "script": script, "options": options, "env": env}
-        nursery.popen.stdin.write(json.dumps(order | {"folder": str(folder)}) + "\n")
-        nursery.popen.stdin.flush()
-
-    def wait_for(self, event, count=1):
-        return self._nursery.wait_for(event, count, job=self._job)
-
-    def signal(self, number):
-        pid = self.wait_for("forked")["pid"]
-        if not self._nursery.events("exited", job=self._job):
-            os.kill(pid, number)
+class Rank(Process):
+    def __init__(self, folder, env, script, options):
+        self._result = folder / f"result-{next(_names)}.json"
+        call = f"from tests.lightning.rank import run; run{script, options, self._result.name}"
+        super().__init__([sys.executable, "-c", call], env, _SERVER, folder)
 
     def status(self):
-        return self.wait_for("exited")["status"]
+        return self.wait()
 
     def result(self):
-        assert self.status() == 0, (self._folder / f"{self._job}.error").read_text()
-        return json.loads((self._folder / f"{self._job}.json").read_text())
+        assert self.status() == 0, "\n".join(self.lines[-40:])
+        return json.loads(self._result.read_text())
 
 
 @pytest.fixture(scope="session")
-def _nursery():
-    with Process([sys.executable, "-m", "tests.lightning.nursery"]) as nursery:
-        yield nursery
-
-
-@pytest.fixture(scope="session")
-def _pair(_nursery):
+def _pair():
     daemons = Cluster([2]).start()
     yield daemons
     daemons.close()
@@ -59,7 +44,7 @@ def pair(_pair):
 
 
 @pytest.fixture
-def start(_nursery, tmp_path):
+def start(tmp_path):
     """Starts one of `scripts`: alone, or with the environment that `flodl run` gives a rank."""
     ranks = []
 
@@ -70,9 +55,9 @@ def start(_nursery, tmp_path):
             env = daemons.env | {"FLODL_RELAY": daemons.relay_of(rank)}
             env |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "FLODL_RESTARTS": str(restarts)}
             env |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-        ranks.append(Rank(_nursery, tmp_path, env, script, options))
+        ranks.append(Rank(tmp_path, env, script, options))
         return ranks[-1]
 
     yield start
     for rank in ranks:
-        rank.signal(signal.SIGKILL)
+        rank.kill()

@@ -12,6 +12,7 @@ from collections import Counter
 import psutil
 
 from tests.harness.cluster import Cluster
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import Process, wait_until
 
 SCALE = 0.3
@@ -43,7 +44,7 @@ class Soak:
         own = {"FLODL_RELAY": self.cluster.relay_of(rank), "RANK": str(rank)}
         own |= {"FLODL_TRANSPORT": "socket" if rank % 2 else "auto", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-m", "tests.soak.rank"]
-        return self.cluster.own(Process(command, self.cluster.env | own))
+        return self.cluster.own(Process(command, self.cluster.env | own, NO_TORCH))
 
     def _host(self, host):
         ranks = (r for r, home in zip(self.ranks, self.cluster.homes, strict=True) if home == host)

@@ -6,6 +6,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.harness.forkserver import TORCH
 from tests.harness.processes import PATIENCE_S, Process, wait_until
 
 STATUS = ["--status", "127.0.0.1:0"]
@@ -40,4 +41,4 @@ def samples(url):
 def start_trainee(cluster, rank, pause_s, hold):
     env = cluster.env | {"FLODL_RELAY": cluster.relay_of(rank), "RANK": str(rank)}
     command = [sys.executable, "-m", "tests.status.trainee", pause_s, HOSTILE, hold]
-    return cluster.own(Process(command, env))
+    return cluster.own(Process(command, env, TORCH))

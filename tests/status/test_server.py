@@ -20,6 +20,7 @@ from flodl_py.wire.overview import (
     Totals,
 )
 from tests.harness.cluster import each, in_background
+from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, ROOT, Process, flodl, wait_until
 from tests.status.kit import HOSTILE, STATUS, get, overview_when, samples, url_of
 
@@ -70,7 +71,7 @@ def test_it_follows_a_run_from_forming_through_a_wait_to_a_loss(cluster):
 def test_a_hosts_name_stays_text_and_a_relay_has_metrics_of_its_own(cluster):
     daemons = cluster([1], flags=STATUS)
     flags = ["--controller", daemons.address, "--listen", "127.0.0.1:0", "--name", HOSTILE, *STATUS]
-    relay = daemons.own(Process([*FLODL, "relay", *flags], daemons.env))
+    relay = daemons.own(Process([*FLODL, "relay", *flags], daemons.env, NO_TORCH))
     relay.wait_for("controller connected")
     assert samples(url_of(daemons.controller))["flodl_host_up", HOSTILE] == 1
     shown = status(daemons).stdout
@@ -109,7 +110,7 @@ def test_it_is_read_only_and_bad_requests_cost_nothing(cluster):
 
 def test_by_default_it_is_on_loopback_and_hears_events_below_the_logs_level(tmp_path):
     command = [*FLODL, "controller", "--world-size", 1, "--listen", "127.0.0.1:0"]
-    with Process([*command, "--state", tmp_path]) as controller:
+    with Process([*command, "--state", tmp_path], server=NO_TORCH) as controller:
         url = url_of(controller)
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", url)
         address = controller.wait_for("listening")["address"]
@@ -121,7 +122,7 @@ def test_by_default_it_is_on_loopback_and_hears_events_below_the_logs_level(tmp_
         taken = flodl(*command[3:], "--state", tmp_path / "b", "--status", url[7:-1])
         assert (taken.returncode, "--status" in taken.stderr) == (2, True)
     quiet = {"FLODL_LOG_LEVEL": "error", "FLODL_STATUS": url[7:-1], "XDG_STATE_HOME": str(tmp_path)}
-    with Process(command, quiet) as controller:
+    with Process(command, quiet, NO_TORCH) as controller:
         wait_until(lambda: listens(controller), "the status is served")
         assert json.loads(get(url + "status.json"))["events"][0]["event"] == "serving the status"
         assert controller.lines == []
@@ -144,7 +145,7 @@ def test_the_commands_need_the_salt(cluster):
 def test_watching_outlasts_a_restart_of_the_controller(cluster):
     daemons = cluster([1], scale=0.2)
     command = [*FLODL, "status", "--json", "--watch", "--controller", daemons.address]
-    watch = daemons.own(Process(command, daemons.env))
+    watch = daemons.own(Process(command, daemons.env, NO_TORCH))
     first = wait_until(lambda: watch.records, "it has looked once")[0]
     daemons.controller.kill()
     watch.wait_for_text("No controller answered")

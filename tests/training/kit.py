@@ -131,5 +131,5 @@ def report_windows(gate):
 
 
 def warm_up():
-    """The first optimizer takes seconds to import its parts, which no test should wait on."""
-    Tallying(1)
+    """A first training takes seconds to import its parts, which no test should wait on."""
+    Tallying(1).train()

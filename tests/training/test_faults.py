@@ -5,22 +5,21 @@ import signal
 import pytest
 import torch
 
+from tests.harness.forkserver import TORCH
 from tests.harness.remote import Remote, RemoteError, everywhere
 from tests.training.kit import Tally, counted_once
 
 SIZE = 12000
-PREPARE = "from tests.training.kit import *; torch.set_num_threads(1); warm_up()"
+PREPARE = "from tests.training.kit import *"
 RESULT = "r.model.sums.detach()"
 
 
 def prepared(cluster, hosts):
     """A process on each of `hosts`, with its rank's number."""
-    ranks = [
-        cluster.own(
-            Remote(cluster.env | {"FLODL_RELAY": cluster.relay_addresses[host], "RANK": str(rank)})
-        )
-        for rank, host in enumerate(hosts)
-    ]
+    ranks = []
+    for rank, host in enumerate(hosts):
+        env = cluster.env | {"FLODL_RELAY": cluster.relay_addresses[host], "RANK": str(rank)}
+        ranks.append(cluster.own(Remote(env, server=TORCH)))
     everywhere(ranks, PREPARE)
     return ranks
 

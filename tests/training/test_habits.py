@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import flodl_py
 from flodl_py.cli.export import export_weights
 from tests.harness.cluster import each
+from tests.harness.forkserver import TORCH
 from tests.harness.processes import Process
 from tests.training.kit import fit, mlp, regression
 
@@ -186,7 +187,7 @@ Tallying(4000, pause_s=0.01, loader={"num_workers": 2}).train(report_windows(lam
 
 def test_a_rank_drains_when_its_data_workers_get_the_signal_too(host):
     hosts = host(1)
-    with Process([sys.executable, "-c", SCRIPT]) as rank:
+    with Process([sys.executable, "-c", SCRIPT], server=TORCH) as rank:
         rank.wait_for("window")
         for process in (*psutil.Process(rank.pid).children(), rank):
             os.kill(process.pid, signal.SIGTERM)

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import flodl_py
+from tests.harness.forkserver import TORCH
 from tests.harness.processes import Process, flodl
+from tests.training import crew_member
 from tests.training.crew_member import EPOCHS, SIZE
 from tests.training.kit import counted_once, mlp
 
@@ -25,7 +27,7 @@ def start_pair(cluster, tmp_path, case, host=0, **options):
     for rank in range(2):
         told = {"case": case, "store": store, "place": {"rank": rank, "world_size": 2}, **options}
         command = [sys.executable, *MEMBER, json.dumps(told)]
-        members.append(Process(command, env | {"RANK": str(rank)}))
+        members.append(Process(command, env | {"RANK": str(rank)}, TORCH))
     return members
 
 
@@ -59,9 +61,8 @@ def test_two_ddp_pairs_train_together_under_torchrun(tmp_path):
     told = json.dumps({"case": "tally", "folder": str(tmp_path), "sharded": True})
     launch = ["torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    with Process(
-        [sys.executable, "-m", *launch, *MEMBER, told], {"GLOO_SOCKET_IFNAME": "lo"}
-    ) as run:
+    launch += ["--start-method=fork", "--run-path", crew_member.__file__]  # no imports again
+    with Process([sys.executable, "-m", *launch, told], {"GLOO_SOCKET_IFNAME": "lo"}, TORCH) as run:
         assert run.wait(150) == 0, "\n".join(run.lines)
     found = results(tmp_path, 4)
     assert all(each["sums"] == found[0]["sums"] for each in found)
