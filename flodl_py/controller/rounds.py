@@ -27,6 +27,12 @@ from flodl_py.wire.actions import Action, Outbox
 from flodl_py.wire.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
 from flodl_py.wire.records import CONTROLLER, WORLD, AttemptId, Call, Failure, Outcome, Plan, Stake
 
+_NO_MEMORY = Failure(
+    "config",
+    "The controller has no memory for this round's error feedback, which takes up to 8 bytes a "
+    'value. No tensor was changed. Give it more, or use --route mesh or wire="f32".',
+)
+
 
 @dataclass
 class Context:
@@ -275,10 +281,15 @@ class Rounds:
                 drained=self._drained(),
             )
             plan = replace(plan, outcome=news)
-        self._attempt = _Attempt(plan)
+        attempt = _Attempt(plan)
         if CONTROLLER in plan.owners and call.op != "all_to_all":
-            transit = plan.transit(self.feedback)
-            self._attempt.owner, self._attempt.carry = plan.chunk_owner(transit), transit.carry
+            try:
+                transit = plan.transit(self.feedback)
+            except MemoryError:
+                self._decide_alone(stakes, _NO_MEMORY)
+                return
+            attempt.owner, attempt.carry = plan.chunk_owner(transit), transit.carry
+        self._attempt = attempt
         self._log_route(plan)
         for share in plan.shares:
             context.hosts.send(share.host, Start(plan))

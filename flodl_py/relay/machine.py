@@ -303,7 +303,7 @@ class Relay:
                 group.start(plan)
             except MemoryError:
                 for seat in [seat for seat in group.seats.values() if seat.pending]:
-                    self._evict(seat, "its relay has no memory for the round's result")
+                    self._evict(seat, "its relay has no memory for the result or error feedback")
 
     def _chase_the_late(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""

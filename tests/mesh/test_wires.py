@@ -2,9 +2,10 @@
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 
-from flodl_py import ConfigError, SchemaMismatchError
+from flodl_py import ConfigError, EvictedError, SchemaMismatchError
 from tests.harness.cluster import each, errors_of
 from tests.mesh.kit import average, await_route, inputs
 
@@ -54,6 +55,31 @@ def test_a_rejected_attempt_leaves_no_error_behind(cluster):
     values[groups[2]][-1] = np.nan
     for expected in clean:
         assert np.array_equal(average(values, wire="ternary", feedback="spoiled"), expected)
+
+
+def test_a_daemon_with_no_memory_for_the_errors_says_so_and_serves_on(cluster):
+    hosts = cluster([1, 1], flags=["--route", "star"])
+    groups = hosts.connect_all()
+
+    def limit_memory(daemon):
+        process = psutil.Process(daemon.pid)
+        room = process.memory_info().vms + (128 << 20)
+        process.rlimit(psutil.RLIMIT_AS, (room, psutil.RLIM_INFINITY))
+
+    def average_large(group):  # its errors take 256 MiB, and its untouched pages nothing
+        group.average([np.zeros(64 << 20, np.float16)], group.rank, "int8", "large")
+
+    limit_memory(hosts.controller)
+    for error in errors_of(groups, average_large):
+        assert isinstance(error, ConfigError)
+        assert "controller has no memory for this round's error feedback" in str(error)
+    assert each(groups, lambda g: g.average([np.ones(9)], 1, "int8", "small").mass) == [2, 2]
+
+    psutil.Process(hosts.controller.pid).rlimit(psutil.RLIMIT_AS, (psutil.RLIM_INFINITY,) * 2)
+    limit_memory(hosts.relays[1])
+    stayed, evicted = errors_of(groups, average_large)
+    assert (stayed, type(evicted)) == (None, EvictedError)
+    assert "relay has no memory for the result or error feedback" in str(evicted)
 
 
 def test_on_one_host_no_wire_rounds_anything(cluster):
