@@ -275,12 +275,14 @@ class Group:
         wire: Wire = "f32",
         root: int = 0,
         feedback: str | None = None,
+        contents: str = "",
     ) -> Round:
         tensors = as_list(tensors)
         receives = not (op == "broadcast" and stake.contributes)
         with self._lock:
             schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
-            reply = self._run(Call(op, schema, wire, root, feedback), stake, packed)
+            call = Call(op, schema, wire, root, feedback, contents=contents)
+            reply = self._run(call, stake, packed)
             if reply.result is not None:
                 packed.write(reply.result)
                 self._stager.write_back(tensors)

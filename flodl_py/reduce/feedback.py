@@ -4,8 +4,9 @@ Each process that rounds keeps its own errors, one for each element, in the unit
 neither a change of weights nor a change of owners loses any.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,10 @@ class Feedback:
 
     def carry(self, key: Hashable, chunks: Sequence[Chunk]) -> Carry:
         return Carry(key, self.errors.get(key), chunks)
+
+    def drop(self, is_stale: Callable[[Any], bool]) -> None:
+        for key in list(filter(is_stale, self.errors)):
+            del self.errors[key]
 
     def commit(self, carry: Carry) -> None:
         self.errors.pop(carry.key, None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import msgspec
+import xxhash
 
 from flodl_py.client.connecting import Destination
 from flodl_py.client.group import Group
@@ -94,7 +95,9 @@ class Link:
         follows: bool = False,
         wire: Wire = "f32",
         root: int = 0,
+        names: Sequence[str] = (),
     ) -> Outcome:
+        """A lossy wire's errors are carried for as long as the arrays' `names` stay the same."""
         if (group := self._group) is None:
             raise closed_error()
         stake = Stake(
@@ -105,8 +108,11 @@ class Link:
             grace_s=grace_s,
             follows=follows,
         )
+        feedback, contents = None, ""
+        if wire != "f32":
+            feedback, contents = "window", xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(names))
         try:
-            group._in_place(op, arrays, stake, wire, root, None if wire == "f32" else "window")
+            group._in_place(op, arrays, stake, wire, root, feedback, contents)
         except LOST:
             self.close()
             raise

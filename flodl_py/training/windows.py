@@ -127,6 +127,7 @@ class Windows:
             note=report,
             grace_s=flight.grace_s,
             wire=self._state.options.wire,
+            names=self._state.progress.shared,
         )
         if not (capture.maxima and first.mass):
             return first, first

@@ -103,6 +103,10 @@ class Call(Struct, frozen=True, array_like=True):
     root: Rank = 0
     feedback: Name | None = None  # the key under which rounding errors are carried
     scatters: bool = False  # each member keeps a slice of the result, so none may be missing
+    contents: Name = ""  # which tensors these are; a feedback key forgets any others' errors
+
+    def supersedes(self, other: "Call") -> bool:
+        return self.feedback == other.feedback and self.contents != other.contents
 
 
 class Stake(Struct, frozen=True, array_like=True):
@@ -176,6 +180,8 @@ class Plan(Struct, frozen=True, array_like=True):
 
     def transit(self, feedback: Feedback) -> Transit:
         chunks = self.chunks()
+        if self.call.contents:
+            feedback.drop(self.call.supersedes)
         carries = self.call.feedback is not None and self.narrow_result and chunks
         return Transit(self.fold(), chunks, feedback.carry(self.call, chunks) if carries else None)
 

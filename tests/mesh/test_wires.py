@@ -48,6 +48,16 @@ def test_fewer_bytes_go_both_ways_and_wide_or_odd_tensors_are_safe(cluster, wire
         assert rest == pytest.approx([0, 9e38, 200 * 65504, 3], rel=1e-6)
 
 
+def test_one_key_keeps_the_errors_of_each_shape_that_it_is_used_with(cluster):
+    groups = cluster([1, 1], flags=["--route", "star"]).connect_all()
+    values, others = inputs(groups, 1000), inputs(groups, 500)
+    first, second = (average(values, wire="ternary", feedback="own") for _ in range(2))
+    assert not np.array_equal(first, second)
+    for expected in (first, second):
+        assert np.array_equal(average(values, wire="ternary", feedback="shared"), expected)
+        average(others, wire="ternary", feedback="shared")
+
+
 def test_a_rejected_attempt_leaves_no_error_behind(cluster):
     groups = cluster([1, 1, 1], flags=["--route", "star"]).connect_all()
     values = inputs(groups, 500_000)

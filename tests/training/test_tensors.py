@@ -200,6 +200,33 @@ def test_channels_last_complex_empty_and_scalar_weights(world):
     )
 
 
+def test_what_the_wire_rounded_away_before_a_freeze_is_never_added_after_it(cluster, monkeypatch):
+    hosts, own = cluster([1, 1], flags=["--route", "star"]), threading.local()
+    monkeypatch.setattr(
+        "flodl_py.training.run.find_training_destination",
+        lambda: find_destination(hosts.relay_of(own.rank), own.rank, hosts.salt, trains=True),
+    )
+
+    def train_in_turn(rank):
+        """After the first epoch all values change alike, which the wire carries exactly."""
+        own.rank = rank
+        model, alike = nn.ParameterList(torch.zeros(size) for size in (200, 200, 300)), []
+        optimizer, loader = torch.optim.SGD(model.parameters(), 1.0), DataLoader(range(4))
+        options = {"policy": "sync", "outer": "average", "wire": "ternary"}
+        run = flodl_py.join(model, optimizer, loader, **options)
+        for epoch in run.epochs(4):
+            weight = model.requires_grad_(False)[epoch % 3].requires_grad_()
+            before = weight.clone()
+            for _ in run.loader:
+                optimizer.zero_grad()
+                weight.grad = torch.ones_like(weight) if epoch else torch.randn_like(weight)
+                optimizer.step()
+            alike.append(torch.allclose(weight, before - 2, atol=1e-4))
+        return alike
+
+    assert each(range(2), train_in_turn) == [[False, True, True, True]] * 2
+
+
 @pytest.mark.parametrize("odd_rank", [0, 2])
 def test_only_the_odd_model_is_refused_and_the_tensor_is_named(world, monkeypatch, odd_rank):
     world(3)
