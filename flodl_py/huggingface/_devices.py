@@ -31,7 +31,8 @@ _DDP_VARIABLES = (
 
 def _is_rank() -> bool:
     launcher = find_launcher()
-    return bool(variable("FLODL_RELAY") or (launcher and launcher.size > 1))
+    is_launched = launcher and (launcher.size > 1 or variable("FLODL_CONTROLLER"))
+    return bool(variable("FLODL_RELAY") or is_launched)
 
 
 def keep_ranks_apart() -> None:

@@ -155,6 +155,13 @@ def test_a_rank_takes_the_gpu_of_its_local_rank_and_no_other(_daemons, start):
     assert start("device_among(4)").result()[2] == 4
 
 
+def test_a_launchers_only_process_is_a_rank_if_it_is_given_a_controller(_daemons, start):
+    given = {"FLODL_CONTROLLER": _daemons.address}
+    step = {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "1", "SLURM_LOCALID": "0"}
+    assert start("device_among(4)", **step, **given).result()[2] == 1
+    assert start("device_among(4)", **given).result()[2] == 4  # with no launcher it trains alone
+
+
 REFUSED = {
     "deepspeed": "deepspeed={'zero_optimization': {}}",
     "fsdp": "fsdp=True",
