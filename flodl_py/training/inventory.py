@@ -103,6 +103,11 @@ class Inventory:
 def _memory(name: str, tensor: torch.Tensor) -> Hashable:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ConfigError(f"The model's {name!r} has no values yet. Initialise it before join().")
+    if hasattr(tensor, "device_mesh"):  # its class is slow to import
+        raise ConfigError(
+            f"The model's {name!r} is a DTensor, but a rank must hold the whole model. Leave out "
+            "fully_shard and tensor parallelism, or use the torch.distributed backend."
+        )
     if tensor.layout is not torch.strided or _kind(tensor)[0] not in BY_NAME:
         raise ConfigError(f"The model's {name!r} is {tensor.type()}, which a round cannot carry.")
     return (tensor.device, tensor.data_ptr() or id(tensor), _kind(tensor), tensor.stride())

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.harness.cluster import Cluster
 from tests.training.kit import Gate
@@ -52,6 +53,15 @@ def _aim_at(cluster, monkeypatch):
     for name, value in (cluster.env | {"FLODL_RELAY": cluster.relay_addresses[0]}).items():
         monkeypatch.setenv(name, value)
     return cluster
+
+
+@pytest.fixture
+def group_of_one(monkeypatch):
+    """torch's default group, in this process."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
 
 
 @pytest.fixture

@@ -87,6 +87,16 @@ def test_what_cannot_be_shared_is_refused_before_connecting(monkeypatch, changes
         join(**changes)
 
 
+def test_a_sharded_model_is_refused_by_tensor_name(host, group_of_one):
+    from torch.distributed.fsdp import fully_shard
+
+    host(1)
+    model = mlp()
+    fully_shard(model[2], mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+    with pytest.raises(flodl_py.ConfigError, match=r"'2\.weight' is a DTensor"):
+        join(model=model)
+
+
 @pytest.mark.parametrize("arguments", [(0, 0.5), (1, 1), (1, -0.1), (float("nan"), 0), ("1", 0)])
 def test_an_outer_step_that_cannot_converge_is_refused(arguments):
     with pytest.raises(flodl_py.ConfigError, match="The outer"):
