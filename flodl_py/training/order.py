@@ -20,13 +20,22 @@ class Sampling(Struct, frozen=True):
 
     kind: str
     size: int | None = None  # samples in an epoch
-    digest: int = 0  # of the indices, where the sampler lists them
+    digest: int = 0  # of the indices or the weights, where the sampler lists them
+    population: int | None = None  # that a random sampler draws from
+    replacement: bool = False
+
+    def as_told_by(self, other: "Sampling") -> "Sampling":
+        """Without what `other` lacks, if it is from a checkpoint that has no population."""
+        is_older = other.population is None and self.population is not None
+        return Sampling(self.kind, self.size) if is_older else self
 
     def __str__(self) -> str:
         if self.size is None:
             return "an iterable dataset"
         which = f" (digest {self.digest:016x})" if self.digest else ""
-        return f"{self.size} samples an epoch{which} in {self.kind} order"
+        among = "" if self.population in (None, self.size) else f" out of {self.population}"
+        again = " with replacement" if self.replacement else ""
+        return f"{self.size} samples an epoch{among}{which} in {self.kind} order{again}"
 
 
 @dataclass(frozen=True)
@@ -52,11 +61,13 @@ def order_of(sampler: Any) -> Order:
     if kind is data.RandomSampler:
         return _random(len(sampler.data_source), len(sampler), sampler.replacement)
     if kind is data.WeightedRandomSampler:
-        odds = np.asarray(sampler.weights.cpu()) / float(sampler.weights.sum())
+        weights = np.asarray(sampler.weights.cpu())
+        odds = weights / float(sampler.weights.sum())
         size, replace = len(sampler), sampler.replacement
-        return Order(
-            Sampling("weighted", size), lambda rng: rng.choice(len(odds), size, replace, odds)
-        )
+        # Not of the odds, since the last bits of a sum differ between machines.
+        digest = xxhash.xxh3_64_intdigest((weights / weights.max()).astype(np.float32).data)
+        sampling = Sampling("weighted", size, digest, len(odds), replace)
+        return Order(sampling, lambda rng: rng.choice(len(odds), size, replace, odds))
     if kind is data.SubsetRandomSampler:
         indices = _whole_numbers(sampler.indices)
         return Order(_listed("random", indices), lambda rng: rng.permutation(indices))
@@ -92,7 +103,8 @@ def _random(population: int, size: int, replacement: bool) -> Order:
         passes = range(-(-size // population))
         return np.concatenate([rng.permutation(population) for _ in passes])[:size]
 
-    return Order(Sampling("resampled" if replacement else "random", size), draw)
+    kind = "resampled" if replacement else "random"
+    return Order(Sampling(kind, size, population=population), draw)
 
 
 def _whole_numbers(indices: Any) -> Array:

@@ -33,7 +33,7 @@ def check_terms(ours: Terms, theirs: Terms, source: str, advice: str) -> None:
         )
     facts = {
         "run name": (repr(ours.run), repr(theirs.run)),
-        "data": (ours.sampling, theirs.sampling),
+        "data": (ours.sampling.as_told_by(theirs.sampling), theirs.sampling),
         "optimizer": (ours.optimizer, theirs.optimizer),
         "scheduler": (ours.scheduler, theirs.scheduler),
         **{name: (ours.options[name], value) for name, value in theirs.options.items()},
