@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from flodl_py.client.connecting import find_replica_destination
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
@@ -155,11 +156,18 @@ class Follower:
         self._obey()
 
     def epochs(self, count: int) -> Iterator[int]:
-        with self._drain.listening(), contextlib.closing(self._parts.feed):
+        epoch = None
+
+        def before_step(optimizer: Optimizer, *_: object) -> None:
+            self._parts.inner.before_step(optimizer, epoch)
+
+        hook = register_optimizer_step_pre_hook(before_step)
+        with hook, self._drain.listening(), contextlib.closing(self._parts.feed):
             while order := self._obey():
                 assert order.epoch is not None
-                self._parts.feed.begin_epoch(order.seed, order.epoch)
-                yield order.epoch
+                epoch = order.epoch
+                self._parts.feed.begin_epoch(order.seed, epoch)
+                yield epoch
 
     def batches(self) -> Iterator[Any]:
         feed = self._parts.feed

@@ -32,7 +32,7 @@ class Parts:
         self.extra = extra
         self.feed = feed_of(loader, place)
         self.inventory = Inventory(_unwrapped(model, place))
-        self.inner = Inner(optimizer, self.inventory)
+        self.inner = Inner(optimizer, self.inventory, extra)
         self.schedule = None
         if scheduler is not None:
             self.schedule = Schedule(scheduler, optimizer, *self.feed.rhythm)

@@ -111,6 +111,7 @@ class Trainer:
                 self._state.meter.excuse(time.monotonic() - began)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._state.inner.before_step(optimizer, self._state.epoch)
         if self._state.inner.steps_the_model(optimizer):
             self._state.replica.watch_for_thaws()
 

@@ -77,12 +77,15 @@ def until_stopped(pair):
     model, optimizer, run = linear(pair, DataLoader(range(10**5), 2), extra)
     moments = [state["exp_avg"].item() for state in optimizer.state.values()]
     say("joined", moments=moments, steps=extra["steps"], weight=model.module.weight.item())
+    second = torch.optim.RMSprop([model.module.bias], lr=0.001)
     for _ in run.epochs(1000):
         for indices in run.loader:
             step(model, optimizer, indices)
+            second.step()
             extra["steps"] += 1
             if extra["steps"] % 30 == 0:
-                say("under way")
+                stepped = int(second.state[model.module.bias]["step"])
+                say("under way", behind=extra["steps"] - stepped)
 
 
 def freeze(pair):

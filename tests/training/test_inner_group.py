@@ -107,7 +107,7 @@ def test_a_signal_to_one_member_drains_the_pair_and_all_its_members_resume(
     assert speaker == follower
     assert speaker["steps"] >= 30
     assert len(speaker["moments"]) == 2
-    second[1].wait_for("under way")
+    assert [member.wait_for("under way")["behind"] for member in second] == [0, 0]
     assert "1 rank left" in flodl("stop", "--controller", daemons.address, env=daemons.env).stdout
     assert [member.wait() for member in second] == [0, 0]
     assert flodl("export", tmp_path / "state", tmp_path / "out.safetensors").returncode == 0
