@@ -48,7 +48,7 @@ class _Order(msgspec.Struct, array_like=True):
 
 
 def join_as_crew(
-    group: object, given: tuple[Any, Any, Any, Any, Any], options: Options, metrics: Metrics
+    group: object, given: tuple[Any, Any, Any, Any, Any, Any], options: Options, metrics: Metrics
 ) -> "Speaker | Follower":
     huddle = Huddle(group)
     parts = Parts(*given, huddle.place)

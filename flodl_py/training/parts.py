@@ -19,6 +19,7 @@ class Parts:
         optimizer: torch.optim.Optimizer,
         loader: object,
         scheduler: object,
+        scheduler_period: int | None,
         extra: object,
         place: Place | None,
     ) -> None:
@@ -35,7 +36,8 @@ class Parts:
         self.inner = Inner(optimizer, self.inventory, extra)
         self.schedule = None
         if scheduler is not None:
-            self.schedule = Schedule(scheduler, optimizer, *self.feed.rhythm)
+            batch, batches = self.feed.rhythm
+            self.schedule = Schedule(scheduler, optimizer, batch, batches, scheduler_period)
 
     def tensors(self, names: Iterable[str]) -> list[torch.Tensor]:
         return [self.inventory.items[name].tensor for name in names]

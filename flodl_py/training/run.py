@@ -41,6 +41,7 @@ def join(
     gamma: float = 1.0,
     extra_state: Any = None,
     inner_group: torch.distributed.ProcessGroup | None = None,
+    scheduler_period: int | Literal["epoch"] | None = None,
 ) -> Run:
     """Join a training. On return the model, optimizer and scheduler hold the run's state.
 
@@ -48,7 +49,8 @@ def join(
     it is sent between hosts. A rank's share of the mean is its samples to the power `gamma`.
     `extra_state` is copied to newcomers and into checkpoints: a dict or list of plain values,
     tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
-    step together by DDP, and count as one rank.
+    step together by DDP, and count as one rank. `scheduler_period` is the number of batches
+    between the script's steps of its scheduler, or "epoch". Without it, that is guessed.
 
     With no relay and no launcher, the script trains alone, exactly as without this call.
     """
@@ -59,6 +61,7 @@ def join(
     from flodl_py.training.inner import check_extra
     from flodl_py.training.metrics import Metrics
     from flodl_py.training.parts import Parts
+    from flodl_py.training.schedule import checked_period
     from flodl_py.training.signals import Drain
     from flodl_py.training.state import Options, State
     from flodl_py.training.trainer import Trainer
@@ -77,7 +80,8 @@ def join(
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
         raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
     options = Options(policy, checked_outer(outer), wire, gamma)
-    metrics, given = Metrics(), (model, optimizer, loader, scheduler, extra_state)
+    period = checked_period(scheduler_period, scheduler)
+    metrics, given = Metrics(), (model, optimizer, loader, scheduler, period, extra_state)
     if inner_group is not None:
         from flodl_py.training.crew import join_as_crew
 

@@ -8,6 +8,7 @@ import copy
 import sys
 import warnings
 from collections import deque
+from numbers import Integral
 from statistics import median_low
 from typing import Any
 
@@ -17,6 +18,22 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from flodl_py.errors import ConfigError
 from flodl_py.training.inner import load_settings, settings_of
 from flodl_py.training.ledger import Ledger
+
+
+def checked_period(period: object, scheduler: object) -> int | None:
+    """The `scheduler_period` of `join`, as `Schedule` takes it."""
+    if period is None:
+        return None
+    if scheduler is None:
+        raise ConfigError("scheduler_period is set, but join() was given no scheduler.")
+    if isinstance(period, Integral) and not isinstance(period, bool) and int(period) > 0:
+        return int(period)
+    if isinstance(period, str) and period == "epoch":
+        return 0
+    raise ConfigError(
+        "scheduler_period must be the number of batches between the scheduler's steps, 1 or more, "
+        f"or 'epoch', but is {period!r}."
+    )
 
 
 def _clock_of(scheduler: Any) -> Any:
@@ -36,14 +53,24 @@ def _clock_of(scheduler: Any) -> Any:
 
 class Schedule:
     def __init__(
-        self, scheduler: Any, optimizer: torch.optim.Optimizer, batch: int, batches: int | None
+        self,
+        scheduler: Any,
+        optimizer: torch.optim.Optimizer,
+        batch: int,
+        batches: int | None,
+        period: int | None = None,
     ) -> None:
-        """`batches` is the length of the user's loader, if it has one."""
+        """`batches` is the length of the user's loader, if it has one.
+
+        `period` is the batches between the script's steps: 0 if it steps by the epoch, and None
+        if that is to be guessed.
+        """
         self.moves = 0  # that the script did not make
         self._scheduler = scheduler
         self._optimizer = optimizer
         self._batch = batch
         self._batches = batches
+        self._given_period = period
         self._clock = _clock_of(scheduler)
         self._replays = not isinstance(scheduler, ReduceLROnPlateau)  # its steps need a metric
         self._origin = self._clock.last_epoch
@@ -64,11 +91,17 @@ class Schedule:
     @property
     def period(self) -> int:
         if self._gaps:
-            return median_low(self._gaps)
-        return self._gap + 1 if self._stepped_at_once else 0
+            return self._given_or(median_low(self._gaps))
+        return self._given_or(self._gap + 1 if self._stepped_at_once else 0)
+
+    def _given_or(self, guess: int) -> int:
+        if self._given_period is None:
+            return guess
+        return self._given_period if self._replays else 0
 
     def begin_epoch(self, ledger: Ledger, period: int) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
+        period = self._given_or(period)
         state, self._deferred = self._deferred, None
         if state and not (period and state["batches"] != self._batches):
             self.load(state)
@@ -83,12 +116,12 @@ class Schedule:
 
     def skip_epoch(self, period: int) -> None:
         """The script was not given this epoch, so it made no step for it."""
-        if not (self.period or period):
+        if not self._given_or(self.period or period):
             self._advance(self.position + 1)
 
     def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
         """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
-        if period := self.period or period:
+        if period := self._given_or(self.period or period):
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
             total = getattr(self._scheduler, "total_steps", sys.maxsize)
@@ -109,7 +142,7 @@ class Schedule:
             self._gap, self._doubts_gap = 0, False
 
     def commit(self, ledger: Ledger, period: int) -> None:
-        if period := self.period or period:
+        if period := self._given_or(self.period or period):
             target = self._target(ledger, period, 0)
             self._go_back_to(target)  # if the estimate was too high, or work was dropped
             self._advance(target)
@@ -117,7 +150,7 @@ class Schedule:
 
     def state(self, period: int) -> dict[str, Any]:
         """As of the last commit."""
-        ours = self._mark if period else self.snapshot()
+        ours = self._mark if self._given_or(period) else self.snapshot()
         return self._deferred or ours | {"epoch_began": self._epoch_began}
 
     def load_later(self, state: dict[str, Any]) -> None:

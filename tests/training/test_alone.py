@@ -64,6 +64,11 @@ EIGHT = range(8)
         ({"wire": "f16"}, "wire must be one of"),
         ({"gamma": -1}, "gamma must be from"),
         ({"extra_state": 3}, "extra_state must be"),
+        ({"scheduler_period": 1}, "given no scheduler"),
+        *(
+            ({"scheduler": object(), "scheduler_period": bad}, "scheduler_period must be")
+            for bad in (0, 2.5, True, "step")
+        ),
     ],
 )
 def test_bad_arguments_are_refused_even_alone(changes, words):

@@ -133,6 +133,38 @@ def test_a_scheduler_that_is_stepped_by_the_epoch_survives_missed_epochs(world, 
     assert left[1] == stayed[1]
 
 
+def halvings(steps_after, **options):
+    """How often the rate has been halved at each of this rank's batches. An epoch has 20."""
+    model, found = mlp(), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
+    scheduler = lr.StepLR(optimizer, 1, 0.5)
+    loader = DataLoader(regression(80), 4)
+    run = flodl_py.join(model, optimizer, loader, scheduler, policy="sync", **options)
+    for epoch in run.epochs(2):
+        for index, batch in enumerate(run.loader):
+            found[20 * epoch + int(batch[2][0]) // 4] = -3 - math.log2(scheduler.get_last_lr()[0])
+            fit(model, optimizer, batch)
+            if steps_after(index):
+                scheduler.step()
+    return found
+
+
+def test_a_given_period_makes_the_first_rates_right_in_an_inner_group_too(world, group_of_one):
+    def train(group):
+        return halvings(lambda index: index % 4 == 3, scheduler_period=4, inner_group=group)
+
+    world(2)
+    for groups in ([None, None], [group_of_one, None]):
+        first, second = each(groups, train)
+        assert first | second == {batch: batch // 4 for batch in range(40)}
+
+
+def test_a_step_by_the_epoch_may_be_made_inside_the_loaders_loop(world):
+    world(2)
+    for found in each(range(2), lambda _: halvings(lambda i: i == 0, scheduler_period="epoch")):
+        assert list(found.values()) == [0] + [1] * 10 + [2] * 9
+
+
 def test_a_break_does_not_turn_a_step_by_the_epoch_into_one_by_the_batch(world):
     world(1)
     model, rates = mlp(), []
