@@ -1,6 +1,7 @@
 """The manual's examples run. Those of the other pages are with their subjects' tests."""
 
 import contextlib
+import inspect
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import flodl_py
 from flodl_py.cli.settings import controller_settings, relay_settings
 from tests.harness.namespaces import Network, namespaces_work
 from tests.harness.processes import ROOT, Process, flodl, wait_until
@@ -111,3 +113,12 @@ def test_the_readmes_commands_train_on_two_machines(tmp_path, length):
         assert len({each.wait_for_text("sha256").split()[-1] for each in launchers}) == 1
         output(0, export)
     assert (tmp_path / "model.safetensors").stat().st_size > 10**6
+
+
+def test_the_table_of_collectives_names_their_parameters():
+    section = (ROOT / "docs/api.md").read_text().split("## Collectives")[1].split("\n#")[0]
+    rows = re.findall(r"^\| `(\w+)\((.*?)\)` \|", section, re.M)
+    assert len(rows) > 5
+    for name, listed in rows:
+        _, *parameters = inspect.signature(getattr(flodl_py.Group, name)).parameters
+        assert re.findall(r"(?:^|, )(\w+)", listed) == parameters
