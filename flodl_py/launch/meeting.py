@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from flodl_py.errors import AuthenticationError, ConfigError, DeadlineError, FlodlError
 from flodl_py.launch.board import Board
@@ -23,7 +23,9 @@ from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.records import Failure
 from flodl_py.wire.salt import Salt
 
-_NONCE = bytes(12)  # each key seals one message
+_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
+_HPKE_INFO = b"flodl salt"
+_SEAL_VERSION = 2  # a note that names none is of version 1
 
 
 class Card(msgspec.Struct):
@@ -32,6 +34,7 @@ class Card(msgspec.Struct):
     public_key: bytes
     salt_digest: str | None  # of the salt that it was given
     speaks: bool  # it will connect, and so counts in the controller's world size
+    seal_version: int = 1
 
 
 class Site(msgspec.Struct):
@@ -48,9 +51,17 @@ class Orders(msgspec.Struct):
     meeting: str
     site: Site | None = None
     beside_the_controller: bool = False
-    leader_key: bytes = b""
     sealed_salt: bytes = b""
+    seal_version: int = 1
     refusal: Failure | None = None
+
+
+def _check_seal_version(theirs: int, their_rank: int, own_rank: int) -> None:
+    if theirs != _SEAL_VERSION:
+        raise ConfigError(
+            f"Rank {their_rank} uses version {theirs} of the salt's exchange, but rank {own_rank} "
+            f"uses version {_SEAL_VERSION}. Install the same version of flodl-py everywhere."
+        )
 
 
 def host_identity() -> str:
@@ -74,7 +85,7 @@ class Attendee:
         self._own_salt = salt
         digest = hashlib.sha256(b"flodl meeting" + salt.secret).hexdigest()[:16] if salt else None
         public_key = self._key.public_key().public_bytes_raw()
-        self._card = Card(host_identity(), address, public_key, digest, speaks)
+        self._card = Card(host_identity(), address, public_key, digest, speaks, _SEAL_VERSION)
         self.meeting = ""
 
     def collect_cards(self, size: int) -> list[Card]:
@@ -92,6 +103,8 @@ class Attendee:
                     found = f"Only one of ranks 0 and {rank} has a salt"
                 advice = "Set the same FLODL_SALT or FLODL_SALT_FILE on every host, or on none."
                 raise ConfigError(f"{found}. {advice}")
+            if self._own_salt is None:
+                _check_seal_version(card.seal_version, rank, 0)
         return self._own_salt or Salt.generate()
 
     def refuse(self, cards: list[Card], error: FlodlError) -> None:
@@ -105,8 +118,9 @@ class Attendee:
         for card in cards[1:]:
             orders = Orders(self.meeting, site, card.host == self._card.host)
             if self._own_salt is None:
-                orders.leader_key = self._card.public_key
-                orders.sealed_salt = self._box(card.public_key).encrypt(_NONCE, salt.secret, None)
+                theirs = X25519PublicKey.from_public_bytes(card.public_key)
+                orders.sealed_salt = _HPKE.encrypt(salt.secret, theirs, _HPKE_INFO)
+                orders.seal_version = _SEAL_VERSION
             self._board.post(card.public_key.hex(), orders)
         self._see_off(cards)
 
@@ -125,9 +139,10 @@ class Attendee:
             raise (orders.refusal or Failure("protocol", "Rank 0's orders are empty.")).error()
         if self._own_salt:
             return orders, orders.site, self._own_salt
+        _check_seal_version(orders.seal_version, 0, self._rank)
         try:
-            secret = self._box(orders.leader_key).decrypt(_NONCE, orders.sealed_salt, None)
-        except (InvalidTag, ValueError):
+            secret = _HPKE.decrypt(orders.sealed_salt, self._key, _HPKE_INFO)
+        except InvalidTag:
             raise AuthenticationError(
                 "The salt from rank 0 was altered in the store. Set FLODL_SALT on every host."
             ) from None
@@ -145,7 +160,3 @@ class Attendee:
             self.meeting = meeting
             self._board.post(f"{meeting}/{self._rank}", self._card)
         return None
-
-    def _box(self, their_key: bytes) -> AESGCM:
-        shared = self._key.exchange(X25519PublicKey.from_public_bytes(their_key))
-        return AESGCM(hashlib.sha256(b"flodl salt" + shared).digest())

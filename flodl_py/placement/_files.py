@@ -1,6 +1,5 @@
 """Opening files, with every way that can fail put into words."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,18 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from flodl_py.errors import ConfigError
+from flodl_py.wire.textfile import decode_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 MAX_METADATA_BYTES = 100_000_000  # the format's limit for a header; it suits an index or a plan too
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
-
-# Windows PowerShell redirects to UTF-16. UTF-32 comes first because its mark starts like that one.
-_ENCODINGS_BY_MARK = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def as_path(path: PathLike, error: type[ConfigError]) -> Path:
@@ -49,10 +43,8 @@ def read_text(path: Path, error: type[ConfigError]) -> str:
                 raise error(f"{path}: expected a text file of at most {MAX_METADATA_BYTES:,} bytes")
     if data.startswith(LFS_POINTER):
         raise error(f"{path}: {LFS_ADVICE}")
-    encoding = next((name for marks, name in _ENCODINGS_BY_MARK if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding)
+        return decode_text(data)
     except UnicodeDecodeError as cause:
-        line = data.count(b"\n", 0, cause.start) + 1
+        line, encoding = cause.object.count(b"\n", 0, cause.start) + 1, cause.encoding
         raise error(f"{path}: line {line} is not {encoding} text; save the file as UTF-8") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,6 +1,6 @@
 """One direction of a connection: each record is bound to its key and its place in the stream."""
 
-from hmac import compare_digest
+import hmac
 from typing import Protocol
 
 import numpy as np
@@ -28,9 +28,7 @@ class Seal(Protocol):
 
 
 def mac(key: bytes, data: bytes) -> bytes:
-    state = HMAC(key, SHA256())
-    state.update(data)
-    return state.finalize()
+    return hmac.digest(key, data, "sha256")
 
 
 def _forged() -> AuthenticationError:
@@ -59,7 +57,7 @@ class Signed:
 
     def unwrap(self, record: memoryview) -> Buffer:
         data = record[:-TAG_BYTES]
-        if not compare_digest(self._tag(data), record[-TAG_BYTES:]):
+        if not hmac.compare_digest(self._tag(data), record[-TAG_BYTES:]):
             raise _forged()
         return data
 

@@ -1,10 +1,16 @@
 """Small text files as people save them."""
 
-import codecs
+import json
 from pathlib import Path
 
 from flodl_py._limits import MIB
 from flodl_py.errors import ConfigError
+
+
+def decode_text(data: bytes | bytearray) -> str:
+    """UTF-8, 16 or 32, with any byte-order mark and line ending. May raise UnicodeDecodeError."""
+    text = data.decode(json.detect_encoding(data))  # undocumented, so a test holds it to this
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, what: str) -> str:
@@ -13,10 +19,8 @@ def read_text(path: Path, what: str) -> str:
             data = file.read(MIB + 1)
         if len(data) > MIB:
             raise ConfigError(f"The {what} {path} is over 1 MiB. Is it the right file?")
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return decode_text(data)
     except OSError as error:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"The {what} {path} is not text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

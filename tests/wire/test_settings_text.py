@@ -9,6 +9,7 @@ from flodl_py.wire.address import Address, parse_address
 from flodl_py.wire.deadlines import Deadlines
 from flodl_py.wire.lateness import Nagger
 from flodl_py.wire.salt import find_salt, parse_salt, read_or_create_salt, read_salt
+from flodl_py.wire.textfile import read_text
 from tests.harness.parsing import mutations
 
 HEX = "00112233445566778899aabbccddeeff"
@@ -57,6 +58,14 @@ def test_mangled_addresses_and_salts_raise_only_config_errors():
 def test_salt_files_as_people_save_them(tmp_path, data):
     (tmp_path / "salt").write_bytes(data)
     assert read_salt(tmp_path / "salt").secret.hex() == HEX
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_read_in_every_unicode_encoding_with_a_mark_or_without(tmp_path, encoding):
+    for mark in ("\ufeff", ""):
+        for saved, read in (("a = 'é'\r\nb\rc\n", "a = 'é'\nb\nc\n"), ("a", "a"), ("", "")):
+            (tmp_path / "file").write_bytes((mark + saved).encode(encoding))
+            assert read_text(tmp_path / "file", "file") == read
 
 
 def test_neither_an_error_nor_a_repr_shows_the_salt():
