@@ -9,14 +9,14 @@ import time
 
 from benchmarks.report import Table, ms
 from benchmarks.stage import MIB
-from flodl_py.controller.machine import Controller, Rules
-from flodl_py.controller.snapshot import Snapshot
-from flodl_py.reduce.layout import encode_schema
-from flodl_py.wire import messages as m
-from flodl_py.wire.actions import Send
-from flodl_py.wire.frames import Framing
-from flodl_py.wire.records import WORLD, Call, Claim, Stake
-from flodl_py.wire.seal import Encrypted
+from flodl_py._controller.machine import Controller, Rules
+from flodl_py._controller.snapshot import Snapshot
+from flodl_py._protocol import messages as m
+from flodl_py._protocol.actions import Send
+from flodl_py._protocol.frames import Framing
+from flodl_py._protocol.record_protection import Encrypted
+from flodl_py._protocol.records import WORLD, Call, Claim, Stake
+from flodl_py._reduce.layout import encode_schema
 
 ROUNDS = 7
 NOTE = bytes(100)  # about what a training rank sends

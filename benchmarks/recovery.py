@@ -16,7 +16,7 @@ from functools import partial
 import psutil
 
 from benchmarks.report import Table, ms
-from flodl_py.wire.deadlines import Deadlines
+from flodl_py._base.deadlines import Deadlines
 from tests.harness.cluster import Cluster
 from tests.harness.processes import FLODL, Process, is_gone, wait_until
 

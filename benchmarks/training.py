@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.report import Table
 from benchmarks.stage import LONGEST_S, staged
 from benchmarks.workloads import SPEEDS, WORKLOADS, crossing
-from flodl_py.training.run import DEFAULT_WIRE
+from flodl_py._training.run import DEFAULT_WIRE
 from tests.harness.namespaces import Network, namespaces_work
 from tests.harness.processes import ROOT
 

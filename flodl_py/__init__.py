@@ -5,6 +5,7 @@ The public names are those in `__all__` here and in `flodl_py.worker`, `flodl_py
 `flodl_py.lightning`. Every other module is private.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -22,31 +23,35 @@ from flodl_py.errors import (
 
 # Loaded on first use, so that the daemons can set numpy's threads before it is imported.
 _HOMES = {
-    "Agreement": "client.agreement",
-    "AsyncGroup": "client.aio",
-    "CpuReduceClient": "client.cpu_reduce",
-    "Group": "client.group",
-    "Nesterov": "training.outer",
-    "Round": "client.group",
-    "RoundFrame": "client.flodl_tensors",
-    "RoundKind": "wire.flodl_frames",
-    "Run": "training.run",
-    "SlowMo": "training.outer",
-    "connect": "client.connecting",
-    "connect_async": "client.aio",
-    "join": "training.run",
+    "Agreement": "_client.agreement",
+    "AsyncGroup": "_client.aio",
+    "CpuReduceClient": "_client.cpu_reduce",
+    "Group": "_client.group",
+    "Nesterov": "_training.outer",
+    "Round": "_client.group",
+    "RoundFrame": "_client.flodl_tensors",
+    "RoundKind": "_protocol.flodl_frames",
+    "Run": "_training.run",
+    "SlowMo": "_training.outer",
+    "connect": "_client.connecting",
+    "connect_async": "_client.aio",
+    "join": "_training.run",
 }
 
+# Older pickles look for Round, RoundFrame and RoundKind in these modules.
+for _former in ("client", "client.group", "client.flodl_tensors", "wire", "wire.flodl_frames"):
+    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]
+
 if TYPE_CHECKING:
-    from flodl_py.client.agreement import Agreement
-    from flodl_py.client.aio import AsyncGroup, connect_async
-    from flodl_py.client.connecting import connect
-    from flodl_py.client.cpu_reduce import CpuReduceClient
-    from flodl_py.client.flodl_tensors import RoundFrame
-    from flodl_py.client.group import Group, Round
-    from flodl_py.training.outer import Nesterov, SlowMo
-    from flodl_py.training.run import Run, join
-    from flodl_py.wire.flodl_frames import RoundKind
+    from flodl_py._client.agreement import Agreement
+    from flodl_py._client.aio import AsyncGroup, connect_async
+    from flodl_py._client.connecting import connect
+    from flodl_py._client.cpu_reduce import CpuReduceClient
+    from flodl_py._client.flodl_tensors import RoundFrame
+    from flodl_py._client.group import Group, Round
+    from flodl_py._protocol.flodl_frames import RoundKind
+    from flodl_py._training.outer import Nesterov, SlowMo
+    from flodl_py._training.run import Run, join
 else:
 
     def __getattr__(name: str) -> object:

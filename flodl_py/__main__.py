@@ -1,3 +1,4 @@
-from flodl_py.cli.main import main
+from flodl_py._cli.commands import main
 
-main()
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import flodl_py
-from flodl_py.cli.settings import controller_settings, relay_settings
+from flodl_py._cli.settings import controller_settings, relay_settings
 from tests.harness.namespaces import Network, namespaces_work
 from tests.harness.processes import ROOT, Process, flodl, wait_until
 

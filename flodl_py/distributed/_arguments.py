@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp as TorchOp
 
+from flodl_py._reduce.ops import ReduceOp
 from flodl_py.distributed._errors import mistake, unsupported
-from flodl_py.reduce.ops import ReduceOp
 
 Reduction: TypeAlias = ReduceOp | Literal["avg"]
 

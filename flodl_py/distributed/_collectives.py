@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from flodl_py.client.group import Group
+from flodl_py._client.group import Group
 from flodl_py.distributed._arguments import Reduction
 from flodl_py.errors import SchemaMismatchError
 

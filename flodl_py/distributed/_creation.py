@@ -4,12 +4,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from flodl_py._rendezvous.torch_store import host_of
+from flodl_py._rendezvous.typed_store import Board
 from flodl_py.distributed._errors import for_torch, unsupported
 from flodl_py.distributed._process_group import ProcessGroup
 from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
-from flodl_py.launch.board import Board
-from flodl_py.launch.torch_store import host_of
 
 
 def create_process_group(options: Any, pg_options: object) -> ProcessGroup:

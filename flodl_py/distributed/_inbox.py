@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flodl_py.client.group import Group
+from flodl_py._client.group import Group
 from flodl_py.distributed._collectives import fill
 from flodl_py.distributed._errors import timed_out
 from flodl_py.distributed._lane import destroyed_error, for_any_thread

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from flodl_py.client.group import Group
+from flodl_py._client.group import Group
 from flodl_py.distributed._errors import timed_out
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.distributed._work import Work

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from flodl_py.client.group import Group
+from flodl_py._client.group import Group
 from flodl_py.distributed._inbox import Inbox
 from flodl_py.distributed._lane import Job, Lane, destroyed_error, for_any_thread
 from flodl_py.distributed._messages import as_bytes, send_message

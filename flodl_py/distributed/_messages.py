@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flodl_py._limits import KIB, MAX_ROUND_BYTES
-from flodl_py.client.group import Group
+from flodl_py._base.limits import KIB, MAX_ROUND_BYTES
+from flodl_py._client.group import Group
 from flodl_py.errors import ProtocolError
 
 _HEADER = struct.Struct("<qQ")  # the tag, and the length in bytes

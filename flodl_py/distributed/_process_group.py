@@ -10,11 +10,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from flodl_py.distributed._arguments import check_dense, check_rank, only_tensor, read_options
+from flodl_py.distributed._calls import Plan, Planner, Sizes, Tensors
 from flodl_py.distributed._collectives import Collectives
 from flodl_py.distributed._errors import mistake, unsupported
 from flodl_py.distributed._lane import Job, for_any_thread
 from flodl_py.distributed._links import Links
-from flodl_py.distributed._plans import Plan, Planner, Sizes, Tensors
 from flodl_py.distributed._registration import NAME
 from flodl_py.distributed._work import Work
 from flodl_py.distributed._world import World

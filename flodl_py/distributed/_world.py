@@ -8,20 +8,20 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from flodl_py.client.connecting import strict_destination
-from flodl_py.client.group import Group
-from flodl_py.client.solo import SoloSession
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.salt import find_salt, require_salt
+from flodl_py._base.variables import variable
+from flodl_py._client.connecting import strict_destination
+from flodl_py._client.group import Group
+from flodl_py._client.solo import SoloSession
+from flodl_py._net.address import parse_address
+from flodl_py._rendezvous.daemon_spec import Extras
+from flodl_py._rendezvous.daemons import start_daemons
+from flodl_py._rendezvous.relays import GivenRelay, RelayOfController, RelaySource
+from flodl_py._rendezvous.typed_store import Board
 from flodl_py.distributed._links import Links, branch
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.errors import ConfigError, DeadlineError
-from flodl_py.launch.board import Board
-from flodl_py.launch.daemons import start_daemons
-from flodl_py.launch.plan import Extras
-from flodl_py.launch.relays import GivenRelay, RelayOfController, RelaySource
-from flodl_py.launch.variables import variable
-from flodl_py.wire.address import parse_address
-from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.salt import find_salt, require_salt
 
 
 def _configured_relay() -> RelaySource | None:

@@ -7,17 +7,17 @@ from typing import Any, Literal
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from flodl_py.client.connecting import find_training_destination
+from flodl_py._client.connecting import find_training_destination
+from flodl_py._reduce.wires import Wire
+from flodl_py._training.cadence import Policy
+from flodl_py._training.inner import check_extra
+from flodl_py._training.outer import Nesterov, SlowMo
+from flodl_py._training.run import Run, join
 from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import Loop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
 from flodl_py.huggingface._steps import plan_of
-from flodl_py.reduce.ops import Wire
-from flodl_py.training.cadence import Policy
-from flodl_py.training.inner import check_extra
-from flodl_py.training.outer import Nesterov, SlowMo
-from flodl_py.training.run import Run, join
 
 # The ends of names in the Trainer's logs that say nothing of the model.
 _BOOKKEEPING = ("epoch", "_flos", "_runtime", "_per_second", "_preparation_time", "_tokens_seen")

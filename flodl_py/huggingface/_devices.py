@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from flodl_py._base.variables import variable
+from flodl_py._rendezvous.launchers import find_launcher
 from flodl_py.errors import ConfigError
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import check_engine
-from flodl_py.launch.launchers import find_launcher
-from flodl_py.launch.variables import variable
 from flodl_py.worker._capabilities import default_index
 
 # What accelerate reads to decide that it is distributed.

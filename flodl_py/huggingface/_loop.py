@@ -8,12 +8,12 @@ from typing import Any
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import DefaultFlowCallback, ProgressCallback
 
-from flodl_py._logs import get_logger
+from flodl_py._base.logs import get_logger
+from flodl_py._training.run import Run
 from flodl_py.huggingface._flow import Flow
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal
 from flodl_py.huggingface._steps import Plan
-from flodl_py.training.run import Run
 
 
 def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:

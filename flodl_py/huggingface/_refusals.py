@@ -7,8 +7,8 @@ from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, TrainingArguments, optimization
 from transformers.training_args import ParallelMode
 
+from flodl_py._rendezvous.launchers import default_group
 from flodl_py.errors import ConfigError
-from flodl_py.launch.launchers import default_group
 
 _WHOLE_MODEL = "Every rank holds the whole model."
 _LEADER_EVALUATES = "Only the leader evaluates, so the other ranks could not follow."

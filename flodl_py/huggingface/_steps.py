@@ -14,8 +14,8 @@ from accelerate.data_loader import SeedableRandomSampler  # type: ignore[import-
 from torch.utils import data
 from transformers import TrainingArguments
 
+from flodl_py._training.order import order_of
 from flodl_py.huggingface._refusals import refusal
-from flodl_py.training.order import order_of
 
 _KEPT_OPTIONS = (
     "multiprocessing_context",

@@ -11,15 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from flodl_py.client.connecting import find_training_destination
+from flodl_py._client.connecting import find_training_destination
+from flodl_py._reduce.wires import Wire
+from flodl_py._training.cadence import Policy
+from flodl_py._training.inner import check_extra
+from flodl_py._training.outer import Nesterov, SlowMo
 from flodl_py.errors import ConfigError
 from flodl_py.lightning._fit_loop import FitLoop
 from flodl_py.lightning._refusals import check_strategy, check_trainer
 from flodl_py.lightning._strategy import RankStrategy
-from flodl_py.reduce.ops import Wire
-from flodl_py.training.cadence import Policy
-from flodl_py.training.inner import check_extra
-from flodl_py.training.outer import Nesterov, SlowMo
 
 
 class FlodlCallback(Callback):

@@ -8,10 +8,10 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
 
+from flodl_py._training.run import Run
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._refusals import refusal
 from flodl_py.lightning._share import Share
-from flodl_py.training.run import Run
 
 _NO_MORE = object()
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from lightning.pytorch.loops.fit_loop import _FitLoop
 
+from flodl_py._training.run import Run, join
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._epoch_loop import EpochLoop
 from flodl_py.lightning._limit import limited
@@ -14,7 +15,6 @@ from flodl_py.lightning._refusals import check_fit, checked_loader
 from flodl_py.lightning._share import Share
 from flodl_py.lightning._stopping import Stopping
 from flodl_py.lightning._strategy import RankStrategy
-from flodl_py.training.run import Run, join
 
 
 class FitLoop(_FitLoop):

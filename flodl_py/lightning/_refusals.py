@@ -7,8 +7,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader, IterableDataset
 
+from flodl_py._training.feed import feed_of
 from flodl_py.errors import ConfigError
-from flodl_py.training.feed import feed_of
 
 _OWN_LOOP = "Write the loop yourself, with flodl_py.join()."
 _TUNE_ALONE = "Tune with plain `python`, and put the result in the script."

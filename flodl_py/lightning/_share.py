@@ -2,9 +2,9 @@
 
 from collections.abc import Generator
 
-from flodl_py.training.ranges import length
-from flodl_py.training.run import Run
-from flodl_py.training.trainer import Trainer
+from flodl_py._training.ranges import length
+from flodl_py._training.run import Run
+from flodl_py._training.trainer import Trainer
 
 
 class Share:

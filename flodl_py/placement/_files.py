@@ -7,8 +7,8 @@ from io import FileIO
 from pathlib import Path
 from typing import TypeAlias
 
+from flodl_py._base.textfile import decode_text
 from flodl_py.errors import ConfigError
-from flodl_py.wire.textfile import decode_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

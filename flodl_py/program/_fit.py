@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from flodl_py.client.arguments import checked_rank
-from flodl_py.client.tensors import Tensor, is_torch
+from flodl_py._base.arguments import checked_rank
+from flodl_py._client.tensors import Tensor, is_torch
+from flodl_py._reduce.dtypes import INTEGERS
+from flodl_py._reduce.layout import Layout, Spec
+from flodl_py._reduce.ops import ReduceOp, check_domain
 from flodl_py.errors import ConfigError
 from flodl_py.program._nodes import (
     WORLD,
@@ -23,9 +26,6 @@ from flodl_py.program._program import Program
 from flodl_py.program._settings import checked_natural
 from flodl_py.program._tensors import checked_spec
 from flodl_py.program._walk import walk
-from flodl_py.reduce.dtypes import INTEGERS
-from flodl_py.reduce.layout import Layout, Spec
-from flodl_py.reduce.ops import ReduceOp, check_domain
 
 Ranks: TypeAlias = tuple[int, ...]  # sorted
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias, final
 
-from flodl_py.client.arguments import checked_rank
+from flodl_py._base.arguments import checked_rank
+from flodl_py._reduce.ops import ReduceOp
 from flodl_py.errors import ConfigError
 from flodl_py.program._settings import (
     checked_condition,
@@ -15,7 +16,6 @@ from flodl_py.program._settings import (
     checked_op,
 )
 from flodl_py.program._tree import Checks, Tree
-from flodl_py.reduce.ops import ReduceOp
 
 WORLD = 0  # the id of the group that a program is run on
 

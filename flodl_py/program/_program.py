@@ -9,8 +9,8 @@ from flodl_py.program._nodes import Node, checked_body
 from flodl_py.program._tree import Checks, Tree
 
 if TYPE_CHECKING:
-    from flodl_py.client.group import Group
-    from flodl_py.client.tensors import Tensor
+    from flodl_py._client.group import Group
+    from flodl_py._client.tensors import Tensor
 
 
 @final

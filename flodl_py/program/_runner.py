@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from flodl_py.client.group import Group
-from flodl_py.client.tensors import Tensor
+from flodl_py._client.group import Group
+from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError, FlodlError
-from flodl_py.program._agreement import Agreement, require_all
+from flodl_py.program._check import Agreement, require_all
 from flodl_py.program._fit import Fit, Ranks
 from flodl_py.program._lowering import lower_single_rank
 from flodl_py.program._nodes import (

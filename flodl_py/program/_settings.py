@@ -5,9 +5,9 @@ from typing import get_args
 
 import numpy as np
 
-from flodl_py.client.arguments import check_choice, checked_whole
+from flodl_py._base.arguments import check_choice, checked_whole
+from flodl_py._reduce.ops import ReduceOp
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.ops import ReduceOp
 
 
 def checked_name(value: object, what: str) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flodl_py.client.tensors import Tensor, is_torch
+from flodl_py._client.tensors import Tensor, is_torch
+from flodl_py._reduce.dtypes import BY_NAME, NAMES
+from flodl_py._reduce.layout import Spec
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.dtypes import BY_NAME, NAMES
-from flodl_py.reduce.layout import Spec
 
 
 def checked_spec(name: str, tensor: Tensor, *, written: bool) -> Spec:

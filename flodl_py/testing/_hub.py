@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from flodl_py.client.ballots import Sizes, ballots_of
-from flodl_py.client.session import Reply, closed_error
-from flodl_py.client.tripwire import Point, Tripwire
-from flodl_py.controller.objections import find_bad_sends, find_objection
-from flodl_py.controller.roster import Departure, Member, Roster, SeatId
-from flodl_py.controller.subgroup import StoredSubgroup, Subgroup
+from flodl_py._client.fault_injector import Point, Tripwire
+from flodl_py._client.session import Reply, closed_error
+from flodl_py._client.votes import Sizes, ballots_of
+from flodl_py._controller.roster import Departure, Member, Roster, SeatId
+from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
+from flodl_py._controller.validation import find_bad_sends, find_objection
+from flodl_py._protocol.records import WORLD, Call, Outcome, Stake
+from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConfigError, DeadlineError
-from flodl_py.reduce.packing import Packed
 from flodl_py.testing._results import Offer, replies
-from flodl_py.wire.records import WORLD, Call, Outcome, Stake
 
 _RUN = "local"
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from flodl_py._limits import MIB
-from flodl_py.client.session import Reply
-from flodl_py.reduce.dtypes import U8, Bytes
-from flodl_py.reduce.fold import Fold, all_finite
-from flodl_py.reduce.layout import layout_of
-from flodl_py.reduce.packing import Packed
-from flodl_py.reduce.scaling import scale_weights
-from flodl_py.wire.records import Call, Outcome, Stake
+from flodl_py._base.limits import MIB
+from flodl_py._client.session import Reply
+from flodl_py._protocol.records import Call, Outcome, Stake
+from flodl_py._reduce.dtypes import U8, Bytes
+from flodl_py._reduce.fold import Fold, all_finite
+from flodl_py._reduce.layout import layout_of
+from flodl_py._reduce.packing import Packed
+from flodl_py._reduce.scaling import scale_weights
 
 
 class Offer(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar, get_args
 
-from flodl_py._limits import MAX_RANKS
-from flodl_py.client.arguments import check_choice, checked_number, checked_whole
-from flodl_py.client.group import Group
-from flodl_py.client.tripwire import Point
+from flodl_py._base.arguments import check_choice, checked_number, checked_whole
+from flodl_py._base.limits import MAX_RANKS
+from flodl_py._client.fault_injector import Point
+from flodl_py._client.group import Group
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, PeerFailedError
 from flodl_py.testing._hub import Hub, Traffic
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from flodl_py._logs import get_logger
+from flodl_py._base.logs import get_logger
 from flodl_py.errors import ConfigError
 from flodl_py.worker._arguments import Array, integer
 from flodl_py.worker._capabilities import Capabilities, Fallback

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from flodl_py._reduce.wires import KEEP_ABOVE_MEAN, TRITS_PER_BYTE, TRITS_PER_WORD
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.quantisers import KEEP_ABOVE_MEAN, TRITS_PER_BYTE, TRITS_PER_WORD
 from flodl_py.worker._arguments import (
     F32,
     FLOATS,

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from flodl_py._logs import get_logger
-from flodl_py._memory import available_bytes
+from flodl_py._base.logs import get_logger
+from flodl_py._base.memory import available_bytes
+from flodl_py._reduce.dtypes import BY_NAME, Array, DType
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.dtypes import BY_NAME, Array, DType
 from flodl_py.worker._streams import device_stream, on_side_stream
 
 _ALIGNMENT = 64

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from flodl_py._reduce.wires import TRITS_PER_BYTE
 from flodl_py.errors import ConfigError
-from flodl_py.reduce.quantisers import TRITS_PER_BYTE
 from flodl_py.worker._arguments import F32, Array, Call, integer, output, readable
 from flodl_py.worker._packing import (
     all_finite,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from flodl_py.reduce.dtypes import Array
+from flodl_py._reduce.dtypes import Array
 from flodl_py.worker._staging import as_array, as_tensor
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from flodl_py import ConfigError
-from flodl_py.cli.settings import controller_settings, relay_settings
-from flodl_py.wire.address import Address
+from flodl_py._cli.settings import controller_settings, relay_settings
+from flodl_py._net.address import Address
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from flodl_py.cli import doctor
-from flodl_py.wire import handshake
-from flodl_py.wire.address import parse_address
+from flodl_py._cli import doctor
+from flodl_py._net.address import parse_address
+from flodl_py._protocol import handshake
 from tests.harness.namespaces import Network, namespaces_work
 from tests.harness.processes import FLODL, Process
 

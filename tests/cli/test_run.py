@@ -8,8 +8,8 @@ import threading
 import psutil
 import pytest
 
-from flodl_py.cli import devices
-from flodl_py.cli.output import forward
+from flodl_py._cli import devices
+from flodl_py._cli.output import forward
 from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, ROOT, Process, flodl, is_gone, wait_until
 

@@ -77,7 +77,7 @@ def test_a_bad_environment_is_named(monkeypatch, environment, cause):
 
 def test_the_package_and_the_daemons_load_without_torch():
     code = (
-        "import sys; from flodl_py import *; import flodl_py.cli.main, flodl_py.cli.daemons, "
-        "flodl_py.cli.launcher, flodl_py.placement; print('torch' in sys.modules)"
+        "import sys; from flodl_py import *; import flodl_py._cli.commands, flodl_py._cli.daemons, "
+        "flodl_py._cli.launcher, flodl_py.placement; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -16,7 +16,7 @@ from flodl_py import (
     RoundFrame,
     RoundKind,
 )
-from flodl_py.reduce.dtypes import BF16
+from flodl_py._reduce.dtypes import BF16
 from tests.harness.cluster import Cluster, each, in_background
 from tests.harness.proxy import Proxy
 

@@ -5,13 +5,13 @@ from itertools import permutations
 
 import pytest
 
-from flodl_py._limits import MIB
-from flodl_py.controller.hosts import Hosts
-from flodl_py.controller.planning import _pattern
-from flodl_py.controller.routing import Router
-from flodl_py.wire.actions import Outbox
-from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.records import CONTROLLER, Bandwidth
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import MIB
+from flodl_py._controller.hosts import Hosts
+from flodl_py._controller.planning import _pattern
+from flodl_py._controller.routing import Router
+from flodl_py._protocol.actions import Outbox
+from flodl_py._protocol.records import CONTROLLER, Bandwidth
 
 
 def route(mbit, controller=200, unlinked=(), choice="auto", nbytes=16 * MIB):

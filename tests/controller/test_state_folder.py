@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from flodl_py import ConfigError
-from flodl_py.controller.roster import Departure, Member, SeatId
-from flodl_py.controller.snapshot import Snapshot
-from flodl_py.controller.state_folder import StateFolder
-from flodl_py.wire.records import AttemptId, Failure, Outcome
+from flodl_py._controller.roster import Departure, Member, SeatId
+from flodl_py._controller.snapshot import Snapshot
+from flodl_py._controller.state_folder import StateFolder
+from flodl_py._protocol.records import AttemptId, Failure, Outcome
 from tests.harness.parsing import mutations
 from tests.harness.processes import flodl
 from tests.release.processes import SAMPLES

@@ -9,7 +9,7 @@ import shlex
 import pytest
 import typer.main
 
-from flodl_py.cli.main import app
+from flodl_py._cli.commands import app
 from tests.deploy import files
 from tests.harness.processes import ROOT, flodl
 from tests.test_manual import blocks

@@ -11,7 +11,7 @@ import torch
 
 from tests.harness.namespaces import Network
 from tests.harness.processes import FLODL, Process, flodl, wait_until
-from tests.launch.kit import LONGEST_S, TORCHRUN, needs_namespaces, processes_of
+from tests.rendezvous.kit import LONGEST_S, TORCHRUN, needs_namespaces, processes_of
 from tests.test_manual import blocks
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")
@@ -76,7 +76,7 @@ def test_flodl_run_needs_no_change_to_the_script(tmp_path):
 def test_either_import_registers_the_name_and_loads_little(imports, autoload):
     code = (
         f"import sys, {imports}, torch.distributed as dist\n"
-        "assert dist.is_backend_available('flodl') and 'flodl_py.client' not in sys.modules"
+        "assert dist.is_backend_available('flodl') and 'flodl_py._client' not in sys.modules"
     )
     env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)

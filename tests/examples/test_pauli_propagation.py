@@ -7,7 +7,7 @@ import pytest
 from examples.pauli_propagation import pauli
 from flodl_py import ConfigError
 from flodl_py.testing import LocalWorld
-from tests.exchange.kit import assert_agreed, kinds
+from tests.client.exchange.kit import assert_agreed, kinds
 from tests.harness.processes import ROOT, flodl
 
 TOLERANCE = 1e-11

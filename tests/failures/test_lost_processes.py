@@ -14,7 +14,7 @@ done.number, done.ranks, np.unique(x)
 """
 # Sends this process a signal when it has given its relay a third of the payload.
 IN_MID_PAYLOAD = """
-from flodl_py.reduce.packing import Packed
+from flodl_py._reduce.packing import Packed
 pieces = Packed.pieces
 def interrupted(self, start, stop):
     if start >= self.layout.nbytes // 3:

@@ -77,7 +77,7 @@ class _Fresh:
 
 FRESH = _Fresh()
 NO_TORCH = ForkServer(
-    "import structlog, flodl_py.cli.main, flodl_py.cli.daemons, flodl_py.status.server\n"
+    "import structlog, flodl_py._cli.commands, flodl_py._cli.daemons, flodl_py._status.server\n"
     "from flodl_py import connect"
 )
 TORCH = ForkServer("from tests.training.kit import warm_up; warm_up()", NO_TORCH)

@@ -1,6 +1,6 @@
 """Running the sans-I/O parsers on bytes at hand."""
 
-from flodl_py.wire.parsing import Feeder, read
+from flodl_py._protocol.parsing import Feeder, read
 
 
 class Parsed:

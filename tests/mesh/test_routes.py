@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from flodl_py import ConfigError, ConnectionLostError
-from flodl_py.cli.settings import controller_settings, relay_settings
+from flodl_py._cli.settings import controller_settings, relay_settings
 from tests.harness.cluster import each, in_background
 from tests.harness.processes import flodl
 from tests.harness.proxy import split_address

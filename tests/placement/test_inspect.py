@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from flodl_py import FlodlError
-from flodl_py.cli.inspect import inspect
+from flodl_py._cli.commands import inspect
 from flodl_py.placement import load, read_plan
 
 PLAN = """

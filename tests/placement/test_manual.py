@@ -4,7 +4,7 @@ from pathlib import Path
 import typer
 from typer.testing import CliRunner
 
-from flodl_py.cli.inspect import inspect
+from flodl_py._cli.commands import inspect
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "placement.md").read_text("utf-8")
 

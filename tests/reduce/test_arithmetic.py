@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from flodl_py import ProtocolError
-from flodl_py.reduce.codecs import SumOverflowError, convert
-from flodl_py.reduce.dtypes import BF16, F32, FLOATS, U8
-from flodl_py.reduce.fold import Fold
-from flodl_py.reduce.layout import Chunk
-from flodl_py.reduce.owner import ChunkOwner
-from flodl_py.reduce.ring import SumRing
-from flodl_py.reduce.scaling import scale_weights
-from flodl_py.reduce.transit import Transit
+from flodl_py._reduce.chunk_codec import Transit
+from flodl_py._reduce.codecs import SumOverflowError, convert
+from flodl_py._reduce.dtypes import BF16, F32, FLOATS, U8
+from flodl_py._reduce.fold import Fold
+from flodl_py._reduce.layout import Chunk
+from flodl_py._reduce.owner import ChunkOwner
+from flodl_py._reduce.ring import SumRing
+from flodl_py._reduce.scaling import scale_weights
 
 
 @given(hnp.arrays(np.uint32, 64))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from flodl_py import ConfigError
-from flodl_py.reduce.layout import encode_schema, layout_of
-from flodl_py.reduce.packing import Packed
+from flodl_py._reduce.layout import encode_schema, layout_of
+from flodl_py._reduce.packing import Packed
 from tests.harness.parsing import mutations
 
 

@@ -10,13 +10,13 @@ import pytest
 
 import flodl_py
 from flodl_py import AuthenticationError, ConfigError, ProtocolError
-from flodl_py._limits import MAX_UNPROVED_CONNECTIONS
-from flodl_py.wire import messages as m
-from flodl_py.wire.address import parse_address
-from flodl_py.wire.blocking import BlockingChannel
-from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.records import WORLD, Call, Claim, Stake
-from flodl_py.wire.salt import parse_salt
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import MAX_UNPROVED_CONNECTIONS
+from flodl_py._base.salt import parse_salt
+from flodl_py._net.address import parse_address
+from flodl_py._net.blocking import BlockingChannel
+from flodl_py._protocol import messages as m
+from flodl_py._protocol.records import WORLD, Call, Claim, Stake
 from tests.harness.cluster import Cluster, each, in_background
 from tests.harness.processes import flodl, wait_until
 from tests.harness.proxy import Proxy, split_address

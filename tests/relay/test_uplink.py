@@ -1,7 +1,7 @@
-from flodl_py.relay.uplink import Uplink
-from flodl_py.wire.actions import Outbox
-from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.messages import Heartbeat
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._protocol.actions import Outbox
+from flodl_py._protocol.messages import Heartbeat
+from flodl_py._relay.uplink import Uplink
 
 
 def test_a_link_that_comes_back_only_one_way_is_replaced():

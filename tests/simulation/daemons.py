@@ -5,16 +5,16 @@ import math
 
 import numpy as np
 
-from flodl_py._limits import Sizing
-from flodl_py.controller.machine import Controller, Rules
-from flodl_py.controller.snapshot import Store
-from flodl_py.relay.machine import Relay
-from flodl_py.relay.peers import Dial
-from flodl_py.relay.seat import Share
-from flodl_py.wire.actions import Close, Event, Send
-from flodl_py.wire.deadlines import Deadlines
-from flodl_py.wire.messages import Greet, Hello, Result, Start
-from flodl_py.wire.shared_memory import Segment
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import Sizing
+from flodl_py._controller.machine import Controller, Rules
+from flodl_py._controller.snapshot import Store
+from flodl_py._net.shared_memory import Segment
+from flodl_py._protocol.actions import Close, Event, Send
+from flodl_py._protocol.messages import Greet, Hello, Result, Start
+from flodl_py._relay.machine import Relay
+from flodl_py._relay.peers import Dial
+from flodl_py._relay.session import Share
 from tests.simulation.network import Process, connect
 
 SIZING = Sizing(

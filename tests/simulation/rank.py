@@ -3,11 +3,11 @@
 import numpy as np
 from msgspec.structs import replace
 
-from flodl_py.reduce.layout import encode_schema, layout_of
-from flodl_py.reduce.packing import Packed
-from flodl_py.wire import messages as m
-from flodl_py.wire.records import WORLD, Call, Claim, Stake
-from flodl_py.wire.turn import Inbox, Turn
+from flodl_py._protocol import messages as m
+from flodl_py._protocol.rank_round import Inbox, Turn
+from flodl_py._protocol.records import WORLD, Call, Claim, Stake
+from flodl_py._reduce.layout import encode_schema, layout_of
+from flodl_py._reduce.packing import Packed
 from tests.simulation.daemons import LOOPBACK_LATENCY_S, SIZING
 from tests.simulation.network import Process, connect
 

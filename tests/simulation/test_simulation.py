@@ -1,9 +1,9 @@
 import pytest
 
-from flodl_py.controller.hosts import Hosts
-from flodl_py.controller.rounds import Rounds
-from flodl_py.reduce.feedback import Feedback
-from flodl_py.relay.buffers import Buffer
+from flodl_py._controller.hosts import Hosts
+from flodl_py._controller.rounds import Rounds
+from flodl_py._reduce.feedback import Feedback
+from flodl_py._relay.buffers import Buffer
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
 

@@ -8,8 +8,8 @@ import zlib
 
 import numpy as np
 
-from flodl_py.reduce.layout import encode_schema
-from flodl_py.wire.records import Call, Stake
+from flodl_py._protocol.records import Call, Stake
+from flodl_py._reduce.layout import encode_schema
 
 _OPS = ("average",) * 5 + ("sum", "broadcast", "all_gather", "barrier", "all_to_all")
 _BOUNDS = {"bf16": 4.0, "int8": 4.0, "ternary": 200.0}  # values are from 100 to 200

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flodl_py.controller.snapshot import Snapshot
-from flodl_py.wire.messages import Echo, Heartbeat, Probe
-from flodl_py.wire.records import CONTROLLER, WORLD
+from flodl_py._controller.snapshot import Snapshot
+from flodl_py._protocol.messages import Echo, Heartbeat, Probe
+from flodl_py._protocol.records import CONTROLLER, WORLD
 from tests.simulation import faults
 from tests.simulation.daemons import ControllerProcess, RelayProcess
 from tests.simulation.network import Clock, Path, Route

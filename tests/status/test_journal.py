@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from flodl_py.controller.journal import Journal, RunJournal, Series
-from flodl_py.wire.overview import Telemetry
+from flodl_py._controller.journal import Journal, RunJournal, Series
+from flodl_py._protocol.overview import Telemetry
 
 
 def test_a_long_series_keeps_its_whole_shape_in_few_points():

@@ -9,8 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from flodl_py.status import metrics
-from flodl_py.wire.overview import (
+from flodl_py._protocol.overview import (
     EventView,
     HostView,
     Overview,
@@ -19,6 +18,7 @@ from flodl_py.wire.overview import (
     RoundView,
     Totals,
 )
+from flodl_py._status import metrics
 from tests.harness.cluster import each, in_background
 from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, ROOT, Process, flodl, wait_until

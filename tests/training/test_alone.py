@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py.training import tree
+from flodl_py._training import tree
 from tests.training.kit import assert_identical, fit, mlp, regression
 
 

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py.cli.requests import ask_for_status
-from flodl_py.wire.address import parse_address
+from flodl_py._cli.requests import ask_for_status
+from flodl_py._net.address import parse_address
 from tests.harness.cluster import each, errors_of, in_background
 from tests.harness.processes import wait_until
 from tests.training.kit import Tallying, assert_identical, fit, mlp, regression

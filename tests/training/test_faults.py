@@ -104,7 +104,7 @@ def test_ranks_that_were_evicted_or_lost_their_relay_catch_up_by_themselves(clus
 
 
 DIE_IN_A_TRANSFER = """
-from flodl_py.training import link, transfer
+from flodl_py._training import link, transfer
 transfer.PIECE_BYTES = 4096
 def call(self, op, *arguments, real=link.Link.call, sent=[], **options):
     if DIES and op == "broadcast" and options["root"] == self.rank and r.run:

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py.cli.export import export_weights
+from flodl_py._cli.export import export_weights
 from tests.harness.cluster import each
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import Process

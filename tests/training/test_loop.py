@@ -272,7 +272,7 @@ def test_a_rank_with_fewer_epochs_leaves_and_the_other_goes_on(world):
 
 def test_metrics_are_averaged_over_the_ranks_and_names_stay_text(world, monkeypatch, capsys):
     world(2)
-    monkeypatch.setattr("flodl_py.training.metrics._LINE_EVERY_S", 0)
+    monkeypatch.setattr("flodl_py._training.metrics._LINE_EVERY_S", 0)
     ranks = [Tallying(8, policy="sync") for _ in range(2)]
 
     def log(rank):

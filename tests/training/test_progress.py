@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_py.training.cadence import SHORTEST_STEPS, Cadence
-from flodl_py.training.ledger import Ledger, Profile
-from flodl_py.training.progress import Progress, Report
-from flodl_py.training.ranges import length, part, positions
+from flodl_py._training.cadence import SHORTEST_STEPS, Cadence
+from flodl_py._training.ledger import Ledger, Profile
+from flodl_py._training.progress import Progress, Report
+from flodl_py._training.ranges import length, part, positions
 
 profiles = st.builds(
     Profile,

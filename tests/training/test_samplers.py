@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 import flodl_py
-from flodl_py.training.order import order_of
-from flodl_py.training.terms import Terms, check_terms
+from flodl_py._training.order import order_of
+from flodl_py._training.terms import Terms, check_terms
 from tests.harness.cluster import errors_of
 from tests.training.kit import fit, mlp, regression
 

@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py.training.ledger import Ledger
-from flodl_py.training.schedule import Schedule
+from flodl_py._training.ledger import Ledger
+from flodl_py._training.schedule import Schedule
 from tests.harness.cluster import each, in_background
 from tests.training.kit import fit, mlp, regression
 

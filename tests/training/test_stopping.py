@@ -6,10 +6,10 @@ from concurrent.futures import wait
 import pytest
 
 from flodl_py import FlodlError
-from flodl_py.cli.requests import ask_to_drain
-from flodl_py.client.connecting import find_destination
-from flodl_py.training import checkpoints
-from flodl_py.wire.address import parse_address
+from flodl_py._cli.requests import ask_to_drain
+from flodl_py._client.connecting import find_destination
+from flodl_py._net.address import parse_address
+from flodl_py._training import checkpoints
 from tests.harness.cluster import each, in_background
 from tests.harness.processes import wait_until
 from tests.training.kit import Tallying, counted_once
@@ -84,7 +84,7 @@ def test_a_drained_rank_stays_until_one_that_is_away_has_its_weights(cluster, mo
     daemons, own = cluster([1, 1]), threading.local()
     monkeypatch.setenv("FLODL_SALT", daemons.salt)
     monkeypatch.setattr(
-        "flodl_py.training.run.find_training_destination",
+        "flodl_py._training.run.find_training_destination",
         lambda: find_destination(daemons.relay_addresses[own.host], trains=True),
     )
     away, drained = Tallying(4000), Tallying(4000, pause_s=0.001)

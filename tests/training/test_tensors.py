@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py.client.connecting import find_destination
+from flodl_py._client.connecting import find_destination
 from tests.harness.cluster import each, errors_of
 from tests.training.kit import assert_identical, fit, mlp, regression
 
@@ -203,7 +203,7 @@ def test_channels_last_complex_empty_and_scalar_weights(world):
 def test_what_the_wire_rounded_away_before_a_freeze_is_never_added_after_it(cluster, monkeypatch):
     hosts, own = cluster([1, 1], flags=["--route", "star"]), threading.local()
     monkeypatch.setattr(
-        "flodl_py.training.run.find_training_destination",
+        "flodl_py._training.run.find_training_destination",
         lambda: find_destination(hosts.relay_of(own.rank), own.rank, hosts.salt, trains=True),
     )
 
@@ -233,7 +233,7 @@ def test_only_the_odd_model_is_refused_and_the_tensor_is_named(world, monkeypatc
     models, own = [mlp() for _ in range(3)], threading.local()
     models[odd_rank][2] = nn.Linear(8, 2)
     monkeypatch.setattr(
-        "flodl_py.training.run.find_training_destination",
+        "flodl_py._training.run.find_training_destination",
         lambda: find_destination(rank=own.rank, trains=True),
     )
 

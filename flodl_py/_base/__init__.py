@@ -1,0 +1,1 @@
+"""Limits, logs, settings and checks that every layer uses."""

@@ -1,0 +1,88 @@
+"""The session salt, the only secret. No error here repeats it."""
+
+import os
+import re
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flodl_py._base.textfile import read_text
+from flodl_py.errors import ConfigError
+
+SALT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Salt:
+    secret: bytes = field(repr=False)
+
+    @staticmethod
+    def generate() -> "Salt":
+        return Salt(secrets.token_bytes(SALT_BYTES))
+
+
+def parse_salt(value: str | bytes, source: str) -> Salt:
+    if isinstance(value, bytes | bytearray):
+        if len(value) != SALT_BYTES:
+            raise ConfigError(f"{source} must be {SALT_BYTES} bytes, but has {len(value)}.")
+        return Salt(bytes(value))
+    if not isinstance(value, str):
+        raise ConfigError(f"{source} must be str or bytes, but is {type(value).__name__}.")
+    digits = "".join(value.split())
+    if not re.fullmatch(r"[0-9a-fA-F]{32}", digits):
+        found = f"{len(digits)} characters" if len(digits) != 32 else "other characters"
+        raise ConfigError(
+            f"{source} must hold 32 hex digits, but has {found}. "
+            "Make a salt with `openssl rand -hex 16`."
+        )
+    return Salt(bytes.fromhex(digits))
+
+
+def read_salt(path: Path) -> Salt:
+    return parse_salt(read_text(path, "salt file"), f"The salt file {path}")
+
+
+def find_salt(configured_file: Path | None = None) -> Salt | None:
+    if path := find_salt_file(configured_file):
+        return read_salt(path)
+    return parse_salt(digits, "FLODL_SALT") if (digits := _digits()) else None
+
+
+def find_salt_file(configured_file: Path | None) -> Path | None:
+    """The file that the salt comes from, which is none if FLODL_SALT holds it."""
+    if _digits():
+        return None
+    name = os.environ.get("FLODL_SALT_FILE", "").strip()
+    return Path(name) if name else configured_file
+
+
+def _digits() -> str:
+    return os.environ.get("FLODL_SALT", "").strip()
+
+
+def require_salt(given: str | bytes | None = None, configured_file: Path | None = None) -> Salt:
+    salt = find_salt(configured_file) if given is None else parse_salt(given, "salt")
+    if salt is None:
+        raise ConfigError(
+            "No salt is set. Put the controller's salt in FLODL_SALT, or name a copy of its "
+            "salt file in FLODL_SALT_FILE."
+        )
+    return salt
+
+
+def read_or_create_salt(path: Path) -> Salt:
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(dir=path.parent)  # only its owner can read it
+            with os.fdopen(descriptor, "w") as file:
+                file.write(Salt.generate().secret.hex() + "\n")
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(path)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write a new salt to {path}: {error.strerror}. Set FLODL_SALT instead."
+        ) from None
+    return read_salt(path)

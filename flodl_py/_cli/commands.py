@@ -1,0 +1,325 @@
+"""Every command of `flodl`, with its flags. Each imports what it needs only when it runs."""
+
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flodl_py._base.version import installed_version
+from flodl_py._cli.text import printable
+from flodl_py.errors import ConfigError, FlodlError
+
+app = typer.Typer(
+    help="Train one model across unequal, unreliable machines.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # its tracebacks show locals, and one of those is the salt
+    rich_markup_mode=None,
+)
+
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="TOML with these options; flags beat it.")
+]
+_MaxWait = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="Evict a live rank that is this late. Default: never."),
+]
+_CheckpointEvery = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="Default: 30 times what one takes, and at least 10."),
+]
+_Run = Annotated[
+    str | None,
+    typer.Option(
+        "--run", metavar="NAME", help="Of the training. Default: FLODL_RUN, else default."
+    ),
+]
+
+
+def _address(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="HOST:PORT", help=text)
+    return option
+
+
+_Controller = Annotated[str | None, _address("Default: FLODL_CONTROLLER, else 127.0.0.1:1337.")]
+_PeerListen = Annotated[
+    str | None,
+    _address("For other relays. Default: a free port of the address that reaches the controller."),
+]
+_Advertise = Annotated[
+    str | None, _address("Where other relays dial this host. Default: where it listens.")
+]
+_DialOnly = Annotated[bool, typer.Option("--dial-only", help="Do not listen for other relays.")]
+_Name = Annotated[
+    str | None,
+    typer.Option("--name", metavar="NAME", help="For the status and logs. Default: the hostname."),
+]
+_Status = Annotated[
+    str | None,
+    _address("For the page, /metrics and /healthz, or off. Default: a free loopback port."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"flodl-py {installed_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG...]")] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option("-n", metavar="RANKS", help="On this host. Default: one per GPU, else one."),
+    ] = None,
+    controller: Annotated[
+        str | None, _address("Join this controller's run. Default: a run on this host alone.")
+    ] = None,
+    max_restarts: Annotated[
+        int, typer.Option(metavar="N", help="Start a rank that fails again, up to N times.")
+    ] = 0,
+    max_wait: _MaxWait = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep checkpoints here, and resume from them."),
+    ] = None,
+    checkpoint_every: _CheckpointEvery = None,
+    name: _Run = None,
+    stop_grace: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For ranks to finish when stopped. Default: 3."),
+    ] = None,
+    peer_listen: _PeerListen = None,
+    advertise: _Advertise = None,
+    dial_only: _DialOnly = False,
+    host: _Name = None,
+    status: _Status = None,
+) -> None:
+    """Start a relay and RANKS copies of SCRIPT on this host."""
+    from flodl_py._cli.launcher import launch
+    from flodl_py._cli.settings import launch_settings
+
+    settings = launch_settings(
+        script,
+        arguments or [],
+        ranks,
+        controller,
+        max_restarts,
+        max_wait,
+        state,
+        checkpoint_every,
+        name,
+        stop_grace=stop_grace,
+        peer_listen=peer_listen,
+        advertise=advertise,
+        dial_only=dial_only,
+        name=host,
+        status=status,
+    )
+    raise typer.Exit(launch(settings))
+
+
+@app.command()
+def controller(
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", help="A run forms when this many ranks have joined.")
+    ] = None,
+    listen: Annotated[str | None, _address("Default: 0.0.0.0:1337.")] = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Holds checkpoints, and lets a run outlive this process."),
+    ] = None,
+    max_wait: _MaxWait = None,
+    checkpoint_every: _CheckpointEvery = None,
+    route: Annotated[
+        str | None,
+        typer.Option(metavar="auto|star|mesh", help="Between hosts. Default: auto, the quicker."),
+    ] = None,
+    status: _Status = None,
+    config: _Config = None,
+) -> None:
+    """Run the daemon that owns membership and commits rounds."""
+    _keep_blas_on_one_thread()
+    from flodl_py._cli.daemons import run_controller
+    from flodl_py._cli.settings import controller_settings
+
+    run_controller(
+        controller_settings(
+            config,
+            world_size=world_size,
+            listen=listen,
+            state=state,
+            max_wait=max_wait,
+            checkpoint_every=checkpoint_every,
+            route=route,
+            status=status,
+        )
+    )
+
+
+@app.command()
+def relay(
+    controller: Annotated[str | None, _address("Default: FLODL_CONTROLLER.")] = None,
+    listen: Annotated[
+        str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
+    ] = None,
+    name: _Name = None,
+    peer_listen: _PeerListen = None,
+    advertise: _Advertise = None,
+    dial_only: _DialOnly = False,
+    status: Annotated[str | None, _address("For /metrics and /healthz. Default: off.")] = None,
+    config: _Config = None,
+    listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`
+) -> None:
+    """Run the daemon that folds this host's ranks."""
+    _keep_blas_on_one_thread()
+    from flodl_py._cli.daemons import run_relay
+    from flodl_py._cli.settings import relay_settings
+
+    settings = relay_settings(
+        config,
+        controller=controller,
+        listen=listen,
+        name=name,
+        peer_listen=peer_listen,
+        advertise=advertise,
+        dial_only=dial_only,
+        status=status,
+    )
+    run_relay(settings, listen_fd)
+
+
+@app.command()
+def status(
+    controller: _Controller = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Again every second.")] = False,
+) -> None:
+    """Show the hosts, the ranks and how the run is going."""
+    from flodl_py._cli.settings import controller_address
+    from flodl_py._cli.status import show_status
+
+    show_status(controller_address(controller), as_json=as_json, watch=watch)
+
+
+@app.command()
+def doctor(
+    controller: _Controller = None,
+    parameters: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, max=10**12, help="Of the model, for the estimates."),
+    ] = 124_000_000,
+) -> None:
+    """Check that this machine can join a run, and measure its link."""
+    from flodl_py._cli.doctor import examine
+    from flodl_py._cli.settings import controller_address
+
+    raise typer.Exit(0 if examine(controller_address(controller), parameters) else 1)
+
+
+@app.command()
+def drain(
+    host: Annotated[str, typer.Argument(metavar="HOST", help="As `flodl status` names it.")],
+    controller: _Controller = None,
+) -> None:
+    """Have a host's ranks finish their window and leave."""
+    from flodl_py._cli.requests import ask_to_drain
+    from flodl_py._cli.settings import controller_address
+    from flodl_py._net.address import host_name
+
+    typer.echo(printable(ask_to_drain(controller_address(controller), host_name(host))))
+
+
+@app.command()
+def checkpoint(controller: _Controller = None) -> None:
+    """Store a checkpoint of the running training, and print where it is."""
+    from flodl_py._cli.requests import ask_for_checkpoint
+    from flodl_py._cli.settings import controller_address
+
+    typer.echo(ask_for_checkpoint(controller_address(controller)))
+
+
+@app.command()
+def stop(controller: _Controller = None) -> None:
+    """End the run at its next window. With --state, it can be resumed."""
+    from flodl_py._cli.requests import ask_to_drain
+    from flodl_py._cli.settings import controller_address
+
+    typer.echo(printable(ask_to_drain(controller_address(controller), None)))
+
+
+@app.command()
+def export(
+    state: Annotated[Path, typer.Argument(metavar="STATE_DIR")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")],
+    name: _Run = None,
+) -> None:
+    """Write the weights of a run's last checkpoint, for load_state_dict."""
+    from flodl_py._cli.export import export_weights
+
+    typer.echo(export_weights(state, name, file))
+
+
+@app.command()
+def inspect(
+    checkpoint: Annotated[
+        Path,
+        typer.Argument(
+            metavar="CHECKPOINT",
+            readable=False,
+            help="A safetensors file, an index of shards, or a folder that holds either.",
+        ),
+    ],
+    plan: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", readable=False, help="A placement plan in TOML."),
+    ] = None,
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", help="The number of ranks that share the plan.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Show a checkpoint's tensors, or what each rank of a plan would hold. Reads only headers."""
+    if (plan is None) != (world_size is None):
+        raise ConfigError("--plan and --world-size go together: give both or neither")
+    if world_size is not None and world_size < 1:
+        raise ConfigError(f"--world-size must be at least 1, not {world_size}")
+
+    import msgspec
+
+    from flodl_py.placement._report import build_report, render
+
+    report = build_report(checkpoint, plan, world_size or 1)
+    # The standard encoder escapes all but ASCII, so no name can carry a control character.
+    typer.echo(json.dumps(msgspec.to_builtins(report)) if as_json else "\n".join(render(report)))
+
+
+def _keep_blas_on_one_thread() -> None:
+    """A chunk is too small to share out, and spinning threads would take the ranks' cores."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a host's name need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="flodl")
+    except FlodlError as error:
+        text = "\n".join(map(printable, str(error).split("\n")))
+        print(f"flodl: {text}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,159 @@
+"""`flodl doctor`: is this machine ready to join a run, and how fast would it sync?"""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Literal, NamedTuple, get_args
+
+from flodl_py._base.limits import GIB, MIB, Sizing
+from flodl_py._base.salt import Salt, require_salt
+from flodl_py._base.version import installed_version
+from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands
+from flodl_py._cli.requests import ask_for_status
+from flodl_py._cli.settings import relay_address
+from flodl_py._cli.text import counted, duration, figure, printable
+from flodl_py._controller.routing import DAEMON_BYTES_PER_S
+from flodl_py._net.address import Address
+from flodl_py._net.shared_memory import create_segment
+from flodl_py._protocol.handshake import Service
+from flodl_py._protocol.overview import Overview
+from flodl_py._protocol.records import Bandwidth
+from flodl_py._reduce.dtypes import F32
+from flodl_py._reduce.fold import Fold
+from flodl_py._reduce.wires import Wire
+from flodl_py.errors import AuthenticationError, ConnectionLostError, FlodlError, ProtocolError
+
+_ROUND_TRIPS = 2  # the offer and the plan, then the last chunk and the commit
+# In a process of its own, since a broken driver can take the caller down with it.
+_ACCELERATOR = """
+from flodl_py.worker import Accelerator
+with Accelerator() as found:
+    report = found.capabilities
+    print(f"{len(report.usable_devices)} x {report.device_name}" if not found.fallback else
+          f"the CPU: {found.fallback.detail}")
+"""
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+def examine(controller: Address, parameters: int) -> bool:
+    """Prints each finding as it is made. Returns whether none was a failure."""
+    is_well = True
+    for verdict, subject, text in _findings(controller, parameters):
+        print(f"{verdict:<5} {subject:<14} {printable(text)}", flush=True)
+        is_well &= verdict != "FAIL"
+    return is_well
+
+
+def _findings(controller: Address, parameters: int) -> Iterator[Finding]:
+    yield _accelerator()
+    yield _shared_memory(parameters)
+    try:
+        salt = require_salt()
+    except FlodlError as error:
+        yield Finding("FAIL", "salt", str(error))
+        salt = None
+    try:
+        # Without a salt any will do, since being refused shows that someone is there.
+        shake_hands(Service.CONTROLLER, controller, salt or Salt.generate())
+    except AuthenticationError as error:
+        yield Finding("ok", "controller", f"{controller} answers")
+        yield from [Finding("FAIL", "salt", str(error))] if salt else []
+    except ProtocolError as error:
+        yield Finding("FAIL", "protocol", f"{controller} answers. {error}")
+    except FlodlError as error:
+        advice = "Start `flodl controller`, or check --controller and any firewall."
+        yield Finding("FAIL", "controller", f"Cannot reach {controller}: {error}. {advice}")
+    else:
+        assert salt
+        yield from _cluster(controller, salt, parameters)
+
+
+def _accelerator() -> Finding:
+    if not find_spec("torch"):
+        return Finding("note", "accelerator", "torch is not installed, which only ranks need")
+    report = subprocess.run([sys.executable, "-c", _ACCELERATOR], capture_output=True, text=True)
+    if report.returncode:
+        cause = report.stderr.strip().rpartition("\n")[2] or f"exit status {report.returncode}"
+        return Finding("FAIL", "accelerator", f"torch does not start: {cause}")
+    text = report.stdout.strip().rpartition("\n")[2]
+    return Finding("note" if text.startswith("the CPU") else "ok", "accelerator", text)
+
+
+def _shared_memory(parameters: int) -> Finding:
+    needed = Sizing().ring_bytes + 4 * parameters
+    try:
+        create_segment(needed)
+    except OSError as error:
+        text = f"{error.strerror}. Rounds of this size will take the slower socket."
+        return Finding("note", "shared memory", text)
+    free = shutil.disk_usage("/dev/shm").free
+    text = f"{figure(free / GIB)} GiB free in /dev/shm, and a relay needs {needed / MIB:,.0f} MiB"
+    return Finding("ok", "shared memory", text)
+
+
+def _cluster(controller: Address, salt: Salt, parameters: int) -> Iterator[Finding]:
+    overview, ours = ask_for_status(controller), installed_version()
+    hosts = counted(len(overview.hosts), "host")
+    yield Finding("ok", "controller", f"{controller} answers: {overview.state}, with {hosts}")
+    yield Finding("ok", "salt", "the same as the controller's")
+    if overview.version == ours:
+        yield Finding("ok", "version", f"{ours}, as on the controller")
+    else:
+        text = f"{ours} here, but {overview.version} on the controller. Install the same on both."
+        yield Finding("FAIL", "version", text)
+    yield _relay(controller, salt)
+    yield from _peers(overview, salt)
+    link = measure_link(controller, salt)
+    rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
+    yield Finding("ok", "link", f"{rate} Mbit/s to the controller, with a round trip of {trip}")
+    yield _sync_time(link, overview, parameters)
+
+
+def _relay(controller: Address, salt: Salt) -> Finding:
+    address, is_named = relay_address(controller)
+    try:
+        shake_hands(Service.RELAY, address, salt)
+    except FlodlError as error:
+        if isinstance(error, ConnectionLostError) and not is_named:
+            return Finding("note", "relay", f"none at {address}; `flodl run` starts its own")
+        return Finding("FAIL", "relay", f"{address}: {error}")
+    return Finding("ok", "relay", f"{address} answers")
+
+
+def _peers(overview: Overview, salt: Salt) -> Iterator[Finding]:
+    listening = [host for host in overview.hosts if host.address]
+    unreachable = find_unreachable(listening, salt)
+    for host, why in unreachable:
+        text = (
+            f"cannot dial {host.name!r} at {host.address}: {why}. Rounds work, but may be slower."
+        )
+        yield Finding("note", "other hosts", text)
+    if listening and not unreachable:
+        yield Finding("ok", "other hosts", f"{counted(len(listening), 'relay')} can be dialled")
+
+
+def _sync_time(link: Bandwidth, overview: Overview, parameters: int) -> Finding:
+    """As on the mesh, where each host sends 2 (H - 1) / H payloads and the slowest sends one."""
+    hosts = max(len(overview.hosts), 2)
+    others = [host.link_mbit_per_s / 8e-6 for host in overview.hosts if host.link_mbit_per_s]
+    rates = [min(rate, DAEMON_BYTES_PER_S) for rate in (link.bytes_per_s, *others)]
+    mean = sum(rates) / len(rates)
+    seconds_a_byte = max(2 * (hosts - 1) / hosts / mean, 1 / min(rates))
+    latency_s = _ROUND_TRIPS * link.round_trip_s
+    codecs = {wire: Fold("average", wire).part_codec(F32) for wire in get_args(Wire)}
+    sizes = {
+        w: codec.nbytes(parameters) if codec else 4 * parameters for w, codec in codecs.items()
+    }
+    times = ", ".join(
+        f"{duration(latency_s + n * seconds_a_byte)} as {w}" for w, n in sizes.items()
+    )
+    return Finding(
+        "ok", "sync time", f"{parameters:,} parameters on {hosts} hosts: at least {times}"
+    )

@@ -1,0 +1,169 @@
+"""`flodl run`: a relay and some ranks on this host, and a controller unless one is named."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from typing import Any
+
+import uvloop
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import get_logger
+from flodl_py._base.salt import Salt, require_salt
+from flodl_py._cli.children import Children
+from flodl_py._cli.devices import usable_gpus
+from flodl_py._cli.lease import RankLease
+from flodl_py._cli.settings import LaunchSettings
+from flodl_py._controller.checkpoints import Shelf
+from flodl_py._controller.daemon import running_controller
+from flodl_py._controller.machine import Rules
+from flodl_py._controller.state_folder import StateFolder
+from flodl_py._daemon.process import stop_signal
+from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
+
+_RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
+
+
+def launch(settings: LaunchSettings) -> int:
+    """Returns the exit status."""
+    return uvloop.run(_Launcher(settings).run())
+
+
+def _describe_exit(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or "a signal"
+
+
+class _Launcher:
+    def __init__(self, settings: LaunchSettings) -> None:
+        self._settings = settings
+        self._log = get_logger("launcher")
+        self._deadlines = Deadlines.from_environment()
+        self._salt = require_salt() if settings.controller else Salt.generate()
+        self._gpus = usable_gpus()
+        self._count = settings.ranks or len(self._gpus) or 1
+        self._stop_ranks = asyncio.Event()
+        self._stop_relay = asyncio.Event()
+
+    async def run(self) -> int:
+        # Under nohup, a hang-up is meant to be ignored.
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        stopped = stop_signal(*hang_up)
+        reasons_to_stop: list[asyncio.Future[Any]] = [stopped]
+        async with contextlib.AsyncExitStack() as stack:
+            controller = self._settings.controller
+            if controller is None:
+                sock = listen(ANY_LOOPBACK_PORT, "--controller")
+                controller = local_address(sock)
+                reasons_to_stop.append(await self._embed_controller(sock, stack))
+            for reason in reasons_to_stop:
+                reason.add_done_callback(lambda _: self._stop_ranks.set())
+            lease = RankLease(
+                controller, self._salt, self._deadlines, self._count, self._settings.name
+            )
+            stack.callback(asyncio.create_task(lease.hold()).cancel)
+            await asyncio.wait([lease.granted, *reasons_to_stop], return_when="FIRST_COMPLETED")
+            statuses = await self._supervise(controller, lease) if lease.granted.done() else [1]
+            for crashed in reasons_to_stop[1:]:
+                if crashed.done():
+                    crashed.result()
+        if any(statuses) and stopped.done():
+            return 128 + stopped.result()
+        return next((status if status > 0 else 1 for status in statuses if status), 0)
+
+    async def _embed_controller(
+        self, sock: socket.socket, stack: contextlib.AsyncExitStack
+    ) -> asyncio.Future[None]:
+        settings, folder = self._settings, None
+        if settings.state:
+            folder = stack.enter_context(
+                contextlib.closing(StateFolder(settings.state, lasts=False))
+            )
+            Shelf(folder.path).refuse_if_finished(settings.run)
+        rules = Rules(self._count, settings.max_wait_s, self._deadlines)
+        status = listen(settings.status, "--status") if settings.status else None
+        return await stack.enter_async_context(
+            running_controller(
+                sock, self._salt, rules, folder, settings.checkpoint_every_s, status=status
+            )
+        )
+
+    async def _supervise(self, controller: Address, lease: RankLease) -> list[int]:
+        leased = lease.granted.result()
+        # The launcher keeps the relay's socket, so ranks can dial it even while the relay restarts.
+        with (
+            listen(ANY_LOOPBACK_PORT, "flodl relay") as sock,
+            contextlib.closing(Children()) as children,
+        ):
+            shared = os.environ | {
+                "FLODL_CONTROLLER": str(controller),
+                "FLODL_RELAY": str(local_address(sock)),
+                "FLODL_SALT": self._salt.secret.hex(),
+            }
+            environment = (
+                self._rank_defaults()
+                | shared
+                | {
+                    "FLODL_RUN": self._settings.run,
+                    "WORLD_SIZE": str(leased.world_size),
+                    "LOCAL_WORLD_SIZE": str(self._count),
+                }
+            )
+            if self._gpus:  # so that `cuda:LOCAL_RANK` is one that works
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
+            relay = asyncio.create_task(self._keep_relay(children, sock, shared))
+            statuses = await asyncio.gather(
+                *(
+                    self._keep_rank(children, lease, rank, environment | {"LOCAL_RANK": str(local)})
+                    for local, rank in enumerate(leased.ranks)
+                )
+            )
+            self._stop_relay.set()
+            await relay
+        return statuses
+
+    def _rank_defaults(self) -> dict[str, str]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return {
+            "OMP_NUM_THREADS": str(max((cores or 1) // self._count, 1)),
+            "PYTHONUNBUFFERED": "1",  # their output is a pipe
+        }
+
+    async def _keep_relay(
+        self, children: Children, sock: socket.socket, environment: dict[str, str]
+    ) -> None:
+        arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
+        arguments += [
+            f"--name={self._settings.name}",
+            "--status=off",
+            *self._settings.peering.flags(),
+        ]
+        while not self._stop_relay.is_set():
+            status = await children.run(
+                arguments, environment, self._stop_relay, descriptors=[sock.fileno()]
+            )
+            if not self._stop_relay.is_set():
+                self._log.warning("restarting the relay", why=_describe_exit(status))
+                await asyncio.sleep(_RESTART_PAUSE_S)
+
+    async def _keep_rank(
+        self, children: Children, lease: RankLease, rank: int, environment: dict[str, str]
+    ) -> int:
+        for restarts in range(self._settings.max_restarts + 1):
+            own = environment | {"RANK": str(rank), "FLODL_RESTARTS": str(restarts)}
+            status = await children.run(
+                self._settings.command,
+                own,
+                self._stop_ranks,
+                prefix=f"[rank {rank}] ",
+                grace_s=self._settings.stop_grace_s,
+            )
+            if not status or self._stop_ranks.is_set() or rank in lease.drained:
+                break
+            left = self._settings.max_restarts - restarts
+            self._log.error(
+                "rank failed", rank=rank, why=_describe_exit(status), restarts_left=left
+            )
+        lease.retire(rank)
+        return status

@@ -1,0 +1,97 @@
+"""A launcher's hold on its rank numbers, kept across restarts of the controller."""
+
+import asyncio
+import contextlib
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import get_logger
+from flodl_py._base.salt import Salt
+from flodl_py._net.address import Address
+from flodl_py._net.connection import Connection
+from flodl_py._net.dialing import dial_controller
+from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.messages import Heartbeat, Lease, Leased, Refused, Retire
+from flodl_py._protocol.parsing import Parser
+from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
+
+
+class RankLease:
+    def __init__(
+        self, controller: Address, salt: Salt, deadlines: Deadlines, count: int, name: str
+    ) -> None:
+        self.granted: asyncio.Future[Leased] = asyncio.get_running_loop().create_future()
+        self.drained: set[int] = set()  # not to be started again
+        self._controller = controller
+        self._salt = salt
+        self._deadlines = deadlines
+        self._count = count
+        self._name = name
+        self._log = get_logger("launcher")
+        self._ranks: tuple[int, ...] = ()
+        self._retired: list[int] = []
+        self._connection: Connection | None = None
+
+    def retire(self, rank: int) -> None:
+        self._retired.append(rank)
+        if self._connection:
+            self._connection.send(Retire(rank))
+
+    async def hold(self) -> None:
+        """Until cancelled. If no lease can be had, `granted` fails."""
+        now = asyncio.get_running_loop().time
+        give_up, told = now() + self._deadlines.patience_s, False
+        while True:
+            try:
+                await self._hold_one_connection()
+            except (ConnectionLostError, DeadlineError) as error:
+                if now() >= give_up:
+                    self._fail(self._no_controller(error))
+                elif not (told or self._ranks):
+                    told, where = True, str(self._controller)
+                    self._log.info("waiting for the controller", address=where, why=str(error))
+            except FlodlError as error:
+                self._fail(error)
+            await asyncio.sleep(min(self._deadlines.heartbeat_s, 1))
+
+    def _no_controller(self, cause: FlodlError) -> DeadlineError:
+        return DeadlineError(
+            f"No controller answered at {self._controller} within {self._deadlines.patience_s:g} "
+            f"s: {cause}. Start `flodl controller`, or check --controller."
+        )
+
+    def _fail(self, error: FlodlError) -> None:
+        if not self.granted.done():  # later on, the ranks learn of it from their relay
+            self.granted.set_exception(error)
+
+    async def _hold_one_connection(self) -> None:
+        connection = await dial_controller(
+            self._controller, self._salt, self._deadlines, self._log, self._serve
+        )
+        closed = asyncio.Event()
+        connection.on_closed.append(lambda _: closed.set())
+        try:
+            while not connection.closed:
+                connection.send(Heartbeat())
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._deadlines.heartbeat_s):
+                        await closed.wait()
+        finally:
+            connection.abort("the launcher stopped")
+
+    def _serve(self, connection: Connection) -> Parser[None]:
+        assert connection.framing
+        self._connection = connection
+        connection.send(Lease(self._count, self._ranks, self._name))
+        for rank in self._retired:
+            connection.send(Retire(rank))
+        while True:
+            message, _ = yield from connection.framing.read()
+            if isinstance(message, Refused):
+                self._fail(message.failure.error())
+            elif isinstance(message, Retire):
+                self.drained.add(message.rank)
+            elif not isinstance(message, Leased):
+                raise unexpected(message)
+            elif not self.granted.done():
+                self._ranks = message.ranks
+                self.granted.set_result(message)

@@ -1,0 +1,106 @@
+"""What `flodl doctor` tries on the network. None of it joins a run."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
+
+import structlog
+import uvloop
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import Sizing
+from flodl_py._base.salt import Salt
+from flodl_py._net.address import Address, parse_address
+from flodl_py._net.connection import Connection
+from flodl_py._net.dialing import dial_daemon
+from flodl_py._protocol.actions import Outbox, Send, unexpected
+from flodl_py._protocol.handshake import Service
+from flodl_py._protocol.link_probe import Sounder
+from flodl_py._protocol.messages import Echo
+from flodl_py._protocol.overview import HostView
+from flodl_py._protocol.parsing import Parser
+from flodl_py._protocol.records import Bandwidth
+from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
+
+_DIALS_AT_ONCE = 64
+
+
+async def _dial(
+    service: Service, address: Address, salt: Salt, serve: Callable[[Connection], Parser[None]]
+) -> Connection:
+    deadlines = Deadlines.from_environment()
+    impatient = replace(deadlines, handshake_s=deadlines.silence_s)
+    unheard = structlog.wrap_logger(structlog.ReturnLogger())  # the findings say it instead
+    return await dial_daemon(service, address, salt, impatient, unheard, serve)
+
+
+def _listen_idly(connection: Connection) -> Parser[None]:
+    assert connection.framing
+    while True:
+        yield from connection.framing.read()
+
+
+async def _shake_hands(service: Service, address: Address, salt: Salt) -> None:
+    (await _dial(service, address, salt, _listen_idly)).abort("that was all")
+
+
+def shake_hands(service: Service, address: Address, salt: Salt) -> None:
+    uvloop.run(_shake_hands(service, address, salt))
+
+
+def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[HostView, str]]:
+    failures = []
+
+    async def try_one(host: HostView, room: asyncio.Semaphore) -> None:
+        async with room:
+            try:
+                address = parse_address(host.address or "", "Its address")
+                await _shake_hands(Service.PEER, address, salt)
+            except FlodlError as error:
+                failures.append((host, str(error)))
+
+    async def try_all() -> None:
+        room = asyncio.Semaphore(_DIALS_AT_ONCE)
+        await asyncio.gather(*(try_one(host, room) for host in hosts))
+
+    uvloop.run(try_all())
+    return failures
+
+
+def measure_link(controller: Address, salt: Salt) -> Bandwidth:
+    return uvloop.run(_measure_link(controller, salt))
+
+
+async def _measure_link(controller: Address, salt: Salt) -> Bandwidth:
+    deadlines, outbox, ended = Deadlines.from_environment(), Outbox(), asyncio.Event()
+    sounder, now = Sounder(outbox, deadlines, Sizing()), asyncio.get_running_loop().time
+
+    def sound(connection: Connection) -> Parser[None]:
+        assert connection.framing
+        connection.on_closed.append(lambda _: ended.set())
+        sounder.begin([connection], now())
+        while not sounder.found:
+            while outbox:
+                probe = cast(Send, outbox.popleft())
+                connection.send(probe.message, probe.payload)
+            echo, _ = yield from connection.framing.read()
+            if not isinstance(echo, Echo):
+                raise unexpected(echo)
+            sounder.echoed(connection, echo, now())
+        ended.set()
+        yield from _listen_idly(connection)
+
+    connection = await _dial(Service.CONTROLLER, controller, salt, sound)
+    try:
+        await asyncio.wait_for(ended.wait(), deadlines.write_s)
+    except TimeoutError:
+        raise DeadlineError(
+            f"The link to {controller} could not be measured within {deadlines.write_s:g} s. "
+            "If small messages pass and large ones do not, check its MTU."
+        ) from None
+    finally:
+        connection.abort("the link is measured")
+    if sounder.found is None:
+        raise ConnectionLostError(f"The link to {controller} closed while it was measured.")
+    return sounder.found

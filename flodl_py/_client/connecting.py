@@ -1,0 +1,139 @@
+"""Finds out from arguments and the environment which run to join, and joins it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from flodl_py._base.arguments import checked_rank
+from flodl_py._base.salt import Salt, require_salt
+from flodl_py._base.variables import integer, variable
+from flodl_py._client.group import Group
+from flodl_py._client.session import RelaySession, Session
+from flodl_py._client.solo import SoloSession
+from flodl_py._net.address import Address, parse_address
+from flodl_py._protocol.records import Claim
+from flodl_py._rendezvous.finding import relay_of_controller, relay_of_launch, relay_of_replicas
+from flodl_py._rendezvous.launchers import find_launcher, is_torchrun
+from flodl_py._rendezvous.relays import GivenRelay, RelaySource
+from flodl_py.errors import ConfigError
+
+
+def connect(
+    relay: str | None = None,
+    rank: int | None = None,
+    salt: str | bytes | None = None,
+    strict: bool = False,
+) -> Group:
+    """Join a run. Returns when it has formed, or when its members call `admit()`.
+
+    What is not given comes from FLODL_RELAY, RANK (else the lowest free rank), and FLODL_SALT or
+    FLODL_SALT_FILE. With no relay, ranks of torchrun or Slurm find or start their own, and any
+    other process is a world of one. If any rank is `strict`, every collective fails while a rank
+    is missing.
+    """
+    session = make_session(relay, rank, salt, strict)
+    session.open()
+    return Group(session)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """All that it takes to connect, and to connect again."""
+
+    source: RelaySource
+    claim: Claim
+    share_memory: bool
+
+    @property
+    def relay(self) -> Address:
+        """Where it is now. Like `session`, this replaces a keeper that has died."""
+        return self.source.locate().address
+
+    @property
+    def salt(self) -> Salt:
+        return self.source.salt
+
+    def session(self) -> RelaySession:
+        return _GuardedSession(self)
+
+
+class _GuardedSession(RelaySession):
+    """If a keeper holds its relay and fails, `open` raises that failure at once."""
+
+    def __init__(self, to: Destination) -> None:
+        relay, self._lifeline = to.source.locate()
+        super().__init__(relay, to.salt, to.claim, share_memory=to.share_memory)
+
+    def open(self, waiting: Callable[[], None] | None = None) -> None:
+        with self._lifeline.guarding(self.interrupt) if self._lifeline else nullcontext():
+            super().open(waiting)
+
+
+def make_session(
+    relay: str | None, rank: int | None, salt: str | bytes | None, strict: bool
+) -> Session:
+    destination = find_destination(relay, rank, salt, strict)
+    return destination.session() if destination else SoloSession()
+
+
+def find_destination(
+    relay: str | None = None,
+    rank: int | None = None,
+    salt: str | bytes | None = None,
+    strict: bool = False,
+    *,
+    trains: bool = False,
+) -> Destination | None:
+    """None for a world of one. It may wait for the launcher's other ranks."""
+    launcher, share_memory = find_launcher(), _shares_memory()
+    # Several launches may join one run, and each counts from 0.
+    flexible = rank is None and trains and is_torchrun()
+    if rank is None:
+        rank = integer("RANK")
+    if rank is None and launcher and launcher.size > 1:
+        rank, flexible = launcher.rank, True
+    if rank is not None:
+        rank = checked_rank(rank, "The rank")
+    claim = Claim(rank, bool(strict), _is_restarted(), trains=trains, flexible=flexible)
+    source = _given_relay(relay, salt)
+    if source is None and launcher:
+        source = relay_of_controller(salt) or relay_of_launch(launcher, salt)
+    if source is None and rank:
+        raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
+    return Destination(source, claim, share_memory) if source else None
+
+
+def find_training_destination() -> Destination | None:
+    """For `join`. None if the script trains alone."""
+    return find_destination(trains=True)
+
+
+def find_replica_destination(*, speaks: bool) -> Destination | None:
+    """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
+    claim, share_memory = Claim(restarted=_is_restarted(), trains=True), _shares_memory()
+    source = _given_relay() or relay_of_controller() or relay_of_replicas(speaks=speaks)
+    return Destination(source, claim, share_memory) if speaks else None
+
+
+def strict_destination(source: RelaySource, rank: int) -> Destination:
+    """For the torch.distributed backend, whose ranks are torch's."""
+    return Destination(source, Claim(rank, True, _is_restarted()), _shares_memory())
+
+
+def _given_relay(relay: str | None = None, salt: str | bytes | None = None) -> RelaySource | None:
+    if relay is not None:
+        return GivenRelay(parse_address(relay, "relay"), require_salt(salt))
+    if text := variable("FLODL_RELAY"):
+        return GivenRelay(parse_address(text, "FLODL_RELAY"), require_salt(salt))
+    return None
+
+
+def _shares_memory() -> bool:
+    transport = variable("FLODL_TRANSPORT").lower() or "auto"
+    if transport not in ("auto", "socket"):
+        raise ConfigError(f"FLODL_TRANSPORT must be auto or socket, but is {transport!r}.")
+    return transport == "auto"
+
+
+def _is_restarted() -> bool:
+    return bool(integer("FLODL_RESTARTS"))

@@ -1,0 +1,303 @@
+"""The collectives, as the caller sees them."""
+
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self, get_args
+
+import numpy as np
+from msgspec.structs import replace
+
+from flodl_py._base.arguments import (
+    check_choice,
+    check_key,
+    checked_rank,
+    checked_ranks,
+    checked_weight,
+)
+from flodl_py._base.limits import MAX_NOTE_BYTES
+from flodl_py._client.exchange import Exchange
+from flodl_py._client.fault_injector import Tripwire
+from flodl_py._client.session import Reply, Session, group_number
+from flodl_py._client.tensors import Stager, Tensor, as_list, like
+from flodl_py._client.votes import Standing, leaving_if_interrupted
+from flodl_py._protocol.records import Call, Stake
+from flodl_py._reduce.dtypes import U8, Bytes
+from flodl_py._reduce.layout import Layout, Spec, encode_schema
+from flodl_py._reduce.ops import Op, ReduceOp
+from flodl_py._reduce.packing import Packed
+from flodl_py._reduce.wires import Wire
+from flodl_py.errors import ConfigError
+
+_PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
+
+
+@dataclass(frozen=True)
+class Round:
+    """How a collective ended. It is the same on every rank."""
+
+    __module__ = "flodl_py"  # for pickles
+
+    number: int  # counts the group's collectives, from 1
+    mass: float  # the sum of the weights of `ranks`
+    ranks: tuple[int, ...]  # whose tensors the result stands for
+    rejected: tuple[int, ...]  # who was left out of an average for NaN or infinity
+    _notes: dict[int, bytes] = field(default_factory=dict, repr=False, compare=False)
+
+
+def _close(session: Session, lock: threading.Lock, clean: bool) -> None:
+    # Only the thread that holds the lock may write, or give up the result that it is reading.
+    if lock.acquire(blocking=False):
+        try:
+            session.close(clean=clean)
+        finally:
+            lock.release()
+    else:
+        session.interrupt()
+
+
+def _close_when_dropped(session: Session, lock: threading.Lock) -> None:
+    _close(session, lock, clean=not hasattr(sys, "last_value"))  # set by an uncaught exception
+
+
+class Group:
+    """The ranks of a run. Get one from `flodl_py.connect()`.
+
+    Every member must call the same collectives in the same order. A call waits for late ranks,
+    and changes its tensors only once the round is committed, so after an error they are as they
+    were. KeyboardInterrupt during a call takes this rank out of the run.
+    """
+
+    def __init__(self, _session: Session) -> None:
+        self._session = _session
+        self._stager = Stager()
+        self._lock = threading.Lock()
+        self._branching = threading.Lock()
+        self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since a certain round
+        self._counted_from = _session.last.number if hasattr(_session, "last") else 0
+        self._parent: Group | None = None  # kept, since dropping it would leave the run
+        self._former_members: set[int] = set()
+        self._standing: Standing | None = None  # while an agreement runs its steps
+        self._tripwire = Tripwire()
+        weakref.finalize(self, _close_when_dropped, _session, self._lock)
+
+    @property
+    def rank(self) -> int:
+        return self._session.rank
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """The live ranks, sorted, as of the last round."""
+        return self._session.last.members
+
+    def average(
+        self,
+        tensors: Iterable[Tensor],
+        weight: float = 1.0,
+        wire: Wire = "f32",
+        feedback: str | None = None,
+    ) -> Round:
+        """Replace `tensors` by the sum of weight x tensor over the sum of the weights.
+
+        A rank with weight 0 sends nothing and still gets the result. So does a rank whose tensors
+        hold NaN or infinity: it is named in `rejected`. With no mass at all, nothing changes.
+        A `wire` other than "f32" rounds all but f64 between hosts, to send fewer bytes. What it
+        rounds away is added to the next round with the same `feedback` key.
+        """
+        return self._average(tensors, weight, wire, feedback)
+
+    def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
+        """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
+        check_choice("op", op, get_args(ReduceOp))
+        return self._in_place(op, tensors, _PLAIN)
+
+    def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
+        """Replace `tensors` by the root's, bit for bit."""
+        root = checked_rank(root, "root")
+        return self._in_place("broadcast", tensors, Stake(0, 1.0, root == self.rank), root=root)
+
+    def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
+        """A new tensor for each rank that took part, on the device of `tensor`."""
+        with self._lock:
+            return self._gather(tensor)
+
+    def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
+        check_choice("op", op, get_args(ReduceOp))
+        with self._lock:
+            schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
+            reply = self._run(Call(op, schema, scatters=True), _PLAIN, source)
+            (dtype, shape), ranks = source.layout.specs[0], reply.outcome.ranks
+            whole = np.empty(0, U8) if reply.result is None else reply.result
+            own = np.split(whole, len(ranks))[ranks.index(self.rank)].copy()
+            return like(own.view(dtype).reshape(shape[0] // len(ranks), *shape[1:]), tensor)
+
+    def exchange(
+        self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None = None
+    ) -> dict[int, Tensor]:
+        """Send each rank its tensor, and return a new one from each rank that addressed this one.
+
+        The tensors may differ only in their number of rows. No row moves until every rank has
+        made room and voted yes, and at most `max_chunk_bytes` are on their way to this rank at a
+        time. A rank that fails raises its own error, and the others raise `PeerFailedError`.
+        """
+        with leaving_if_interrupted(self), self._lock:
+            return Exchange(self).run(tensors, max_chunk_bytes)
+
+    def subgroup(self, ranks: Iterable[int]) -> "Group | None":
+        """A group of these members, whose rounds run apart from this one's. None on other ranks.
+
+        It waits for nobody. Each of `ranks` must make the same call, in the same order among its
+        calls for those ranks and its calls of `admit`. Ranks keep their numbers.
+        """
+        return self._branch(ranks, "")
+
+    def barrier(self) -> None:
+        """Return once every live rank has called this."""
+        self._in_place("barrier", [], _PLAIN)
+
+    def admit(self) -> Round:
+        """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
+        if self._parent:
+            raise ConfigError("A subgroup cannot grow. Call admit() on the whole group.")
+        done = self._in_place("admit", [], _PLAIN)
+        self._count_subgroups_afresh()
+        return done
+
+    def close(self) -> None:
+        """Leave the run. From another thread, this makes a waiting collective fail."""
+        _close(self._session, self._lock, clean=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        _close(self._session, self._lock, clean)
+
+    def __repr__(self) -> str:
+        return f"<flodl_py.Group rank={self.rank} members={self.members}>"
+
+    def _average(
+        self,
+        tensors: Iterable[Tensor],
+        weight: float,
+        wire: Wire,
+        feedback: str | None = None,
+        *,
+        note: bytes = b"",
+        grace_s: float | None = None,
+    ) -> Round:
+        """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
+        check_choice("wire", wire, get_args(Wire))
+        check_key(feedback)
+        weight = checked_weight(weight)
+        if len(note) > MAX_NOTE_BYTES:
+            raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
+        stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
+        return self._in_place("average", tensors, stake, wire, feedback=feedback)
+
+    def _count_subgroups_afresh(self) -> None:
+        """After a round at which the ranks' counts may differ: some are new, or stopped early."""
+        with self._branching:
+            self._counted_from = self._session.last.number
+            self._branches.clear()
+
+    def _branch(self, ranks: Iterable[int], label: str) -> "Group | None":
+        """Calls with different labels may come in any order."""
+        listed = checked_ranks(ranks)
+        if strangers := set(listed) - set(self.members):
+            raise ConfigError(
+                f"A subgroup is made of {self.members}, but got rank {min(strangers)}."
+            )
+        if self.rank not in listed:
+            return None
+        with self._branching:
+            number = group_number(self._counted_from, listed, label, self._branches[listed, label])
+            group = Group(self._session.branch(number, listed))
+            self._branches[listed, label] += 1
+        group._parent, group._tripwire = self, self._tripwire
+        return group
+
+    def _gather(self, tensor: Tensor) -> dict[int, Tensor]:
+        """The caller holds the lock."""
+        schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
+        reply = self._run(Call("all_gather", schema), _PLAIN, source)
+        dtype, shape = source.layout.specs[0]
+        if reply.result is None:
+            return {rank: like(np.empty(shape, dtype), tensor) for rank in reply.outcome.ranks}
+        rows = dict(zip(reply.order, reply.result.reshape(len(reply.order), -1), strict=True))
+        return {
+            rank: like(rows[rank].copy().view(dtype).reshape(shape), tensor)
+            for rank in sorted(rows)
+        }
+
+    def _all_to_all(self, blocks: Mapping[int, Sequence[Bytes]], longest: int) -> dict[int, Bytes]:
+        """Views of what each rank sent this one, which are good while the caller holds the lock.
+
+        `longest` is the same on all ranks, and none sends more than that in all.
+        """
+        # Each starts at its neighbour, so that not all send to one host at once.
+        targets = sorted(blocks, key=lambda target: (target <= self.rank, target))
+        sends = tuple((target, sum(map(len, blocks[target]))) for target in targets)
+        total = sum(nbytes for _, nbytes in sends)
+        arrays = [array for target in targets for array in blocks[target]]
+        arrays.append(np.zeros(longest - total, U8))  # untouched pages cost no memory
+        source = Packed(arrays, Layout([Spec(U8, array.shape) for array in arrays]))
+        call = Call("all_to_all", encode_schema([("uint8", (longest,))]))
+        reply = self._run(call, Stake(0, 1.0, total > 0, sends=sends), source)
+        if reply.result is None:
+            return {}
+        return dict(
+            zip(
+                reply.order,
+                np.split(reply.result, np.cumsum(reply.sizes[:-1], dtype=int)),
+                strict=True,
+            )
+        )
+
+    def _sit_out(self, away: bool = True) -> None:
+        """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""
+        with self._lock:
+            self._session.sit_out(away)
+
+    def _in_place(
+        self,
+        op: Op,
+        tensors: Iterable[Tensor],
+        stake: Stake,
+        wire: Wire = "f32",
+        root: int = 0,
+        feedback: str | None = None,
+        contents: str = "",
+    ) -> Round:
+        tensors = as_list(tensors)
+        receives = not (op == "broadcast" and stake.contributes)
+        with self._lock:
+            schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
+            call = Call(op, schema, wire, root, feedback, contents=contents)
+            reply = self._run(call, stake, packed)
+            if reply.result is not None:
+                packed.write(reply.result)
+                self._stager.write_back(tensors)
+        outcome = reply.outcome
+        return Round(outcome.number, outcome.mass, outcome.ranks, outcome.rejected, outcome.notes)
+
+    def _run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+        stake = replace(stake, number=self._session.last.number + 1)
+        members = self.members
+        reply = self._session.run(call, stake, source)
+        if reply.outcome.members != members:
+            self._former_members.update(set(members).difference(reply.outcome.members))
+        if reply.outcome.failure:
+            raise reply.outcome.failure.error()
+        return reply

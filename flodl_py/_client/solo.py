@@ -1,0 +1,62 @@
+"""A world of one, so that a script also runs with no daemon at all."""
+
+from flodl_py._base.limits import MIB
+from flodl_py._client.session import Reply, closed_error
+from flodl_py._protocol.records import WORLD, Call, Outcome, Stake
+from flodl_py._reduce.fold import all_finite
+from flodl_py._reduce.ops import check_domain, check_slices
+from flodl_py._reduce.packing import Packed
+from flodl_py.errors import ConfigError
+
+
+class SoloSession:
+    def __init__(self, group: int = WORLD) -> None:
+        self.rank = 0
+        self.last = Outcome("solo", group, 0, (0,))
+        self._closed = False
+
+    def open(self) -> None:
+        """A world of one has formed already."""
+
+    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+        if self._closed:
+            raise closed_error()
+        check_domain(call.op, source.layout)
+        if call.scatters:
+            check_slices(source.layout.specs[0].shape, 1)
+        if call.root != self.rank:
+            raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
+        rejected = call.op == "average" and stake.contributes and not _is_finite(source)
+        self.last = Outcome(
+            self.last.run,
+            self.last.group,
+            stake.number,
+            members=(0,),
+            ranks=() if rejected else (0,),
+            mass=0.0 if rejected else stake.weight,
+            rejected=(0,) if rejected else (),
+            notes={0: stake.note} if stake.note else {},
+        )
+        whole = source.layout.nbytes if call.op == "all_gather" or call.scatters else 0
+        if nbytes := whole or sum(size for _, size in stake.sends):
+            return Reply(self.last, source.read(0, nbytes), (0,), (nbytes,))
+        return Reply(self.last)
+
+    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "SoloSession":
+        if self._closed:
+            raise closed_error()
+        return SoloSession(group_id)
+
+    def sit_out(self, away: bool) -> None:
+        """No round runs without the only rank."""
+
+    def interrupt(self) -> None:
+        """No call ever waits."""
+
+    def close(self, *, clean: bool) -> None:
+        self._closed = True
+
+
+def _is_finite(source: Packed) -> bool:
+    chunks = source.layout.chunks(MIB)
+    return all(all_finite(source.read(start, stop).view(dtype)) for start, stop, dtype in chunks)

@@ -1,0 +1,1 @@
+"""The daemon that owns membership, commits rounds and stores checkpoints."""

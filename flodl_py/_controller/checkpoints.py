@@ -1,0 +1,160 @@
+"""Checkpoints on disk. Each is a folder that appears whole, by one rename, and never changes.
+
+STATE/runs/NAME/checkpoint-000007/{manifest.json, the files that it lists}
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections import deque
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+
+from flodl_py._base.run_name import check_run_name, finished_error
+from flodl_py._controller.documents import Format, sync_names
+from flodl_py._protocol.records import Manifest
+from flodl_py.errors import ConfigError, ProtocolError
+
+_MANIFEST = Format("flodl-checkpoint", 1, Manifest, "a checkpoint's manifest")
+_MANIFEST_FILE = "manifest.json"
+_KEPT = 2  # so that a disk which damages the newest leaves one to go back to
+_DRAFT = "draft-"
+
+
+def _serials(folder: Path) -> dict[int, Path]:
+    """A run's checkpoints, oldest first."""
+    try:
+        names = [path.name for path in folder.iterdir()]
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError(f"Cannot read {folder}: {error.strerror}.") from None
+    found = (re.fullmatch(r"checkpoint-([0-9]+)", name) for name in names)
+    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def _advice(path: Path) -> str:
+    earlier = [other for other in _serials(path.parent).values() if other != path]
+    after = f"go back to {earlier[-1].name}" if earlier else "start the run afresh"
+    return f"Move the folder {path} away to {after}."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    def open(self, name: str) -> BufferedReader:
+        """The file, once all of it has matched the manifest."""
+        expected, path = self.manifest.files.get(name), self.path / name
+        if expected is None:
+            raise ConfigError(f"The manifest of {self.path} lists no file {name!r}.")
+        try:
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(path.open("rb"))
+                if (size := os.fstat(file.fileno()).st_size) != expected.nbytes:
+                    fault = f"is damaged: it has {size} bytes, not {expected.nbytes}"
+                elif hashlib.file_digest(file, "sha256").hexdigest() != expected.sha256:
+                    fault = "is damaged: its checksum does not match"
+                else:
+                    file.seek(0)
+                    stack.pop_all()
+                    return file
+        except OSError as error:
+            fault = f"cannot be read ({error.strerror})"
+        raise ConfigError(f"{path} {fault}. It was left as it is. {_advice(self.path)}")
+
+
+class Shelf:
+    """Only the holder of the state folder's lock may write."""
+
+    def __init__(self, state: Path) -> None:
+        self._root = state.absolute() / "runs"
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._root.glob("*/") if _serials(path))
+
+    def folder(self, run: str) -> Path:
+        return self._root / check_run_name(run)
+
+    def newest(self, run: str) -> Checkpoint | None:
+        if not (paths := list(_serials(self.folder(run)).values())):
+            return None
+        path = paths[-1]
+        manifest = _MANIFEST.read(path / _MANIFEST_FILE, _advice(path))
+        if manifest is None:
+            raise ConfigError(f"{path} has lost its {_MANIFEST_FILE}. {_advice(path)}")
+        return Checkpoint(path, manifest)
+
+    def refuse_if_finished(self, run: str) -> None:
+        if (newest := self.newest(run)) and newest.manifest.finished:
+            raise finished_error(run, str(newest.path))
+
+    def sweep(self) -> None:
+        """Remove what a controller that was killed had half written."""
+        for draft in self._root.glob(f"*/{_DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+class Draft:
+    """A checkpoint on its way in. Its methods may raise OSError."""
+
+    def __init__(self, shelf: Shelf, manifest: Manifest) -> None:
+        for name, file in manifest.files.items():
+            if not re.fullmatch(r"\w+\.\w+", name) or name == _MANIFEST_FILE or not file.nbytes:
+                raise ProtocolError(f"A checkpoint cannot hold the file {name!r}.")
+        self._shelf = shelf
+        self._manifest = manifest
+        self._folder = shelf.folder(manifest.run)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._path = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder))
+        self._missing = deque(manifest.files)
+        self._hash = hashlib.sha256()
+
+    @property
+    def complete(self) -> bool:
+        return not self._missing
+
+    def write(self, piece: memoryview) -> None:
+        name = self._missing[0]
+        expected = self._manifest.files[name]
+        with (self._path / name).open("ab") as file:
+            file.write(piece)
+            self._hash.update(piece)
+            if file.tell() < expected.nbytes:
+                return
+            if self._hash.hexdigest() != expected.sha256:
+                raise ProtocolError(f"The checkpoint's {name} does not match its checksum.")
+            file.flush()
+            os.fsync(file.fileno())
+        self._missing.popleft()
+        self._hash = hashlib.sha256()
+
+    def commit(self) -> Path:
+        """Returns the run's newest checkpoint, which is another if that one is further on."""
+        manifest = self._manifest
+        if newest := self._shelf.newest(manifest.run):
+            if newest.manifest.lineage != manifest.lineage:
+                raise ConfigError(
+                    f"{newest.path} belongs to another training with the name {manifest.run!r}. "
+                    "Move that run's folder away."
+                )
+            if newest.manifest.finished or newest.manifest.step > manifest.step:
+                return newest.path
+        _MANIFEST.write(self._path / _MANIFEST_FILE, manifest)
+        sync_names(self._path)
+        older = _serials(self._folder)
+        path = self._path.rename(self._folder / f"checkpoint-{max(older, default=0) + 1:06}")
+        for folder in (self._folder, *self._folder.parents[:2]):
+            sync_names(folder)
+        for old in list(older.values())[: 1 - _KEPT]:
+            with contextlib.suppress(OSError):  # renamed first, so that none is ever half there
+                shutil.rmtree(old.rename(self._path))
+        return path
+
+    def discard(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)

@@ -1,0 +1,265 @@
+"""The controller's desk: it takes checkpoints in, hands them out, and says when one is due."""
+
+import asyncio
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from io import BufferedReader
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import MAX_PAYLOAD_BYTES
+from flodl_py._controller.checkpoints import Checkpoint, Draft, Shelf
+from flodl_py._controller.machine import Controller
+from flodl_py._controller.operations import Operations
+from flodl_py._net.connection import Connection
+from flodl_py._protocol import messages as m
+from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.parsing import Parser
+from flodl_py._protocol.records import Manifest
+from flodl_py._reduce.dtypes import Bytes
+from flodl_py.errors import ConfigError, DeadlineError, FlodlError
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+T = TypeVar("T")
+_Frame: TypeAlias = tuple[m.Message, Bytes | None]
+
+_SHORTEST_INTERVAL_S = 10.0
+_INTERVAL_PER_COST = 30  # so that checkpoints use the link for about 3% of the time
+_REMEMBERED_ENDS = 1024
+
+
+class _Deposited(NamedTuple):
+    """How the last checkpoint fared."""
+
+    path: str = ""
+    finished: bool = False
+    failure: str = ""
+
+
+class _Visit:
+    """One connection. Its requests come one at a time, so that little waits in memory."""
+
+    def __init__(self, connection: Connection, deadlines: Deadlines) -> None:
+        self.connection = connection
+        self.requests: asyncio.Queue[_Frame] = asyncio.Queue(1)
+        self.checkpoint: Checkpoint | None = None
+        self.files: dict[str, BufferedReader] = {}  # open, so that a newer one cannot remove them
+        self._patience_s = deadlines.patience_s
+
+    async def next(self) -> _Frame:
+        try:
+            async with asyncio.timeout(self._patience_s):
+                return await self.requests.get()
+        except TimeoutError:
+            raise DeadlineError(f"No request came for {self._patience_s:g} s.") from None
+
+
+class Desk:
+    def __init__(
+        self,
+        shelf: Shelf | None,
+        machine: Controller,
+        operations: Operations,
+        interval_s: float | None,
+        deadlines: Deadlines,
+        log: "FilteringBoundLogger",
+    ) -> None:
+        self._shelf = shelf
+        self._machine = machine
+        self._operations = operations
+        self._deposited = _Deposited()
+        self._drains: set[asyncio.Task[Any]] = set()
+        self._interval_s = interval_s
+        self._deadlines = deadlines
+        self._log = log
+        self._loop = asyncio.get_running_loop()
+        self._disk = ThreadPoolExecutor(1, "flodl-disk")  # one, which also orders the commits
+        self._visits: set[asyncio.Task[None]] = set()
+        self._askers: list[asyncio.Future[str]] = []
+        self._finished: deque[str] = deque(maxlen=_REMEMBERED_ENDS)  # lineages
+        self._timer: asyncio.TimerHandle | None = None
+        if shelf:
+            shelf.sweep()
+            self._schedule(0.0)
+
+    def serve(self, connection: Connection, first: m.Request) -> Parser[None]:
+        assert connection.framing
+        visit = _Visit(connection, self._deadlines)
+        task = asyncio.create_task(self._attend(visit))
+        self._visits.add(task)
+        task.add_done_callback(self._visits.discard)
+        connection.on_gone.append(task.cancel)
+        frame: _Frame = (first, None)
+        while not visit.requests.full():
+            visit.requests.put_nowait(frame)
+            frame = yield from connection.framing.read()
+        raise unexpected(frame[0])
+
+    async def close(self) -> None:
+        if self._drains:  # a controller that ranks started ends with them, and should answer first
+            await asyncio.wait(self._drains, timeout=4 * self._deadlines.heartbeat_s)
+        for task in self._visits:
+            task.cancel()
+        await asyncio.gather(*self._visits, return_exceptions=True)
+        if self._timer:
+            self._timer.cancel()
+        self._disk.shutdown()
+
+    async def _attend(self, visit: _Visit) -> None:
+        beating = asyncio.create_task(self._beat(visit.connection))
+        request = None
+        try:
+            while True:
+                request, _ = await visit.next()
+                visit.connection.send(*await self._answer(visit, request))
+        except Exception as error:
+            if isinstance(error, ConfigError) and isinstance(request, m.Inquire | m.Deposit):
+                self._deposited = _Deposited(failure=str(error))
+            visit.connection.refuse(error)
+        finally:
+            beating.cancel()
+            for file in visit.files.values():
+                self._disk.submit(file.close)
+
+    async def _beat(self, connection: Connection) -> None:
+        """A slow disk or a long window is no silence."""
+        while True:
+            await asyncio.sleep(self._deadlines.silence_s)
+            connection.send(m.Heartbeat())
+
+    async def _answer(self, visit: _Visit, request: m.Message) -> _Frame:
+        match request:
+            case m.Inquire(run, lineage):
+                return await self._inquire(visit, run, lineage), None
+            case m.Fetch(name, offset) if visit.checkpoint:
+                return m.Piece(), await self._fetch(visit, visit.checkpoint, name, offset)
+            case m.Deposit(manifest) if self._shelf:
+                return m.Receipt(await self._deposit(visit, self._shelf, manifest)), None
+            case m.Finish(lineage):
+                self._finished.append(lineage)
+                return m.Receipt(), None
+            case m.AskCheckpoint():
+                return m.Receipt(await self._ask()), None
+            case m.AskStatus():
+                return m.Status(self._operations.overview()), None
+            case m.AskDrain(host):
+                return await self._drain(host), None
+        raise unexpected(request)
+
+    async def _drain(self, host: str | None) -> m.Drained:
+        task, before = cast(asyncio.Task[Any], asyncio.current_task()), self._deposited
+        self._drains.add(task)
+        task.add_done_callback(self._drains.discard)
+        counts = await self._operations.drain(host)
+        deposited = _Deposited() if self._deposited is before else self._deposited
+        return m.Drained(*counts, self._shelf is not None, *deposited)
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        return await self._loop.run_in_executor(self._disk, work)
+
+    async def _inquire(self, visit: _Visit, run: str, lineage: str) -> m.Shelved:
+        shelf, finished = self._shelf, lineage in self._finished
+        newest = visit.checkpoint = (
+            await self._on_disk(lambda: shelf.newest(run)) if shelf else None
+        )
+        if newest is None:
+            return m.Shelved(shelf is not None, finished)
+        return m.Shelved(
+            True, finished or newest.manifest.finished, newest.manifest, _text(newest.path)
+        )
+
+    async def _fetch(self, visit: _Visit, checkpoint: Checkpoint, name: str, offset: int) -> Bytes:
+        def read() -> bytes:
+            for each in checkpoint.manifest.files.keys() - visit.files.keys():
+                visit.files[each] = checkpoint.open(each)
+            try:
+                return os.pread(visit.files[name].fileno(), MAX_PAYLOAD_BYTES, offset)
+            except (KeyError, OSError, OverflowError) as error:
+                raise ConfigError(f"Cannot read {name} in {checkpoint.path}: {error}.") from None
+
+        return np.frombuffer(await self._on_disk(read), np.uint8)
+
+    async def _deposit(self, visit: _Visit, shelf: Shelf, manifest: Manifest) -> str:
+        askers, self._askers = self._askers, []
+        began = self._loop.time()
+        self._machine.ask_for_checkpoint(False)
+        if manifest.finished:
+            self._finished.append(manifest.lineage)
+        try:
+            path = await self._take_in(visit, shelf, manifest)
+        except ConfigError as error:
+            self._log.error("cannot store the checkpoint", run=manifest.run, why=str(error))
+            for asker in askers:
+                if not asker.done():
+                    asker.set_exception(error)
+            raise
+        except (FlodlError, asyncio.CancelledError):  # the sender is gone, so another must do it
+            self._askers += askers
+            self._machine.ask_for_checkpoint(True)
+            raise
+        finally:
+            self._schedule(self._loop.time() - began)
+        self._deposited = _Deposited(path, manifest.finished)
+        self._log.info("checkpoint stored", path=path, finished=manifest.finished)
+        for asker in askers:
+            if not asker.done():
+                asker.set_result(path)
+        return path
+
+    async def _take_in(self, visit: _Visit, shelf: Shelf, manifest: Manifest) -> str:
+        try:
+            draft = await self._on_disk(lambda: Draft(shelf, manifest))
+            try:
+                while not draft.complete:
+                    visit.connection.send(m.Receipt())
+                    message, payload = await visit.next()
+                    if not isinstance(message, m.Piece) or payload is None:
+                        raise unexpected(message)
+                    await self._loop.run_in_executor(self._disk, draft.write, payload.data)
+                return _text(await self._on_disk(draft.commit))
+            finally:
+                self._disk.submit(draft.discard)
+        except DeadlineError:
+            raise
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write a checkpoint under {_text(shelf.folder(manifest.run))}: "
+                f"{error.strerror}. The last good one is untouched. Make room there, then run "
+                "`flodl checkpoint`."
+            ) from None
+
+    async def _ask(self) -> str:
+        if self._shelf is None:
+            raise ConfigError("The controller keeps no checkpoints. Start it with --state DIR.")
+        stored: asyncio.Future[str] = self._loop.create_future()
+        self._askers.append(stored)
+        if self._machine.has_run:
+            self._machine.ask_for_checkpoint(True)
+        try:
+            while self._machine.has_run and not stored.done():
+                await asyncio.wait([stored], timeout=self._deadlines.heartbeat_s)
+            if not stored.done():
+                raise ConfigError("No training is running, so there is nothing to store.")
+            return stored.result()
+        finally:
+            stored.cancel()
+            with contextlib.suppress(ValueError):
+                self._askers.remove(stored)
+
+    def _schedule(self, cost_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        wait_s = self._interval_s or max(_SHORTEST_INTERVAL_S, _INTERVAL_PER_COST * cost_s)
+        self._timer = self._loop.call_later(wait_s, self._machine.ask_for_checkpoint, True)
+
+
+def _text(path: os.PathLike[str]) -> str:
+    """A path need not be UTF-8, but a message must."""
+    return os.fspath(path).encode(errors="replace").decode()

@@ -1,0 +1,150 @@
+"""The controller on an event loop."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, cast
+
+from flodl_py._base.logs import get_logger
+from flodl_py._base.salt import Salt
+from flodl_py._controller.checkpoints import Shelf
+from flodl_py._controller.control_service import Desk
+from flodl_py._controller.journal import Journal
+from flodl_py._controller.machine import Controller, Rules
+from flodl_py._controller.operations import Operations
+from flodl_py._controller.rounds import Committed
+from flodl_py._controller.snapshot import Snapshot, Store
+from flodl_py._controller.state_folder import StateFolder
+from flodl_py._controller.status_report import take_census
+from flodl_py._net.connection import Connection
+from flodl_py._net.driver import Driver
+from flodl_py._net.handshake_limiter import Gate
+from flodl_py._net.listener import accepting
+from flodl_py._protocol import handshake
+from flodl_py._protocol.actions import Action, Peer
+from flodl_py._protocol.messages import Request
+from flodl_py._protocol.overview import Overview
+from flodl_py._protocol.parsing import Parser, read
+from flodl_py.errors import ConfigError
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+_SAVE_RETRY_S = 1.0
+
+
+class _Keeper:
+    """Stores snapshots. A full disk costs the run its cover against a restart, and no more."""
+
+    def __init__(self, folder: StateFolder | None, log: "FilteringBoundLogger") -> None:
+        self._folder = folder
+        self._log = log
+        self._unsaved: Snapshot | None = None
+        self._retry_at = 0.0
+
+    def store(self, action: Store) -> None:
+        if self._folder is None:
+            return
+        try:
+            self._folder.save(action.snapshot)
+        except OSError as error:
+            self._retry_at = asyncio.get_running_loop().time() + _SAVE_RETRY_S
+            if self._unsaved is None:
+                self._log.error(
+                    "cannot store the state; a restart would end the run", why=str(error)
+                )
+            self._unsaved = action.snapshot
+            try:
+                self._folder.invalidate()
+            except OSError:
+                raise ConfigError(
+                    f"Cannot write to the state folder {self._folder.path}: {error.strerror}. "
+                    "Repair it and start the controller again; the relays wait for it."
+                ) from None
+        else:
+            if self._unsaved is not None:
+                self._log.info("the state is stored again")
+            self._unsaved = None
+
+    def retry(self) -> None:
+        if self._unsaved and asyncio.get_running_loop().time() >= self._retry_at:
+            self.store(Store(self._unsaved))
+
+
+def _locate(peer: Peer) -> tuple[float, bool]:
+    connection = cast(Connection, peer)
+    is_local = connection.loopback or connection.address.host == connection.local_address.host
+    return connection.round_trip_s(), is_local
+
+
+@contextlib.asynccontextmanager
+async def running_controller(
+    sock: socket.socket,
+    salt: Salt,
+    rules: Rules,
+    folder: StateFolder | None = None,
+    checkpoint_every_s: float | None = None,
+    *,
+    status: socket.socket | None = None,
+) -> AsyncIterator[asyncio.Future[None]]:
+    """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
+    journal, now = Journal(), asyncio.get_running_loop().time
+    log = get_logger("controller", journal.add_event)
+    snapshots = folder if folder and folder.lasts else None
+    machine = Controller(
+        rules,
+        snapshots.load() if snapshots else Snapshot(),
+        now(),
+        new_run_id=lambda: secrets.token_hex(8),
+        locate=_locate,
+    )
+    keeper = _Keeper(snapshots, log)
+
+    def perform(action: Action) -> None:
+        if isinstance(action, Committed):
+            journal.add_round(action)
+        else:
+            assert isinstance(action, Store)
+            keeper.store(action)
+
+    def overview() -> Overview:
+        return take_census(machine, journal, now())
+
+    driver = Driver(machine, log, perform, keeper.retry)
+    operations = Operations(machine, driver, overview, rules.deadlines)
+    gate = Gate(rules.deadlines.handshake_s)
+    shelf = Shelf(folder.path) if folder else None
+    desk = Desk(shelf, machine, operations, checkpoint_every_s, rules.deadlines, log)
+
+    def serve(connection: Connection) -> Parser[None]:
+        gate.enter(connection)
+        magic = bytes((yield from read(len(handshake.MAGIC))))
+        connection.framing = yield from handshake.accept(
+            connection.write,
+            salt,
+            handshake.Service.CONTROLLER,
+            magic,
+            loopback=connection.loopback,
+        )
+        gate.leave(connection)
+        first, payload = yield from connection.framing.read()
+        if isinstance(first, Request):
+            yield from desk.serve(connection, first)
+        driver.watch(connection, connection)
+        driver.receive(connection, first, payload)
+        yield from driver.serve(connection, connection)
+
+    async with contextlib.AsyncExitStack() as stack:
+        if status:
+            from flodl_py._status.server import serving_controller  # aiohttp is slow to import
+
+            await stack.enter_async_context(serving_controller(status, overview, log))
+        driver.flush()
+        await stack.enter_async_context(accepting(sock, serve, rules.deadlines, log))
+        try:
+            yield driver.crashed
+        finally:
+            driver.stop()
+            await desk.close()

@@ -1,0 +1,394 @@
+"""The controller without I/O: hosts come and go, runs form and end, and groups run rounds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import Sizing
+from flodl_py._base.log_backoff import Nagger
+from flodl_py._controller.hosts import Host, Hosts
+from flodl_py._controller.probe_scheduler import Survey
+from flodl_py._controller.roster import Departure, Roster, SeatId
+from flodl_py._controller.rounds import Context, Rounds
+from flodl_py._controller.routing import RouteChoice, Router
+from flodl_py._controller.snapshot import Snapshot, Store
+from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
+from flodl_py._protocol import messages as m
+from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
+from flodl_py._protocol.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome
+from flodl_py._reduce.dtypes import Bytes
+
+_DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    world_size: int
+    max_wait_s: float | None = None  # for a live rank that is late
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    sizing: Sizing = field(default_factory=Sizing)
+    route: RouteChoice = "auto"
+
+
+class Controller:
+    def __init__(
+        self,
+        rules: Rules,
+        stored: Snapshot,
+        now: float,
+        new_run_id: Callable[[], str],
+        locate: Callable[[Peer], tuple[float, bool]],
+    ) -> None:
+        """`locate` gives a connection's round trip, and whether it comes from this machine."""
+        self.outbox = Outbox()
+        self.deadline = now
+        self._rules = rules
+        self._new_run_id = new_run_id
+        self._locate = locate
+        self.roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
+        self.hosts = Hosts(self.outbox, rules.deadlines)
+        self._survey = Survey(self.hosts, self.outbox, rules.deadlines, rules.sizing)
+        self._context = Context(
+            self.roster,
+            self.hosts,
+            self.outbox,
+            rules.sizing,
+            Router(self.hosts, rules.route, rules.sizing.brief_bytes),
+            stored.incarnation + 1,
+            self._store,
+        )
+        self._subgroups = {n: Subgroup(self.roster, s) for n, s in stored.subgroups.items()}
+        self.groups = {
+            last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
+            for last in stored.outcomes
+        }
+        self._arrivals: dict[SeatId, Claim] = {}
+        self._unstored = False
+        self._nagger = Nagger(rules.deadlines.late_notice_s)
+        self._waiting_since: float | None = None
+        for host_id, name in stored.host_names.items():
+            self.hosts.expect(host_id, name, now)
+        if self.groups:
+            self.outbox.log("info", "run resumed", ranks=sorted(stored.members))
+        self._store()
+
+    def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
+        host = self.hosts.by_peer.get(peer)
+        match message:
+            case m.Heartbeat():
+                return
+            case m.Part(attempt) | m.Reduced(attempt) if host:
+                group = self.groups.get(attempt.group)
+                if not (group and group.take_chunk(message, payload)):
+                    return
+            case m.Probe():  # also from `flodl doctor`
+                self._survey.sounder.answer(peer, message)
+                return
+            case m.Echo() if host:
+                if not (found := self._survey.sounder.echoed(peer, message, now)):
+                    return
+                self._survey.report(CONTROLLER, found, now)
+            case m.Sounded(found) if host:
+                self._survey.report(host.id, found, now)
+            case m.Refused(failure):
+                self.outbox.append(Close(peer))
+                self.closed(peer, failure.text, now)
+            case _ if host:
+                self._from_host(host, message)
+            case m.HostHello():
+                self._greet(peer, message, now)
+            case m.Lease(count, keep, name):
+                ranks = self.roster.lease(peer, count, keep, now, name)
+                self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
+            case m.Retire(rank):
+                self.roster.retire(peer, rank)
+            case _:
+                raise unexpected(message)
+        self._settle(now)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self.groups)
+
+    def ask_for_checkpoint(self, due: bool) -> None:
+        """The outcomes of the rounds that start from now on say so."""
+        self._context.checkpoint_due = due
+
+    def drain(self, name: str | None, now: float) -> list[SeatId]:
+        """Have the ranks leave the hosts of this name, or all. Returns those that were there."""
+        seats = []
+        for host in self.hosts.by_id.values():
+            if name in (None, host.name) and (own := self._seats_on(host)):
+                seats += own
+                if host.id not in self.hosts.draining:
+                    self.hosts.draining.add(host.id)
+                    self.outbox.log("info", "draining", host=host.name)
+        self._settle(now)
+        return seats
+
+    def drain_launchers(self, name: str | None) -> int:
+        """Returns how many of their ranks are not connected, and will be turned away."""
+        claims = (*self.roster.waiting.values(), *self._arrivals.values())
+        connected, count = self.roster.members.keys() | {claim.rank for claim in claims}, 0
+        for launcher, ranks in self.roster.drain_leases(name).items():
+            count += len(ranks - connected)
+            for rank in sorted(ranks):
+                self.outbox.send(launcher, m.Retire(rank))
+        return count
+
+    def heard(self, peer: Peer, now: float) -> None:
+        self.hosts.heard(peer, now)
+        self.roster.renew(peer, now)
+
+    def closed(self, peer: Peer, reason: str, now: float) -> None:
+        self.roster.release(peer)
+        if host := self.hosts.by_peer.get(peer):
+            self.hosts.detach(host, reason, now)
+            self.deadline = min(self.deadline, host.lost_at)
+
+    def tick(self, now: float) -> None:
+        beat_s = self._rules.deadlines.heartbeat_s
+        if (paused_s := now - self.deadline) > beat_s:
+            self.hosts.excuse(paused_s, now)
+            for group in self.groups.values():
+                group.excuse(paused_s, now)
+        for launcher in self.roster.expire_leases(now - self._rules.deadlines.silence_s):
+            self.outbox.append(Close(launcher))
+        for host in self.hosts.overdue(now):
+            self._lose_host(host, host.reason)
+        self.hosts.beat(now)
+        if self._rules.route != "star":
+            self._survey.tick(now)
+        self._chase_the_late(now)
+        self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
+        self._settle(now)
+
+    def _from_host(self, host: Host, message: m.Message) -> None:
+        match message:
+            case m.Offers(group_id, call, stakes):
+                for number, stake in stakes.items():
+                    rank = self.roster.rank_of(SeatId(host.id, number))
+                    if (group := self.groups.get(group_id)) and rank in group.membership.members:
+                        group.offer(rank, call, stake)
+            case m.Held(attempt):
+                if group := self.groups.get(attempt.group):
+                    group.held(host.id, attempt)
+            case m.Abort(attempt):
+                if group := self.groups.get(attempt.group):
+                    group.abort(message)
+            case m.SitOut(group_id, number, away):
+                rank = self.roster.rank_of(SeatId(host.id, number))
+                if rank is not None and (group := self.groups.get(group_id)):
+                    group.sit_out(rank, away)
+            case m.Linked(other, up):
+                self.hosts.note_link(host, other, up)
+                for group in () if up else self.groups.values():
+                    group.unlink(host.id, other)
+            case m.Join(number, claim):
+                self._arrivals[SeatId(host.id, number)] = claim
+            case m.Enter(branch):
+                if self.roster.rank_of(SeatId(host.id, branch.seat)) is not None:
+                    self._open_subgroup(branch)
+            case m.Quit(group_id, number, clean):
+                if (rank := self.roster.rank_of(SeatId(host.id, number))) is not None:
+                    reason = "it left the subgroup" + ("" if clean else " with an error")
+                    self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
+            case m.Left(number, clean, reason):
+                self._remove(SeatId(host.id, number), Departure(clean, reason))
+            case m.Leave():
+                self._lose_host(host, "was shut down")
+            case _:
+                raise unexpected(message)
+
+    def _greet(self, peer: Peer, hello: m.HostHello, now: float) -> None:
+        known = self.hosts.by_id.get(hello.host)
+        host = known or self.hosts.expect(hello.host, hello.name, now)
+        if hello.dial <= host.dial:  # overtaken by a later connection, so its news is stale
+            self.outbox.append(Close(peer))
+            return
+        host.dial, (host.round_trip_s, host.is_local) = hello.dial, self._locate(peer)
+        self.hosts.attach(host, peer, now)
+        self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
+        self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
+        if self._rules.route != "star":
+            host.address, host.links = hello.address, set(hello.links)
+            if hello.bandwidth:
+                self._survey.recall(host.id, hello.bandwidth, now)
+            self.hosts.introduce(host)
+        for outcome in hello.outcomes:
+            if group := self.groups.get(outcome.group):
+                group.learn(outcome)
+        self._reconcile_seats(host, hello)
+        for news in hello.branches:
+            self._from_host(host, news)
+        held = {plan.id.group: plan for plan in hello.held}
+        for group_id, group in self.groups.items():
+            if host.id in group.membership.hosts():
+                self.outbox.send(peer, m.Decided(group.last))
+                group.resume(host.id, held.get(group_id))
+
+    def _reconcile_seats(self, host: Host, hello: m.HostHello) -> None:
+        for seat in self._seats_on(host):
+            if seat.number not in hello.seats:
+                clean = seat.number in hello.left_cleanly
+                self._remove(seat, Departure(clean, "it left" if clean else "its relay lost it"))
+        for number, report in hello.seats.items():
+            seat = SeatId(host.id, number)
+            rank = self.roster.rank_of(seat)
+            if rank is not None:
+                if not report.admitted:
+                    self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
+            elif report.admitted:
+                reason = (
+                    "its host was out of reach for too long, or the controller restarted "
+                    "without its --state"
+                )
+                self.hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
+            elif seat not in self.roster.waiting:
+                self._arrivals[seat] = report.claim
+
+    def _seats_on(self, host: Host) -> list[SeatId]:
+        return self.roster.seats_on(host.id) + [s for s in self._arrivals if s.host == host.id]
+
+    def _lose_host(self, host: Host, what: str) -> None:
+        seats = self._seats_on(host)
+        self.outbox.log("warning" if seats else "info", "relay gone", host=host.name, why=what)
+        for seat in seats:
+            self._remove(seat, Departure(False, f"its host {host.name!r} {what}"))
+        self.hosts.forget(host)
+
+    def _remove(self, seat: SeatId, departure: Departure) -> None:
+        self._arrivals.pop(seat, None)
+        host = self.hosts.by_id[seat.host].name
+        rank = self.roster.remove(seat, replace(departure, host=host))
+        if rank is None:
+            return
+        self._unstored = True
+        if departure.clean:
+            self.outbox.log("info", "rank left", rank=rank, host=host)
+        else:
+            self.outbox.log("warning", "rank lost", rank=rank, host=host, why=departure.reason)
+        self.groups[WORLD].lose(rank)
+        for group_id in list(self._subgroups):
+            self._remove_from_subgroup(group_id, rank, departure)
+
+    def _open_subgroup(self, branch: Branch) -> None:
+        if branch.group not in self.groups:
+            subgroup = Subgroup(self.roster, StoredSubgroup(branch.ranks))
+            start = Outcome(branch.run, branch.group, 0, branch.ranks)
+            self._subgroups[branch.group] = subgroup
+            self.groups[branch.group] = Rounds(start, subgroup, self._context)
+            self._unstored = True
+
+    def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
+        if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
+            self._unstored = True
+            self.groups[group_id].lose(rank)
+            if not subgroup.members:
+                del self._subgroups[group_id], self.groups[group_id]
+
+    def _evict(self, seat: SeatId, reason: str) -> None:
+        self._dismiss(seat, Departure(False, reason), Failure.evicted(reason))
+
+    def _dismiss(self, seat: SeatId, departure: Departure, failure: Failure) -> None:
+        self._remove(seat, departure)
+        self._store()  # before the rank can act on it
+        self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+
+    def _empty_draining_hosts(self) -> None:
+        """A training rank reads of it in a round's outcome. No other has work to finish."""
+        for host in [self.hosts.by_id[host_id] for host_id in sorted(self.hosts.draining)]:
+            for seat in self._seats_on(host):
+                rank = self.roster.rank_of(seat)
+                if rank is None or not self.roster.members[rank].trains:
+                    self._dismiss(seat, Departure(True, "it was drained"), _DRAINED)
+            if not self._seats_on(host):
+                self.hosts.draining.remove(host.id)
+
+    def _settle(self, now: float) -> None:
+        """Take every step that the state now allows."""
+        if self.hosts.detached and not self.hosts.detached.isdisjoint(self.roster.hosts()):
+            return  # it may hold a commit that nobody else heard, or free a rank number
+        if self.hosts.draining:
+            self._empty_draining_hosts()
+        if self.groups and not self.roster.members:
+            self.outbox.log("info", "run ended", rounds=self.groups[WORLD].last.number)
+            self.groups.clear()
+            self.roster.end_run()
+        if self._unstored:
+            self._store()
+        if self._arrivals and not self.hosts.detached:
+            self._queue_arrivals()
+        if not self.groups and not self.hosts.detached:
+            self._try_to_form()
+        groups = self.groups.values()
+        if not any(group.is_under_way for group in groups):
+            self._survey.start_jobs(now, round_waits=any(group.has_offers for group in groups))
+        self._context.is_surveying = bool(self._survey.jobs)
+        for group in groups:
+            group.advance(now)
+            self.deadline = min(self.deadline, group.grace_ends_at())
+        if not any(group.is_under_way or group.has_offers for group in groups):
+            self._survey.start_jobs(now, round_waits=False)  # a commit has just freed the links
+
+    def _queue_arrivals(self) -> None:
+        for seat, claim in self._arrivals.items():
+            if self.roster.is_drained(claim):
+                self.hosts.send(seat.host, m.Dismiss(seat.number, _DRAINED))
+            elif failure := self.roster.enqueue(seat, claim):
+                self.outbox.log("warning", "rank refused", why=failure.text)
+                self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+            elif self.groups:
+                self.outbox.log("info", "rank waits for admit()", rank=claim.rank)
+        self._arrivals.clear()
+
+    def _try_to_form(self) -> None:
+        for seat in self.roster.stranded():
+            self._evict(seat, "the run finished before it was admitted again")
+        if not self.roster.can_form():
+            return
+        admitted = self.roster.form()
+        start = Outcome(self._new_run_id(), WORLD, 0, tuple(sorted(admitted)))
+        self.groups[WORLD] = Rounds(start, self.roster, self._context)
+        self._store()
+        self.outbox.log("info", "run formed", ranks=list(start.members))
+        for rank, seat in admitted.items():
+            self.hosts.send(seat.host, m.Admitted(seat.number, rank, start))
+
+    def _chase_the_late(self, now: float) -> None:
+        if self.groups or not self.roster.waiting:
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = now
+        elif self._nagger.due(self._waiting_since, now):
+            joined, needed = len(self.roster.waiting), self._rules.world_size
+            self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
+        for group in list(self.groups.values()):
+            if self.hosts.detached or self.hosts.alone_since is not None:
+                group.excuse(self._rules.deadlines.heartbeat_s, now)  # offers may be on the way
+                continue
+            if group.opened_at is None or not (late := group.awaited()):
+                continue
+            waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s
+            if limit_s is not None and waited_s >= limit_s:
+                for rank in self.roster.members.keys() & late:
+                    reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
+                    self._evict(self.roster.members[rank].seat, reason)
+            elif self._nagger.due(group.opened_at, now):
+                fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
+                self.outbox.log("warning", "waiting for late ranks", **fields)
+
+    def _store(self) -> None:
+        self._unstored = False
+        roster = self.roster
+        snapshot = Snapshot(
+            self._context.incarnation,
+            {host: self.hosts.by_id[host].name for host in sorted(roster.hosts())},
+            dict(roster.members),
+            dict(roster.departed),
+            tuple(group.last for group in self.groups.values()),
+            {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
+        )
+        self.outbox.append(Store(snapshot))

@@ -1,0 +1,144 @@
+"""Reasons why a round cannot run. Every rank of the round raises the same one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from flodl_py._controller.subgroup import Membership
+from flodl_py._protocol.records import Call, Failure, Outcome, Stake
+from flodl_py._reduce.layout import check_round_size, layout_of
+from flodl_py._reduce.ops import check_domain, check_slices
+from flodl_py.errors import ConfigError
+
+_SHOWN_RANKS = 16
+_SHOWN_SIDES = 8
+
+
+def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
+    call = next(iter(calls.values()))
+    if any(other != call for other in calls.values()):
+        return _mismatch(calls)
+    if gone := _indispensable_departures(call, roster, last):
+        rank = min(gone)
+        needs = "A strict group" if roster.strict else f"The {_name_of(call)}"
+        advice = (
+            "Start the run again, or bring that rank back through admit() on the whole group."
+            if roster.strict
+            else "Go on with the ranks that are left, or admit() that one to the whole group."
+        )
+        return Failure(
+            "peer",
+            f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. {advice}",
+            rank,
+        )
+    if call.op == "broadcast" and call.root not in calls:
+        if call.root in roster.members:
+            return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
+        return Failure("config", f"The root must be one of {_name(calls)}, but is {call.root}.")
+    if _needs_everyone(call) and (away := roster.members.keys() - calls.keys()):
+        return Failure("peer", f"Rank {min(away)} sits the {_name_of(call)} out.", min(away))
+    try:
+        # Here and not on each rank: one that failed alone would pair its next call with this round.
+        layout = layout_of(call.schema)
+        check_domain(call.op, layout)
+        if call.op == "all_gather":
+            check_round_size(layout.nbytes * len(calls))
+        if call.scatters:
+            check_slices(layout.specs[0].shape, len(calls))
+    except ConfigError as error:
+        return Failure.of(error)
+    return None
+
+
+def find_bad_sends(call: Call, stakes: Mapping[int, Stake]) -> Failure | None:
+    if call.op != "all_to_all":
+        return None
+    longest, incoming = layout_of(call.schema).nbytes, Counter[int]()
+    for rank, stake in stakes.items():
+        if sum(nbytes for _, nbytes in stake.sends) > longest * stake.contributes:
+            return Failure(
+                "protocol", f"Rank {rank} sends more than the exchange's {longest} bytes."
+            )
+        for target, nbytes in stake.sends:
+            incoming[target] += nbytes
+    if strangers := incoming.keys() - stakes.keys():
+        return Failure("config", f"An exchange cannot send to {_name(strangers)}: not a member.")
+    try:
+        check_round_size(max(incoming.values(), default=0))
+    except ConfigError as error:
+        return Failure.of(error)
+    return None
+
+
+def _needs_everyone(call: Call) -> bool:
+    return call.scatters or call.op == "all_to_all"
+
+
+def _name_of(call: Call) -> str:
+    return "reduce_scatter" if call.scatters else call.op.replace("all_to_all", "exchange")
+
+
+def _indispensable_departures(call: Call, roster: Membership, last: Outcome) -> Collection[int]:
+    if not roster.departed:
+        return ()
+    if roster.strict:
+        return roster.departed.keys() - (roster.candidates() if call.op == "admit" else ())
+    if _needs_everyone(call):  # the callers have cut their tensors for these too
+        return roster.departed.keys() & last.members
+    if call.op != "broadcast":
+        return ()
+    if call.root in roster.departed:
+        return (call.root,)
+    # The callers still believe that these will get the tensors, so they are told once.
+    return [r for r, gone in roster.departed.items() if not gone.clean and r in last.members]
+
+
+def _mismatch(calls: Mapping[int, Call]) -> Failure:
+    if sides := _sides(calls, _describe_call):
+        subject = "The ranks called different collectives"
+    elif sides := _sides(calls, lambda call: str(len(layout_of(call.schema).specs))):
+        subject = "The ranks passed different numbers of tensors"
+    else:
+        specs = {call: layout_of(call.schema).specs for call in calls.values()}
+        columns = enumerate(zip(*specs.values(), strict=True))
+        index = next((index for index, column in columns if len(set(column)) > 1), None)
+        subject = f"The ranks differ in tensor {index}"
+        sides = _sides(
+            calls, lambda call: call.schema.hex()[:32] if index is None else str(specs[call][index])
+        )
+    return Failure(
+        "schema",
+        f"{subject}: {sides}. No tensor was changed, and the group can still be used. "
+        "Make every rank pass the same shapes and dtypes to the same call.",
+    )
+
+
+def _describe_call(call: Call) -> str:
+    match call.op:
+        case "average":
+            key = "" if call.feedback is None else f", feedback={call.feedback!r}"
+            return f"average(wire={call.wire!r}{key})"
+        case "broadcast":
+            return f"broadcast(root={call.root})"
+        case "vote":
+            return "a vote of exchange() or of an Agreement"
+        case "all_gather" | "all_to_all" | "barrier" | "admit":
+            return f"{_name_of(call)}()"
+        case _:
+            return f"{'reduce_scatter' if call.scatters else 'all_reduce'}(op={call.op!r})"
+
+
+def _sides(calls: Mapping[int, Call], describe: Callable[[Call], str]) -> str:
+    """Who says what, or nothing if all say the same."""
+    sides: dict[str, list[int]] = defaultdict(list)
+    for rank in sorted(calls):
+        sides[describe(calls[rank])].append(rank)
+    if len(sides) == 1:
+        return ""
+    shown = list(sides.items())[:_SHOWN_SIDES]
+    return "; ".join(f"{text} on {_name(ranks)}" for text, ranks in shown)
+
+
+def _name(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    more = f" and {len(ordered) - _SHOWN_RANKS} more" if len(ordered) > _SHOWN_RANKS else ""
+    return ", ".join(f"rank {rank}" for rank in ordered[:_SHOWN_RANKS]) + more

@@ -1,0 +1,1 @@
+"""The daemons as processes: assembling a controller, signals, and the host daemon."""

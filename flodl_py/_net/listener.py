@@ -1,0 +1,39 @@
+"""Accepts connections, and ends them all when the daemon stops."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._net.connection import Connection
+from flodl_py._protocol.parsing import Parser
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+@contextlib.asynccontextmanager
+async def accepting(
+    sock: socket.socket,
+    serve: Callable[[Connection], Parser[None]],
+    deadlines: Deadlines,
+    log: "FilteringBoundLogger",
+) -> AsyncIterator[None]:
+    connections: set[Connection] = set()
+
+    def track(connection: Connection) -> Parser[None]:
+        connections.add(connection)
+        connection.on_gone.append(lambda: connections.discard(connection))
+        return serve(connection)
+
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(track, log, deadlines.handshake_s), sock=sock, backlog=socket.SOMAXCONN
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        for connection in list(connections):
+            connection.abort("the daemon stopped")

@@ -1,0 +1,63 @@
+"""What a state machine asks of the world. The daemons and the simulator both carry these out."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from flodl_py._protocol.messages import Message
+from flodl_py._reduce.dtypes import Bytes
+from flodl_py.errors import ProtocolError
+
+Peer: TypeAlias = Hashable  # a connection; machines only compare it and hand it back
+Level: TypeAlias = Literal["debug", "info", "warning", "error"]
+
+
+@dataclass(slots=True)
+class Action:
+    pass
+
+
+@dataclass(slots=True)
+class Send(Action):
+    peer: Peer
+    message: Message
+    payload: Bytes | None = None
+
+
+@dataclass(slots=True)
+class Close(Action):
+    """Close once all that was sent is out. The machine has already forgotten the peer."""
+
+    peer: Peer
+
+
+@dataclass(slots=True)
+class Event(Action):
+    level: Level
+    name: str
+    fields: dict[str, object]
+
+
+class Outbox(deque[Action]):
+    """Actions in the order in which they must happen."""
+
+    def send(self, peer: Peer, message: Message, payload: Bytes | None = None) -> None:
+        self.append(Send(peer, message, payload))
+
+    def log(self, level: Level, event: str, /, **fields: object) -> None:
+        self.append(Event(level, event, fields))
+
+
+class Machine(Protocol):
+    outbox: Outbox
+    deadline: float  # when `tick` is next due
+
+    def receive(self, peer: Peer, message: Message, payload: Bytes | None, now: float) -> None: ...
+    def heard(self, peer: Peer, now: float) -> None: ...
+    def closed(self, peer: Peer, reason: str, now: float) -> None: ...
+    def tick(self, now: float) -> None: ...
+
+
+def unexpected(message: Message) -> ProtocolError:
+    return ProtocolError(f"A {type(message).__name__} message is out of place here.")

@@ -1,0 +1,408 @@
+"""Every message of the native protocol. docs/protocol.md shows the order they come in."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from flodl_py._protocol.overview import Overview
+from flodl_py._protocol.records import (
+    AttemptId,
+    Bandwidth,
+    Branch,
+    Call,
+    Claim,
+    Count,
+    Failure,
+    Manifest,
+    Name,
+    Outcome,
+    Plan,
+    ProcessId,
+    Rank,
+    Stake,
+)
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# On any connection
+
+
+class Heartbeat(Message, frozen=True):
+    unheard: bool = False  # from the controller, to a relay that has been silent for a while
+
+
+class Refused(Message, frozen=True):
+    """The last message on a connection that is being closed, and why."""
+
+    failure: Failure
+
+
+class Leave(Message, frozen=True):
+    clean: bool = True
+
+
+# Between two daemons
+
+
+class Probe(Message, frozen=True):
+    """Answered at once by an `Echo`. A payload on either is filler, to measure the link."""
+
+    sounding: Count  # 0 only asks for a sign of life
+    fill_echo: bool = False
+
+
+class Echo(Message, frozen=True):
+    sounding: Count
+
+
+class Part(Message, frozen=True):
+    """A host's fold of one chunk. Without a payload it only says that the host keeps up."""
+
+    attempt: AttemptId
+    index: Count
+    host: Name
+    to: Name | None = None  # in an all-to-all, where chunks have no owner
+
+
+class Reduced(Message, frozen=True):
+    attempt: AttemptId
+    index: Count
+
+
+class Greet(Message, frozen=True):
+    """The first message in each direction between two relays."""
+
+    host: Name
+    to: Name
+
+
+# From a rank to its relay
+
+
+class Hello(Message, frozen=True):
+    claim: Claim
+    mailbox: Name | None = None  # where to send shared memory
+    process: ProcessId | None = None
+    branch: Branch | None = None
+
+
+class Vouch(Message, frozen=True):
+    """Opens a connection whose heartbeats stand for a rank that the relay cannot see."""
+
+    seat: Count
+
+
+class Offer(Message, frozen=True):
+    group: Count
+    call: Call
+    stake: Stake
+    eager: bool = True  # block 0 is in this frame, and more follow without being asked for
+
+
+class Block(Message, frozen=True):
+    """The next block of the payload."""
+
+    sweep: Count
+    index: Count
+
+
+class Added(Message, frozen=True):
+    """Answers the oldest `Add` that has had no answer."""
+
+    finite: bool
+
+
+class SitOut(Message, frozen=True):
+    """Do not wait for this rank until its next offer. Passed on to the controller."""
+
+    group: Count
+    seat: Count
+    away: bool = True  # False takes it back
+
+
+# From a relay to a rank
+
+
+class Attached(Message, frozen=True):
+    seat: Count
+    courier: Name | None  # who will send shared memory, if any can be shared
+    needs_voucher: bool
+
+
+class Want(Message, frozen=True):
+    """Send the blocks below `stop`. A new `sweep` starts again at block 0."""
+
+    sweep: Count
+    stop: Count
+
+
+class Add(Message, frozen=True):
+    """Add the chunks from `start` to `stop` into the host's fold, in shared memory."""
+
+    ring: int  # the segment's key
+    chunk_bytes: int
+    slot_bytes: int
+    position: Count  # among the host's contributors
+    scale: float
+    screen: bool
+    start: Count
+    stop: Count
+
+
+class Result(Message, frozen=True):
+    """A piece of a result that is not yet committed, for a rank without shared memory."""
+
+    offset: Count
+    total: Count
+
+
+class Done(Message, frozen=True):
+    outcome: Outcome
+    order: tuple[Rank, ...] = ()  # whose payloads a gathered result holds
+    nbytes: Count = 0
+    segment: int | None = None  # None if the result was streamed
+    offset: Count = 0  # in the segment
+    sizes: tuple[Count, ...] = ()  # of the payloads of an all-to-all
+
+
+# From a relay to the controller
+
+
+class Enter(Message, frozen=True):
+    """The first of a subgroup's ranks to say so creates it."""
+
+    branch: Branch
+
+
+class Quit(Message, frozen=True):
+    """The rank has left this subgroup, and may still be in the run."""
+
+    group: Count
+    seat: Count
+    clean: bool
+
+
+class SeatReport(Struct, frozen=True):
+    claim: Claim
+    admitted: bool
+
+
+class HostHello(Message, frozen=True):
+    """All that the controller needs to take this host in, or back."""
+
+    host: Name
+    name: Name
+    dial: Count  # of two connections from one host, the higher is current
+    seats: dict[int, SeatReport]
+    left_cleanly: tuple[int, ...]
+    outcomes: tuple[Outcome, ...]  # the last one heard in each group
+    held: tuple[Plan, ...]
+    address: Name | None = None  # at which other relays can dial it
+    links: tuple[Name, ...] = ()
+    bandwidth: Bandwidth | None = None
+    branches: tuple[Enter | Quit, ...] = ()  # said again, in case the last link lost them
+
+
+class Join(Message, frozen=True):
+    seat: Count
+    claim: Claim
+
+
+class Left(Message, frozen=True):
+    seat: Count
+    clean: bool
+    reason: str
+
+
+class Offers(Message, frozen=True):
+    group: Count
+    call: Call
+    stakes: dict[int, Stake]  # by seat
+
+
+class Linked(Message, frozen=True):
+    """News of this relay's link to another. A loss may have cost chunks."""
+
+    host: Name
+    up: bool
+
+
+class Sounded(Message, frozen=True):
+    found: Bandwidth | None
+
+
+class Held(Message, frozen=True):
+    attempt: AttemptId
+
+
+class Abort(Message, frozen=True):
+    attempt: AttemptId
+    rejected: tuple[Rank, ...] = ()
+    overflow: bool = False
+
+
+# From the controller to a relay
+
+
+class Welcome(Message, frozen=True):
+    world_size: Count
+    max_wait_s: float | None
+
+
+class Admitted(Message, frozen=True):
+    """Passed on to the rank."""
+
+    seat: Count
+    rank: Rank
+    last: Outcome
+
+
+class Dismiss(Message, frozen=True):
+    seat: Count
+    failure: Failure
+
+
+class Start(Message, frozen=True):
+    plan: Plan
+
+
+class Directory(Message, frozen=True):
+    """Where other relays listen, or None for one that does not."""
+
+    addresses: dict[str, Name | None]
+    gone: tuple[Name, ...] = ()
+    whole: bool = False
+
+
+class Sound(Message, frozen=True):
+    """Measure this host's link, with these hosts at the other end. Answered by `Sounded`."""
+
+    helpers: tuple[Name, ...]
+
+
+class Decided(Message, frozen=True):
+    """The commit of an attempt, or an outcome that needed none."""
+
+    outcome: Outcome
+
+
+class Missed(Message, frozen=True):
+    """Answers an offer for a round that went by without the rank. Passed on to it."""
+
+    seat: Count
+    last: Outcome
+
+
+# Between a launcher and the controller
+
+
+class Lease(Message, frozen=True):
+    count: Count
+    ranks: tuple[Rank, ...] = ()  # to keep, after a reconnect
+    name: Name = ""  # of its host
+
+
+class Leased(Message, frozen=True):
+    ranks: tuple[Rank, ...]
+    world_size: Count
+
+
+class Retire(Message, frozen=True):
+    """This leased rank will not be started again, so a run need not wait for it to form.
+
+    From the controller it is an order, for a rank that is drained.
+    """
+
+    rank: Rank
+
+
+# To the controller's desk, directly or through a relay. Each request gets one answer.
+
+
+class Request(Message, frozen=True):
+    pass
+
+
+class Inquire(Request, frozen=True):
+    """Answered by `Shelved`."""
+
+    run: Name
+    lineage: Name = ""
+
+
+class Fetch(Request, frozen=True):
+    """Of the checkpoint that the last `Shelved` described. Answered by a `Piece`."""
+
+    file: Name
+    offset: Count
+
+
+class Deposit(Request, frozen=True):
+    """A `Piece` follows for each part of its files, in order. Each is answered by a `Receipt`."""
+
+    manifest: Manifest
+
+
+class Piece(Request, frozen=True):
+    pass
+
+
+class Finish(Request, frozen=True):
+    """In place of a last deposit, where none is kept. Answered by a `Receipt`."""
+
+    lineage: Name
+
+
+class AskCheckpoint(Request, frozen=True):
+    """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
+
+
+class AskStatus(Request, frozen=True):
+    """Answered by `Status`."""
+
+
+class AskDrain(Request, frozen=True):
+    """Answered by `Drained`, once the ranks have left."""
+
+    host: Name | None  # None for all of them
+
+
+class Status(Message, frozen=True):
+    overview: Overview
+
+
+class Drained(Message, frozen=True):
+    count: Count
+    remaining: Count
+    turned_away: Count  # ranks of launchers, which were not in the run
+    keeps_checkpoints: bool
+    checkpoint: str = ""  # the last that was sent meanwhile, if it was stored
+    finished: bool = False
+    failure: str = ""  # if it was not
+
+
+class Shelved(Message, frozen=True):
+    keeps_checkpoints: bool
+    finished: bool
+    manifest: Manifest | None = None
+    path: str = ""
+
+
+class Receipt(Message, frozen=True):
+    path: str = ""  # once the checkpoint is whole
+
+
+AnyMessage: TypeAlias = (
+    Heartbeat | Refused | Leave
+    | Probe | Echo | Part | Reduced | Greet
+    | Hello | Vouch | Offer | Block | Added | SitOut
+    | Attached | Want | Add | Result | Done
+    | HostHello | Join | Left | Enter | Quit | Offers | Linked | Sounded | Held | Abort
+    | Welcome | Admitted | Dismiss | Start | Directory | Sound | Decided | Missed
+    | Lease | Leased | Retire
+    | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt
+    | AskStatus | Status | AskDrain | Drained
+)  # fmt: skip

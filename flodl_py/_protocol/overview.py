@@ -1,0 +1,100 @@
+"""What a daemon tells of itself. An `Overview` is public as JSON, so no key is ever renamed."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from flodl_py._protocol.records import Amount, Count, Name
+
+Logged: TypeAlias = dict[str, float | str]
+RankState: TypeAlias = Literal[
+    "joining", "working", "syncing", "waited for", "away", "left", "lost"
+]
+
+
+class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The part of a training rank's note that is for people. No decision depends on it."""
+
+    run: Name
+    epoch: Amount = 0.0  # how far the run is, with the fraction of the current one
+    epochs: Count = 0
+    trained: Count = 0  # samples in this process's committed windows
+    samples_per_s: Amount = 0.0
+    metrics: Logged = {}
+
+
+class HostView(Struct, frozen=True):
+    name: str
+    state: Literal["connected", "silent", "draining"]
+    ranks: list[int]
+    link_mbit_per_s: float | None
+    round_trip_ms: float
+    address: str | None  # at which other relays dial it
+    peers: int  # relays with which it has a link
+
+
+class RankView(Struct, frozen=True):
+    rank: int | None  # None until it is given a number
+    host: str
+    state: RankState
+    samples_per_s: float | None = None
+    share: float | None = None  # of the recent rounds' weight
+    samples: int | None = None
+    metrics: Logged = {}
+    why: str = ""  # it is gone
+
+
+class RoundView(Struct, frozen=True):
+    number: int
+    at: float  # this and every other time is in seconds since 1970
+    op: str
+    nbytes: int
+    ranks: int
+    wait_s: float  # from the first offer to the last
+    transfer_s: float
+    attempts: int
+
+
+class EventView(Struct):
+    at: float
+    level: str
+    event: str
+    detail: str
+    count: int = 1  # of a kind that repeats, of which only the last is kept
+
+
+class Totals(Struct):
+    """Since the controller started."""
+
+    rounds: int = 0
+    nbytes: int = 0
+    wait_s: float = 0.0
+    transfer_s: float = 0.0
+    events: dict[str, int] = {}
+
+
+class Overview(Struct, frozen=True):
+    version: str
+    at: float
+    started_at: float
+    state: Literal["idle", "forming", "running"]
+    world_size: int
+    round: int
+    run: str | None  # these three are a training's
+    epoch: float | None
+    epochs: int | None
+    waiting_for: list[int]
+    waited_s: float
+    hosts: list[HostView]
+    ranks: list[RankView]
+    rounds: list[RoundView]
+    metrics: Logged  # the last of each, as a mean over the ranks
+    series: dict[str, list[tuple[float, float]]]  # by metric: the epoch, and its value there
+    events: list[EventView]
+    totals: Totals
+
+
+class RelayFacts(Struct, frozen=True):
+    connected: bool
+    ranks: int
+    peers: int

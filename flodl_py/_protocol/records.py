@@ -1,0 +1,236 @@
+"""The values that messages carry: what a round is, how it is planned, and how it ended."""
+
+import sys
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from flodl_py import errors
+from flodl_py._base.limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
+from flodl_py._reduce.chunk_codec import Transit
+from flodl_py._reduce.feedback import Feedback
+from flodl_py._reduce.fold import Fold
+from flodl_py._reduce.layout import Chunk, chunks_of
+from flodl_py._reduce.ops import Op
+from flodl_py._reduce.owner import ChunkOwner
+from flodl_py._reduce.wires import Wire
+
+Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+Count: TypeAlias = Annotated[int, Meta(ge=0)]
+Amount: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Name: TypeAlias = Annotated[str, Meta(max_length=255)]
+Sends: TypeAlias = tuple[
+    tuple[Rank, Count], ...
+]  # who gets an all-to-all's next bytes, and how many
+
+WORLD = 0  # the group of all members
+CONTROLLER = ""  # as a chunk's owner, in place of a host's id
+
+FailureKind: TypeAlias = Literal[
+    "config", "authentication", "protocol", "schema", "deadline", "lost", "evicted", "drained",
+    "peer",
+]  # fmt: skip
+
+
+class DrainedError(errors.EvictedError):
+    """Someone asked for it, so the rank should not connect again."""
+
+
+_ERRORS: dict[FailureKind, type[errors.FlodlError]] = {
+    "config": errors.ConfigError,
+    "authentication": errors.AuthenticationError,
+    "protocol": errors.ProtocolError,
+    "schema": errors.SchemaMismatchError,
+    "deadline": errors.DeadlineError,
+    "lost": errors.ConnectionLostError,
+    "drained": DrainedError,
+    "evicted": errors.EvictedError,
+}
+
+
+class Failure(Struct, frozen=True):
+    """An error on its way to the process that should raise it."""
+
+    kind: FailureKind
+    text: str
+    rank: int = -1
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        kinds = (kind for kind, cls in _ERRORS.items() if isinstance(error, cls))
+        return Failure(next(kinds, "protocol"), str(error))
+
+    @staticmethod
+    def evicted(reason: str) -> "Failure":
+        return Failure(
+            "evicted",
+            f"The run went on without this rank: {reason}. Connect again to rejoin at the "
+            "next admit().",
+        )
+
+    def error(self) -> errors.FlodlError:
+        if self.kind == "peer":
+            return errors.PeerFailedError(self.text, self.rank)
+        return _ERRORS[self.kind](self.text)
+
+
+class Claim(Struct, frozen=True):
+    """A process's request for a place in the run."""
+
+    rank: Rank | None = None  # None takes the lowest free one
+    strict: bool = False
+    restarted: bool = False  # by a launcher, so it must not wait for a run that has finished
+    world_size: Count | None = None  # what a flodl rank believes
+    carries_on: bool = False  # it holds a run's state, so it need not wait for others to form one
+    trains: bool = False  # when drained, it finishes its window and leaves by itself
+    flexible: bool = False  # if its rank is taken, any free one will do
+
+
+class Branch(Struct, frozen=True):
+    """A member's further connection, for one subgroup."""
+
+    run: Name
+    seat: Count  # of its first connection
+    group: Annotated[int, Meta(gt=WORLD)]
+    ranks: tuple[Rank, ...]
+
+
+class Call(Struct, frozen=True, array_like=True):
+    """What all ranks of a round must agree on."""
+
+    op: Op
+    schema: Annotated[bytes, Meta(max_length=MAX_SCHEMA_BYTES)]
+    wire: Wire = "f32"
+    root: Rank = 0
+    feedback: Name | None = None  # the key under which rounding errors are carried
+    scatters: bool = False  # each member keeps a slice of the result, so none may be missing
+    contents: Name = ""  # which tensors these are; a feedback key forgets any others' errors
+
+    def supersedes(self, other: "Call") -> bool:
+        return self.feedback == other.feedback and self.contents != other.contents
+
+
+class Stake(Struct, frozen=True, array_like=True):
+    """What one rank brings to a round, apart from its payload."""
+
+    number: Count
+    weight: Amount = 0.0
+    contributes: bool = True  # if not, it sends no payload
+    premultiplied: bool = False  # by its weight, as flodl ranks do
+    note: Annotated[bytes, Meta(max_length=MAX_NOTE_BYTES)] = b""
+    grace_s: Amount | None = None  # this long after the offer, the round goes on without the late
+    follows: bool = False  # it has lost track, so it is left out if the others call something else
+    sends: Sends = ()
+
+
+class AttemptId(Struct, frozen=True, order=True, array_like=True):
+    run: str
+    group: Count
+    number: Count
+    incarnation: Count
+    attempt: Count
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How a round ended, the same for every rank. The controller's stored state holds one."""
+
+    run: str
+    group: Count
+    number: Count
+    members: tuple[Rank, ...]
+    ranks: tuple[Rank, ...] = ()
+    mass: Amount = 0.0
+    rejected: tuple[Rank, ...] = ()
+    absent: tuple[Rank, ...] = ()
+    notes: dict[int, bytes] = {}
+    attempt: AttemptId | None = None  # None if the controller decided it alone
+    failure: Failure | None = None
+    knocking: bool = False  # a rank waits for `admit`, or followed and was left out
+    checkpoint_due: bool = False
+    drained: tuple[Rank, ...] = ()  # who is asked to leave
+
+    def includes(self, rank: int) -> bool:
+        return rank in self.members and rank not in self.absent
+
+
+class HostShare(Struct, frozen=True, array_like=True):
+    host: str
+    ranks: tuple[Rank, ...]  # who waits for the result
+    scales: dict[int, float]  # who contributes, in the order of the fold, and times what
+
+
+class Plan(Struct, frozen=True, array_like=True):
+    """Everything that decides the bits of one attempt's result."""
+
+    id: AttemptId
+    call: Call
+    shares: tuple[HostShare, ...]
+    owners: tuple[str, ...]  # repeated over the chunks
+    chunk_bytes: int
+    window_chunks: int  # how far a host's parts may run ahead of its results
+    divisor: float
+    narrow_result: bool  # round the result to the wire's type
+    screens_ranks: bool
+    outcome: Outcome  # what a commit will announce
+    detoured: tuple[str, ...] = ()  # hosts that reach the owners through the controller
+    sends: dict[int, Sends] = {}  # by rank
+
+    def fold(self) -> Fold:
+        call = self.call
+        return Fold(call.op, call.wire, self.divisor, self.narrow_result, self.screens_ranks)
+
+    def transit(self, feedback: Feedback) -> Transit:
+        chunks = self.chunks()
+        if self.call.contents:
+            feedback.drop(self.call.supersedes)
+        carries = self.call.feedback is not None and self.narrow_result and chunks
+        return Transit(self.fold(), chunks, feedback.carry(self.call, chunks) if carries else None)
+
+    def chunk_owner(self, transit: Transit) -> ChunkOwner:
+        return ChunkOwner(transit, {share.host: len(share.scales) for share in self.shares})
+
+    def partners(self, host: str) -> set[str]:
+        """The relays with which this one exchanges chunks directly."""
+        direct = {share.host for share in self.shares}.difference(self.detoured)
+        if host not in direct:
+            return set()
+        return (direct if host in self.owners else direct.intersection(self.owners)) - {host}
+
+    def chunks(self) -> tuple[Chunk, ...]:
+        """None at all if nobody contributes."""
+        anyone = any(share.scales for share in self.shares)
+        return chunks_of(self.call.schema, self.chunk_bytes) if anyone else ()
+
+    def owner(self, chunk_index: int) -> str:
+        return self.owners[chunk_index % len(self.owners)]
+
+    @property
+    def contributors(self) -> list[int]:
+        return [rank for share in self.shares for rank in share.scales]
+
+
+class Bandwidth(Struct, frozen=True):
+    """What a sounding found."""
+
+    bytes_per_s: Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # of the slower direction
+    round_trip_s: Amount  # to the farthest helper
+
+
+class StoredFile(Struct, frozen=True):
+    nbytes: Count
+    sha256: Name
+
+
+class Manifest(Struct, frozen=True):
+    """One checkpoint, whose files the controller stores and never reads. It is stored too."""
+
+    run: Name
+    lineage: Name  # the same for as long as a training goes on, through every resume
+    step: Count  # a checkpoint never replaces one with a higher step
+    finished: bool
+    files: dict[Name, StoredFile]
+
+
+class ProcessId(Struct, frozen=True):
+    namespace: str  # two processes with the same one mean the same by `pid`
+    pid: Count

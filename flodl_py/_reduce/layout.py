@@ -1,0 +1,113 @@
+"""Where each tensor's bytes lie in a round's payload, and how that is cut into chunks.
+
+Tensors of one dtype lie together in a lane, so arithmetic runs over whole chunks however small
+the tensors are. Lanes go from the widest dtype to the narrowest, which aligns all without padding.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from flodl_py._base.limits import (
+    GIB,
+    MAX_DIMENSIONS,
+    MAX_ROUND_BYTES,
+    MAX_SCHEMA_BYTES,
+    MAX_TENSORS,
+)
+from flodl_py._reduce.dtypes import BY_NAME, DType
+from flodl_py.errors import ConfigError
+
+_Shape = Annotated[
+    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_DIMENSIONS)
+]
+_decode = msgspec.msgpack.Decoder(list[tuple[str, _Shape]]).decode
+
+
+class Spec(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+
+class Chunk(NamedTuple):
+    start: int
+    stop: int
+    dtype: DType
+
+    @property
+    def elements(self) -> int:
+        return (self.stop - self.start) // self.dtype.itemsize
+
+
+class Layout:
+    def __init__(self, specs: list[Spec]) -> None:
+        self.specs = specs
+        self.spans = [Span(0, 0)] * len(specs)
+        self.lanes: dict[DType, Span] = {}
+        self.order = sorted(
+            range(len(specs)), key=lambda i: (-specs[i].dtype.itemsize, specs[i].dtype.name)
+        )
+        self.nbytes = 0
+        for index in self.order:
+            dtype, shape = specs[index]
+            start = self.nbytes
+            self.nbytes += math.prod(shape) * dtype.itemsize
+            self.spans[index] = Span(start, self.nbytes)
+            self.lanes[dtype] = Span(self.lanes.get(dtype, self.spans[index]).start, self.nbytes)
+        self.stops = [self.spans[index].stop for index in self.order]
+
+    def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
+        """Cut at the lanes' ends and at every multiple of `chunk_bytes`."""
+        for dtype, (start, end) in self.lanes.items():
+            while start < end:
+                stop = min((start // chunk_bytes + 1) * chunk_bytes, end)
+                yield Chunk(start, stop, dtype)
+                start = stop
+
+
+def encode_schema(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> bytes:
+    """From each tensor's dtype name and shape. Equal schemas have equal bytes."""
+    return msgspec.msgpack.encode(list(tensors))
+
+
+@lru_cache(maxsize=16)
+def layout_of(schema: bytes) -> Layout:
+    """Raises ConfigError for a schema that is malformed or past the limits."""
+    if len(schema) > MAX_SCHEMA_BYTES:
+        raise ConfigError(f"The tensors' shapes take over {MAX_SCHEMA_BYTES} bytes to describe.")
+    try:
+        specs = [Spec(BY_NAME[name], shape) for name, shape in _decode(schema)]
+    except (msgspec.DecodeError, UnicodeDecodeError, KeyError) as error:
+        raise ConfigError(f"The tensors' schema is not valid: {error}.") from None
+    if len(specs) > MAX_TENSORS:
+        raise ConfigError(
+            f"A round holds at most {MAX_TENSORS} tensors, but got {len(specs)}. "
+            "Split them over several calls."
+        )
+    layout = Layout(specs)
+    check_round_size(layout.nbytes)
+    return layout
+
+
+@lru_cache(maxsize=16)
+def chunks_of(schema: bytes, chunk_bytes: int) -> tuple[Chunk, ...]:
+    return tuple(layout_of(schema).chunks(chunk_bytes))
+
+
+def check_round_size(nbytes: int) -> None:
+    if nbytes > MAX_ROUND_BYTES:
+        raise ConfigError(
+            f"A round holds at most {MAX_ROUND_BYTES // GIB} GiB, but this one needs {nbytes} "
+            "bytes. Split the tensors over several calls."
+        )

@@ -1,0 +1,1 @@
+"""The daemon that folds one host's ranks and speaks for them."""

@@ -1,0 +1,146 @@
+"""One group's rounds on one host: offers go up together, and an outcome answers them."""
+
+from collections import defaultdict
+
+from flodl_py._base.limits import Sizing
+from flodl_py._protocol.actions import Outbox
+from flodl_py._protocol.messages import Done, Offers, Part, Reduced
+from flodl_py._protocol.records import CONTROLLER, AttemptId, Call, Outcome, Plan, Stake
+from flodl_py._reduce.dtypes import Bytes
+from flodl_py._reduce.feedback import Feedback
+from flodl_py._relay.all_to_all import AllToAll
+from flodl_py._relay.attempt import HostAttempt, Post, Site
+from flodl_py._relay.buffers import Buffer, SharedMemory
+from flodl_py._relay.host_fold import HostFold
+from flodl_py._relay.reduction import Reduction
+from flodl_py._relay.session import Seat, Share
+from flodl_py.errors import ProtocolError
+
+
+class HostGroup:
+    def __init__(
+        self,
+        host: str,
+        last: Outcome,
+        post: Post,
+        outbox: Outbox,
+        memory: SharedMemory,
+        sizing: Sizing,
+    ) -> None:
+        self.last = last
+        self.seats: dict[int, Seat] = {}  # by rank
+        self.attempt: HostAttempt | None = None
+        self.results = Buffer(memory)
+        self.feedback = Feedback()
+        self._ring = Buffer(memory)
+        self._sizing = sizing
+        self._host = host
+        self._post = post
+        self._started: AttemptId | None = None
+        self._early: list[tuple[Part, Bytes | None]] = []  # of one attempt, ahead of its plan
+        self._outbox = outbox
+        self._site = Site(host, self.seats, self.results, self.feedback, outbox, post)
+
+    def report_if_ready(self) -> None:
+        """Hold offers back while a local rank's is still to come, to send them as one message."""
+        awaited = False
+        for rank, seat in self.seats.items():
+            if seat.pending is None:
+                awaited |= not (seat.sitting_out or rank in self.last.absent)
+            elif not seat.pending.reported:
+                stake = seat.pending.offer.stake
+                if stake.grace_s is not None or stake.follows or stake.number <= self.last.number:
+                    return self.report()
+        return None if awaited else self.report()
+
+    def report(self) -> None:
+        batches: dict[Call, dict[int, Stake]] = defaultdict(dict)
+        for seat in self.seats.values():
+            if seat.pending and not seat.pending.reported:
+                seat.pending.reported = True
+                batches[seat.pending.offer.call][seat.number] = seat.pending.offer.stake
+        for call, stakes in batches.items():
+            self._post(CONTROLLER, Offers(self.last.group, call, stakes), None)
+
+    def remove(self, rank: int) -> None:
+        del self.seats[rank]
+        attempt = self.attempt
+        if attempt and not attempt.held and attempt.plan.outcome.includes(rank):
+            self.attempt = None  # a held result stays: another host may have heard its commit
+        self.report_if_ready()
+
+    def relink(self) -> Plan | None:
+        """Forget what went over the old link. Returns the plan whose result is held, if any."""
+        for seat in self.seats.values():
+            if seat.pending:
+                seat.pending.reported = False
+        if self.attempt and not self.attempt.held:
+            self.attempt = None
+        return self.attempt.plan if self.attempt else None
+
+    def start(self, plan: Plan) -> None:
+        """May raise MemoryError."""
+        self.attempt, self._started = None, plan.id
+        early, self._early = self._early, []
+        share = next(share for share in plan.shares if share.host == self._host)
+        # If a rank has just gone, the controller is about to hear of it and plan again.
+        if all(rank in self.seats for rank in share.ranks):
+            fold = None
+            if plan.chunks():
+                fold = HostFold(plan, share, self.seats, self._ring, self._sizing, self._outbox)
+            kind = AllToAll if plan.call.op == "all_to_all" else Reduction
+            self.attempt = kind(plan, share, self._site, fold)
+            self.attempt.advance()
+        for part, payload in early:
+            self.take_chunk(part, payload)
+
+    def take_chunk(self, message: Part | Reduced, payload: Bytes | None) -> None:
+        if self.attempt and self.attempt.plan.id == message.attempt:
+            self.attempt.take_chunk(message, payload)
+        elif isinstance(message, Part) and self._is_ahead(message.attempt):
+            # Another relay can hear of a plan first. Its window bounds what waits here.
+            if self._early and self._early[0][0].attempt < message.attempt:
+                self._early = []
+            if not self._early or self._early[0][0].attempt == message.attempt:
+                self._early.append((message, payload))
+
+    def _is_ahead(self, attempt_id: AttemptId) -> bool:
+        is_to_come = attempt_id.run == self.last.run and attempt_id.number > self.last.number
+        return is_to_come and (self._started is None or attempt_id > self._started)
+
+    def added(self, seat: Seat, finite: bool) -> None:
+        seat.unanswered -= 1
+        if not seat.unanswered:
+            self._ring.users.discard(seat.number)
+        if self.attempt and self.attempt.host_fold:
+            self.attempt.host_fold.added(seat, finite)
+            self.attempt.advance()
+
+    def decide(self, outcome: Outcome) -> None:
+        if outcome.number < self.last.number:
+            return
+        attempt = self.attempt
+        for rank, seat in self.seats.items():
+            number = seat.pending.offer.stake.number if seat.pending else None
+            if number == outcome.number and outcome.includes(rank):
+                self._outbox.send(seat.peer, self._deliver(seat, outcome, attempt))
+                seat.pending = None
+        self.last = outcome
+        if attempt and attempt.plan.id.number <= outcome.number:
+            if attempt.carry and attempt.plan.id == outcome.attempt and attempt.held:
+                self.feedback.commit(attempt.carry)
+            self.attempt = None
+
+    def _deliver(self, seat: Seat, outcome: Outcome, attempt: HostAttempt | None) -> Done:
+        if outcome.attempt is None:
+            return Done(outcome)
+        if not (attempt and attempt.held and attempt.plan.id == outcome.attempt):
+            raise ProtocolError(f"Round {outcome.number} was committed without this host's word.")
+        if seat not in attempt.receivers:
+            return Done(outcome)
+        self.results.users.add(seat.number)
+        key = attempt.segment.key if seat.can_map else None
+        if key is not None and seat.result_key != key:
+            seat.result_key = key
+            self._outbox.append(Share(seat.peer, attempt.segment))
+        return attempt.done(seat, outcome, key)

@@ -1,0 +1,51 @@
+"""What the relay knows of one local rank."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from flodl_py._base.limits import MAX_SUBGROUPS
+from flodl_py._net.shared_memory import Segment
+from flodl_py._protocol.actions import Action, Peer
+from flodl_py._protocol.messages import Offer, Quit
+from flodl_py._protocol.records import WORLD, Branch, Claim
+from flodl_py._relay.block_queue import Feed
+
+
+@dataclass
+class Pending:
+    """An offer that has had no answer yet."""
+
+    offer: Offer
+    feed: Feed
+    reported: bool = False  # to the controller, over the current link
+
+
+@dataclass(eq=False)
+class Seat:
+    number: int
+    peer: Peer
+    claim: Claim
+    can_map: bool  # shared memory
+    attached_at: float
+    rank: int | None = None  # once it is admitted
+    pending: Pending | None = None
+    sitting_out: bool = False
+    ring_key: int | None = None  # of the segments that it has been handed
+    result_key: int | None = None
+    unanswered: int = 0  # `Add` messages
+    lost_at: float | None = None  # set while something watches its process
+    branch: Branch | None = None  # set on a seat in a subgroup, which has its parent's number
+    branches: dict[int, "Seat"] = field(default_factory=dict)  # by group
+    quits: deque[Quit] = field(default_factory=lambda: deque(maxlen=MAX_SUBGROUPS))
+
+    @property
+    def group(self) -> int:
+        return self.branch.group if self.branch else WORLD
+
+
+@dataclass(slots=True)
+class Share(Action):
+    """Hand a rank the segment that a later message will name."""
+
+    peer: Peer
+    segment: Segment

@@ -1,0 +1,74 @@
+"""Carries a rank's requests to the controller's desk, on a connection of their own.
+
+So a rank needs to reach only its relay, and a checkpoint does not queue in front of a round.
+"""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.salt import Salt
+from flodl_py._net.address import Address
+from flodl_py._net.connection import Connection
+from flodl_py._net.dialing import dial_controller
+from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.messages import Heartbeat, Refused, Request
+from flodl_py._protocol.parsing import Parser
+from flodl_py._protocol.records import Failure
+from flodl_py.errors import ConnectionLostError, FlodlError
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+class Tunnel:
+    def __init__(
+        self,
+        rank: Connection,
+        controller: Address,
+        salt: Salt,
+        deadlines: Deadlines,
+        log: "FilteringBoundLogger",
+    ) -> None:
+        self._rank = rank
+        self._dial = partial(dial_controller, controller, salt, deadlines, log)
+        self._idle: Connection | None = None  # the far end, while it owes no answer
+
+    def serve(self, first: Request) -> Parser[None]:
+        assert self._rank.framing
+        opening = asyncio.create_task(self._open(first))
+        self._rank.on_gone.append(opening.cancel)
+        while True:
+            message, payload = yield from self._rank.framing.read()
+            desk, self._idle = self._idle, None
+            if desk is None or not isinstance(message, Request):
+                raise unexpected(message)
+            desk.send(message, payload)
+
+    async def _open(self, first: Request) -> None:
+        try:
+            await self._dial(lambda desk: self._answers(desk, first))
+        except FlodlError as error:
+            self._give_up(str(error))
+
+    def _answers(self, desk: Connection, first: Request) -> Parser[None]:
+        assert desk.framing
+        desk.on_closed.append(self._give_up)
+        self._rank.on_closed.append(desk.abort)
+        desk.send(first)
+        while not self._rank.closed:
+            message, payload = yield from desk.framing.read()
+            self._rank.send(message, payload)
+            if isinstance(message, Refused):
+                self._rank.close()
+            elif not isinstance(message, Heartbeat):
+                self._idle = desk
+        desk.abort("its rank has gone")
+        while True:
+            yield from desk.framing.read()
+
+    def _give_up(self, why: str) -> None:
+        error = ConnectionLostError(f"The relay cannot reach the controller: {why}.")
+        self._rank.send(Refused(Failure.of(error)))
+        self._rank.close()

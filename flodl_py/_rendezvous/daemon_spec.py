@@ -1,0 +1,62 @@
+"""What ranks and their host's keeper tell each other. None of it is secret."""
+
+import os
+import socket
+import struct
+from pathlib import Path
+
+from msgspec import Struct
+
+from flodl_py._base.variables import variable
+from flodl_py._net.address import Address, parse_address
+from flodl_py._protocol.records import Failure
+
+_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
+
+
+class Extras(Struct, frozen=True):
+    """What a controller does beyond rounds."""
+
+    state: str | None = None
+    status: Address | None = None
+
+    @staticmethod
+    def from_environment() -> "Extras":
+        state, status = variable("FLODL_STATE"), variable("FLODL_STATUS")
+        is_served = status.lower() not in ("", "off")
+        return Extras(
+            str(Path(state).absolute()) if state else None,
+            parse_address(status, "FLODL_STATUS", listening=True) if is_served else None,
+        )
+
+
+class Lead(Struct, frozen=True):
+    """For the keeper that holds the controller too."""
+
+    world_size: int
+    alone: bool  # there is no other host, so nothing listens beyond loopback
+    extras: Extras
+
+
+class Plan(Struct, frozen=True):
+    label: str  # with the user and the salt, it says which ranks of a host share a keeper
+    controller: Address  # where the relay dials it; a lead takes a free port for 0
+    lead: Lead | None = None
+
+
+class Ready(Struct, frozen=True):
+    relay_port: int
+    controller_port: int
+
+
+class Notice(Struct, frozen=True):
+    """From the keeper, down a lifeline. It holds one or the other."""
+
+    ready: Ready | None = None
+    failure: Failure | None = None
+
+
+def is_same_user(lifeline: socket.socket) -> bool:
+    """Abstract names have no permissions, so both ends check."""
+    peer = lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())

@@ -1,0 +1,76 @@
+"""Chooses the relay for a process that was not given one. Its daemons last as long as it does."""
+
+import threading
+from collections.abc import Callable, Hashable
+
+from flodl_py._base.salt import Salt, find_salt, parse_salt, require_salt
+from flodl_py._base.variables import variable
+from flodl_py._net.address import parse_address
+from flodl_py._rendezvous.daemon_spec import Extras
+from flodl_py._rendezvous.daemons import daemons_for_one
+from flodl_py._rendezvous.launchers import Launcher, default_group
+from flodl_py._rendezvous.relays import KeptRelay, RelayOfController
+from flodl_py._rendezvous.slurm import relay_of_step
+from flodl_py.errors import ConfigError
+
+_kept: dict[Hashable, KeptRelay] = {}
+_lock = threading.Lock()  # a cancelled `connect_async` may still be in its meeting
+
+
+def _once(key: Hashable, make: Callable[[], KeptRelay]) -> KeptRelay:
+    with _lock:
+        if key not in _kept:
+            _kept[key] = make()
+        return _kept[key]
+
+
+def relay_of_controller(given_salt: str | bytes | None = None) -> KeptRelay | None:
+    if not (text := variable("FLODL_CONTROLLER")):
+        return None
+    controller, salt = parse_address(text, "FLODL_CONTROLLER"), require_salt(given_salt)
+    return _once((controller, salt), lambda: RelayOfController(controller, salt))
+
+
+def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> KeptRelay | None:
+    """With a controller of the ranks' own. None if one rank has no use for it."""
+    extras = Extras.from_environment()
+    if launcher.size <= 1 and extras == Extras():
+        return None
+    if launcher.size > 1 and launcher.meets_by is None:
+        raise launcher.cannot_meet()
+    salt = find_salt() if given_salt is None else parse_salt(given_salt, "salt")
+
+    def start() -> KeptRelay:
+        if launcher.size <= 1:
+            return daemons_for_one(salt, extras)
+        if launcher.meets_by == "step":
+            return relay_of_step(launcher.size, salt, extras)
+        return _meet(launcher, salt, extras)
+
+    return _once((launcher.size, salt), start)
+
+
+def relay_of_replicas(*, speaks: bool) -> KeptRelay:
+    """Other processes may speak each time, so each call meets anew and ends the last daemons."""
+    if (launcher := default_group()) is None:
+        raise ConfigError(
+            "Replicas meet through torch's default group, but there is none. Call "
+            "torch.distributed.init_process_group first, or set FLODL_CONTROLLER."
+        )
+    if last := _kept.pop("replicas", None):
+        last.close()
+    salt, extras = find_salt(), Extras.from_environment()
+    return _once("replicas", lambda: _meet(launcher, salt, extras, speaks=speaks))
+
+
+def _meet(
+    launcher: Launcher, salt: Salt | None, extras: Extras, *, speaks: bool = True
+) -> KeptRelay:
+    try:
+        from flodl_py._rendezvous.torch_store import meet_on_the_store
+    except ImportError as error:
+        raise ConfigError(
+            f"The ranks would meet at MASTER_ADDR, on torch's store, but that fails: {error}. "
+            "Install torch, or start `flodl controller` and set FLODL_CONTROLLER."
+        ) from None
+    return meet_on_the_store(launcher, salt, extras, speaks=speaks)

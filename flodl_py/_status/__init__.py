@@ -1,0 +1,1 @@
+"""The read-only HTTP face of both daemons: health, metrics and the page."""

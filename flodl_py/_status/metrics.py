@@ -1,0 +1,114 @@
+"""Prometheus metrics. Text from users is only ever a label's value, which the library escapes."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from flodl_py._protocol.overview import Overview, RankState, RelayFacts
+
+CONTENT_TYPE = "text/plain; version=0.0.4"
+
+# Shown from the start, since an alert on a rise needs the 0 before it.
+_ALARMING_EVENTS = (
+    "rank lost",
+    "retrying the round",
+    "checkpoint stored",
+    "cannot store the checkpoint",
+)
+
+
+@dataclass
+class _Collected:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def of_controller(overview: Overview) -> bytes:
+    return generate_latest(_Collected([*_run(overview), *_hosts(overview), *_ranks(overview)]))
+
+
+def of_relay(facts: RelayFacts) -> bytes:
+    families = [
+        _one("relay_connected", "1 while the controller is in contact.", facts.connected),
+        _one("relay_ranks", "Ranks that are connected to this relay.", facts.ranks),
+        _one("relay_peers", "Relays with which this one has a link.", facts.peers),
+    ]
+    return generate_latest(_Collected(families))
+
+
+def _run(overview: Overview) -> Iterator[Metric]:
+    totals = overview.totals
+    yield _many("info", "The release.", "version", {overview.version: 1})
+    yield _one("start_time_seconds", "When the controller started.", overview.started_at)
+    yield _one("running", "1 while there is a run.", overview.state == "running")
+    yield _one("world_size", "Ranks that form a run.", overview.world_size)
+    yield _one("epoch", "How far the training is.", overview.epoch)
+    yield _one("waiting_seconds", "For how long a round has lacked a rank.", overview.waited_s)
+    yield _one("rounds_total", "Committed rounds.", totals.rounds)
+    yield _one("round_bytes_total", "One rank's payload in them, before any codec.", totals.nbytes)
+    yield _one("round_wait_seconds_total", "From their first offers to their last.", totals.wait_s)
+    yield _one("round_transfer_seconds_total", "From then to their commits.", totals.transfer_s)
+    events = dict.fromkeys(_ALARMING_EVENTS, 0) | totals.events
+    yield _many("events_total", "Lines in the controller's log.", "event", events)
+    logged = overview.metrics.items()
+    numbers = {
+        k: float(v) for k, v in logged if isinstance(v, float) or v in ("nan", "inf", "-inf")
+    }
+    yield _many("logged", "What run.log was given, as a mean over ranks.", "name", numbers)
+
+
+def _hosts(overview: Overview) -> Iterator[Metric]:
+    hosts = overview.hosts  # relays that share a name share a series
+    yield _one("hosts", "Relays that the controller knows.", len(hosts))
+    up = {host.name: host.state != "silent" for host in hosts}
+    yield _many("host_up", "1 while the relay is heard.", "host", up)
+    rates = {h.name: h.link_mbit_per_s * 1e6 / 8 for h in hosts if h.link_mbit_per_s}
+    yield _many("host_link_bytes_per_second", "As last measured.", "host", rates)
+    trips = {host.name: host.round_trip_ms / 1e3 for host in hosts}
+    yield _many("host_round_trip_seconds", "As last measured.", "host", trips)
+
+
+def _ranks(overview: Overview) -> Iterator[Metric]:
+    states = dict.fromkeys(get_args(RankState), 0) | Counter(r.state for r in overview.ranks)
+    yield _many("ranks", "Ranks in each state.", "state", states)
+    members = [r for r in overview.ranks if r.state not in ("joining", "left", "lost")]
+    for name, text, values in (
+        ("rank_samples_per_second", "Its pace.", [r.samples_per_s for r in members]),
+        ("rank_share", "Of the recent rounds' weight.", [r.share for r in members]),
+        ("rank_samples_total", "Committed by its process.", [r.samples for r in members]),
+        (
+            "rank_waited_for",
+            "1 while a round lacks it.",
+            [r.state == "waited for" for r in members],
+        ),
+    ):
+        labels = [(str(rank.rank), rank.host) for rank in members]
+        yield _family(name, text, ("rank", "host"), zip(labels, values, strict=True))
+
+
+def _one(name: str, text: str, value: float | None) -> Metric:
+    return _family(name, text, (), [((), value)])
+
+
+def _many(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _family(name, text, (label,), (((key,), value) for key, value in values.items()))
+
+
+def _family(
+    name: str,
+    text: str,
+    labels: tuple[str, ...],
+    samples: Iterable[tuple[tuple[str, ...], float | None]],
+) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"flodl_{name}", text, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, float(number))
+    return family

@@ -1,0 +1,155 @@
+"""The work ledger: each sample of an epoch is in the pool, in one rank's queue, or committed.
+
+A rank works through its queue from the front, so one number says what it has done. Queues reach
+past the next window, so that data workers can prefetch across a sync.
+"""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from flodl_py._training.ranges import Ranges, joined, length, part
+
+_LEAST_LOOKAHEAD_BATCHES = 16  # covers an accumulation that has not been seen yet
+
+
+class Profile(Struct, frozen=True, array_like=True):
+    """How a rank takes its samples."""
+
+    batch: int
+    drops_last: bool = False
+    prefetch: int = 0  # batches
+    accumulation: int = 1  # batches in an optimizer step
+    pace: float = 0.0  # seconds a sample, or 0 until it is measured
+
+    @property
+    def stride(self) -> int:
+        return self.batch * self.accumulation
+
+    def usable(self, samples: int) -> int:
+        return samples - samples % self.batch if self.drops_last else samples
+
+
+class Worker(Struct):
+    profile: Profile
+    queue: Ranges = ()
+    pinned: int = 0  # at the front of the queue, and perhaps yielded already
+    spent: bool = False  # it takes no more of this epoch
+    benched: bool = False  # for one window, so that another rank tries what gave it NaN
+    taken: int = 0  # samples committed in this epoch
+
+
+class Ledger(Struct):
+    size: int | None  # samples in an epoch; None for an iterable dataset
+    epoch: int = 0
+    pool: Ranges = ()
+    done: int = 0  # samples committed in this epoch
+    batches: int = 0  # committed in all epochs
+    workers: dict[int, Worker] = {}
+    # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
+    uncounted: int = 0  # samples of finished epochs
+    worth: float = 1.0  # of a committed sample, going by the last epoch
+
+    @property
+    def remaining(self) -> int | None:
+        return None if self.size is None else self.size - self.done
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.done = epoch, 0
+        self.pool = ((0, self.size),) if self.size else ()
+        self.workers = {rank: Worker(worker.profile) for rank, worker in self.workers.items()}
+
+    def end_epoch(self) -> None:
+        workers, self.worth = self.workers.values(), 1.0
+        if self.size and self.remaining and all(worker.spent for worker in workers):
+            most = max(worker.taken for worker in workers)
+            self.uncounted += self.size - most
+            self.worth = most / (self.done or 1)
+        self.begin_epoch(self.epoch + 1)
+
+    def commit(self, rank: int, samples: int, batches: int) -> None:
+        worker = self.workers[rank]
+        worker.queue = part(worker.queue, samples)
+        worker.taken += samples
+        self.done += samples
+        self.batches += batches
+
+    def trim(self, rank: int, keep: int) -> None:
+        worker = self.workers[rank]
+        if surplus := part(worker.queue, keep):
+            self.pool = joined(sorted(self.pool + surplus))
+            worker.queue = part(worker.queue, 0, keep)
+        worker.pinned = min(worker.pinned, keep)
+
+    def keep_only(self, ranks: Collection[int]) -> None:
+        for rank in sorted(self.workers.keys() - ranks):
+            self.trim(rank, 0)
+            del self.workers[rank]
+
+    def is_exhausted(self) -> bool:
+        """Whether the epoch is over: no rank would take anything of what is left."""
+        left = self.remaining
+        if left == 0 or not self.workers:
+            return left == 0
+        takers = (worker.profile for worker in self.workers.values() if not worker.spent)
+        return not any(left is None or profile.usable(left) for profile in takers)
+
+    def takers(self) -> dict[int, Profile]:
+        left = self.remaining
+        willing = {
+            rank: worker
+            for rank, worker in sorted(self.workers.items())
+            if not worker.spent and (left is None or worker.profile.usable(left))
+        }
+        rested = {rank: worker for rank, worker in willing.items() if not worker.benched}
+        return {rank: worker.profile for rank, worker in (rested or willing).items()}
+
+    def deal(
+        self, quotas: Mapping[int, int], speeds: Mapping[int, float], first: Collection[int] = ()
+    ) -> None:
+        """Fill the queues for a window of `quotas`. If too little is left, share it by `speeds`."""
+        if self.remaining is None:
+            return
+        free = self.remaining - sum(worker.pinned for worker in self.workers.values())
+        profiles = {rank: self.workers[rank].profile for rank in quotas}
+        wants = {rank: _lookahead(profiles[rank], quota) for rank, quota in quotas.items()}
+        if sum(wants.values()) > free:
+            # However slow a rank is, it gets a step of each epoch.
+            wants = _share(free, profiles, speeds, first or (() if self.done else quotas))
+        lacking = {}
+        for rank, worker in self.workers.items():
+            target = worker.pinned + wants.get(rank, 0)
+            self.trim(rank, target)
+            lacking[rank] = target - length(worker.queue)
+        while any(lacking.values()):  # a window at a time, to stay close to the sampler's order
+            for rank, quota in quotas.items():
+                count, worker = min(quota, lacking[rank]), self.workers[rank]
+                worker.queue = joined(worker.queue + part(self.pool, 0, count))
+                self.pool = part(self.pool, count)
+                lacking[rank] -= count
+
+
+def _lookahead(profile: Profile, quota: int) -> int:
+    batches = max(profile.prefetch, _LEAST_LOOKAHEAD_BATCHES)
+    return 2 * quota + -(-batches // profile.accumulation) * profile.stride
+
+
+def _share(
+    free: int, profiles: Mapping[int, Profile], speeds: Mapping[int, float], first: Collection[int]
+) -> dict[int, int]:
+    """In whole steps, so that all finish as nearly together as they can."""
+    shares = dict.fromkeys(profiles, 0)
+    for rank in sorted(shares.keys() & first):
+        shares[rank] = profiles[rank].usable(min(profiles[rank].stride, free))
+        free -= shares[rank]
+    seconds = free / (sum(speeds.values()) or 1)
+    for rank, profile in profiles.items():
+        samples = min(int(seconds * speeds[rank]), free) // profile.stride * profile.stride
+        shares[rank] += samples
+        free -= samples
+    while able := [rank for rank, profile in profiles.items() if profile.usable(free)]:
+        rank = min(able, key=lambda rank: (shares[rank] + profiles[rank].stride) / speeds[rank])
+        samples = profiles[rank].usable(min(profiles[rank].stride, free))
+        shares[rank] += samples
+        free -= samples
+    return shares

@@ -1,0 +1,66 @@
+"""The outer step: how the mean of the ranks' changes moves the shared weights."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from flodl_py._base.arguments import checked_number
+from flodl_py._reduce.dtypes import Array
+from flodl_py.errors import ConfigError
+
+_PIECE = 1 << 16  # elements; several passes over one stay in cache
+
+
+@dataclass(frozen=True)
+class _Momentum:
+    lr: float = 0.7
+    momentum: float = 0.5
+
+    def __post_init__(self) -> None:
+        # As plain floats, because numpy's own would widen the arithmetic on this rank alone.
+        object.__setattr__(self, "lr", checked_number(self.lr, "The outer lr"))
+        object.__setattr__(self, "momentum", checked_number(self.momentum, "The outer momentum"))
+        if self.lr <= 0:
+            raise ConfigError(f"The outer lr must be above 0, but is {self.lr}.")
+        if not 0 <= self.momentum < 1:
+            raise ConfigError(f"The outer momentum must be in [0, 1), but is {self.momentum}.")
+
+
+@dataclass(frozen=True)
+class SlowMo(_Momentum):
+    """With v = momentum x v + mean change, the weights move by lr x v."""
+
+    __module__ = "flodl_py"  # for pickles
+
+
+@dataclass(frozen=True)
+class Nesterov(_Momentum):
+    """With v = momentum x v + mean change, the weights move by lr x (momentum x v + change)."""
+
+    __module__ = "flodl_py"  # for pickles
+
+
+Outer: TypeAlias = SlowMo | Nesterov | None  # None is the plain average
+
+_BY_NAME: dict[str, Outer] = {"nesterov": Nesterov(), "average": None}
+
+
+def checked_outer(outer: object) -> Outer:
+    if isinstance(outer, SlowMo | Nesterov):
+        return outer
+    if isinstance(outer, str) and outer in _BY_NAME:
+        return _BY_NAME[outer]
+    raise ConfigError(
+        "outer must be 'nesterov', 'average', flodl_py.Nesterov(lr, momentum) or "
+        f"flodl_py.SlowMo(lr, momentum), but is {outer!r}."
+    )
+
+
+def step(outer: SlowMo | Nesterov, anchor: Array, velocity: Array, change: Array) -> None:
+    """On flat arrays, in place. No operation is fused, so every CPU gives the same bits."""
+    for start in range(0, len(anchor), _PIECE):
+        piece = slice(start, start + _PIECE)
+        speed = velocity[piece]
+        speed *= outer.momentum
+        speed += change[piece]
+        move = speed * outer.momentum + change[piece] if isinstance(outer, Nesterov) else speed
+        anchor[piece] += move if outer.lr == 1 else move * outer.lr

@@ -1,0 +1,58 @@
+"""What the script gave to `join`, checked, and each behind the class that works on it."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from flodl_py._training.feed import Place, feed_of
+from flodl_py._training.inner import Inner
+from flodl_py._training.inventory import Inventory
+from flodl_py._training.schedule import Schedule
+from flodl_py.errors import ConfigError
+
+
+class Parts:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loader: object,
+        scheduler: object,
+        scheduler_period: int | None,
+        extra: object,
+        place: Place | None,
+    ) -> None:
+        if hasattr(optimizer, "consolidate_state_dict"):
+            raise ConfigError(
+                f"A {type(optimizer).__name__} holds only a shard of its state, so a newcomer "
+                "could not be given it. Use the plain optimizer."
+            )
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.extra = extra
+        self.feed = feed_of(loader, place)
+        self.inventory = Inventory(_unwrapped(model, place))
+        self.inner = Inner(optimizer, self.inventory, extra)
+        self.schedule = None
+        if scheduler is not None:
+            batch, batches = self.feed.rhythm
+            self.schedule = Schedule(scheduler, optimizer, batch, batches, scheduler_period)
+
+    def tensors(self, names: Iterable[str]) -> list[torch.Tensor]:
+        return [self.inventory.items[name].tensor for name in names]
+
+
+def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:
+    """So that a checkpoint has the model's own names, and a lone rank can join a DDP group."""
+    wrapper = getattr(model, "_orig_mod", model)  # of torch.compile
+    if not isinstance(wrapper, DistributedDataParallel):
+        return model
+    size, members = wrapper.process_group.size(), place.members if place else 1
+    if size != members:
+        raise ConfigError(
+            f"The model's DDP group has {size} members, but join() was told of {members}, so their "
+            "steps would not match. Pass inner_group=model.process_group."
+        )
+    module: torch.nn.Module = wrapper.module
+    return module

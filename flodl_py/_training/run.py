@@ -1,0 +1,169 @@
+"""`join` and the `Run` that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+
+from flodl_py._base.arguments import check_choice, checked_number, checked_whole
+from flodl_py._base.run_name import find_run_name
+from flodl_py._client.connecting import find_training_destination
+from flodl_py._reduce.wires import Wire
+from flodl_py._training.cadence import Policy
+from flodl_py._training.link import Link
+from flodl_py._training.outer import Nesterov, SlowMo, checked_outer
+from flodl_py.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+    from flodl_py._training.crew import Follower, Speaker
+    from flodl_py._training.metrics import Metrics
+    from flodl_py._training.trainer import Trainer
+
+    _Role: TypeAlias = Trainer | Speaker | Follower
+
+DEFAULT_WIRE: Wire = "int8"
+_LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
+
+
+def join(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loader: DataLoader[Any],
+    scheduler: Any = None,
+    *,
+    policy: Policy = "cadence",
+    outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
+    wire: Wire | None = None,
+    gamma: float = 1.0,
+    extra_state: Any = None,
+    inner_group: torch.distributed.ProcessGroup | None = None,
+    scheduler_period: int | Literal["epoch"] | None = None,
+) -> Run:
+    """Join a training. On return the model, optimizer and scheduler hold the run's state.
+
+    `policy` says when ranks sync, `outer` how their mean change moves the weights, and `wire` how
+    it is sent between hosts. A rank's share of the mean is its samples to the power `gamma`.
+    `extra_state` is copied to newcomers and into checkpoints: a dict or list of plain values,
+    tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
+    step together by DDP, and count as one rank. `scheduler_period` is the number of batches
+    between the script's steps of its scheduler, or "epoch". Without it, that is guessed.
+
+    With no relay and no launcher, the script trains alone, exactly as without this call.
+    """
+    # Not at the top, so that `from flodl_py import *` works without torch.
+    import torch
+
+    from flodl_py._training.feed import feed_of
+    from flodl_py._training.inner import check_extra
+    from flodl_py._training.metrics import Metrics
+    from flodl_py._training.parts import Parts
+    from flodl_py._training.schedule import checked_period
+    from flodl_py._training.signals import Drain
+    from flodl_py._training.state import Options, State
+    from flodl_py._training.trainer import Trainer
+
+    for name, value, kind in (
+        ("model", model, torch.nn.Module),
+        ("optimizer", optimizer, torch.optim.Optimizer),
+    ):
+        if not isinstance(value, kind):
+            raise ConfigError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
+    check_choice("policy", policy, get_args(Policy))
+    if wire is None:  # whoever syncs every step wants one process's result
+        wire = "f32" if policy == "sync" else DEFAULT_WIRE
+    check_choice("wire", wire, get_args(Wire))
+    check_extra(extra_state)
+    if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
+        raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
+    options = Options(policy, checked_outer(outer), wire, gamma)
+    period = checked_period(scheduler_period, scheduler)
+    metrics, given = Metrics(), (model, optimizer, loader, scheduler, period, extra_state)
+    if inner_group is not None:
+        from flodl_py._training.crew import join_as_crew
+
+        return Run(join_as_crew(inner_group, given, options, metrics), loader, metrics)
+    if (destination := find_training_destination()) is None:
+        feed_of(loader)  # so that what would be refused on many machines is refused on one
+        return Run(None, loader, metrics)
+    state = State(Parts(*given, None), options, find_run_name())
+    return Run(Trainer(Link(destination), state, metrics, Drain()), loader, metrics)
+
+
+class _Loader:
+    """This rank's share of the epoch. Its length and attributes are those of the whole loader."""
+
+    def __init__(self, trainer: _Role, whole: DataLoader[Any]) -> None:
+        self._trainer = trainer
+        self._whole = whole
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._trainer.batches()
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+
+class Run:
+    """This rank's part in a training. Get one from `flodl_py.join()`."""
+
+    def __init__(self, _trainer: _Role | None, _loader: DataLoader[Any], _metrics: Metrics) -> None:
+        self._trainer = _trainer
+        self._loader = _Loader(_trainer, _loader) if _trainer else _loader
+        self._metrics = _metrics
+        self._started = False
+
+    @property
+    def loader(self) -> DataLoader[Any] | _Loader:
+        """Iterate over it once in each epoch, for this rank's batches."""
+        return self._loader
+
+    @property
+    def rank(self) -> int:
+        return self._trainer.rank if self._trainer else 0
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one live rank, as of the last window."""
+        return self._trainer.is_leader if self._trainer else True
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The epochs from the run's current one to `count` - 1, less any that this rank misses.
+
+        When they end, every rank holds the same weights and buffers. Leaving the loop early takes
+        this rank out of the run.
+        """
+        if (count := checked_whole(count, "The number of epochs")) < 0:
+            raise ConfigError(f"The number of epochs must be 0 or more, but is {count}.")
+        if self._started:
+            raise ConfigError("run.epochs() was called before. One call covers the whole training.")
+        self._started = True
+        return self._trainer.epochs(count) if self._trainer else iter(range(count))
+
+    def log(self, /, **metrics: Any) -> None:
+        """Record numbers, one-element tensors or strings. It waits for no device and no peer."""
+        self._metrics.add(metrics)
+        if not self._trainer and self._metrics.is_due():
+            self._metrics.show([self._metrics.drain()])
+
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the other ranks do not wait for this one. It catches up afterwards."""
+        return self._trainer.busy() if self._trainer else contextlib.nullcontext()
+
+    def _give_up(self) -> None:
+        """For a framework that stops this rank early, before it skips what is left."""
+        from flodl_py._training.trainer import Trainer
+
+        if isinstance(self._trainer, Trainer):
+            self._trainer.gave_up = True
+
+    def __repr__(self) -> str:
+        return f"<flodl_py.Run rank={self.rank} is_leader={self.is_leader}>"

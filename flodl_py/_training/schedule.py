@@ -1,0 +1,205 @@
+"""Keeps the user's scheduler where the same script alone would have it, at this point of the data.
+
+The script steps it as ever. If it does so inside the loader's loop, the steps that other ranks'
+batches stand for are added here. A scheduler that is stepped by the epoch is left alone.
+"""
+
+import copy
+import sys
+import warnings
+from collections import deque
+from numbers import Integral
+from statistics import median_low
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from flodl_py._training.inner import load_settings, settings_of
+from flodl_py._training.ledger import Ledger
+from flodl_py.errors import ConfigError
+
+
+def checked_period(period: object, scheduler: object) -> int | None:
+    """The `scheduler_period` of `join`, as `Schedule` takes it."""
+    if period is None:
+        return None
+    if scheduler is None:
+        raise ConfigError("scheduler_period is set, but join() was given no scheduler.")
+    if isinstance(period, Integral) and not isinstance(period, bool) and int(period) > 0:
+        return int(period)
+    if isinstance(period, str) and period == "epoch":
+        return 0
+    raise ConfigError(
+        "scheduler_period must be the number of batches between the scheduler's steps, 1 or more, "
+        f"or 'epoch', but is {period!r}."
+    )
+
+
+def _clock_of(scheduler: Any) -> Any:
+    """The object that counts the steps. A ChainedScheduler leaves that to its parts."""
+    clock = (
+        scheduler
+        if hasattr(scheduler, "last_epoch")
+        else getattr(scheduler, "_schedulers", [None])[0]
+    )
+    if not (hasattr(clock, "last_epoch") and hasattr(scheduler, "state_dict")):
+        raise ConfigError(
+            "scheduler must be one of torch.optim.lr_scheduler's, or a subclass, but is a "
+            f"{type(scheduler).__name__}. Join several with SequentialLR or ChainedScheduler."
+        )
+    return clock
+
+
+class Schedule:
+    def __init__(
+        self,
+        scheduler: Any,
+        optimizer: torch.optim.Optimizer,
+        batch: int,
+        batches: int | None,
+        period: int | None = None,
+    ) -> None:
+        """`batches` is the length of the user's loader, if it has one.
+
+        `period` is the batches between the script's steps: 0 if it steps by the epoch, and None
+        if that is to be guessed.
+        """
+        self.moves = 0  # that the script did not make
+        self._scheduler = scheduler
+        self._optimizer = optimizer
+        self._batch = batch
+        self._batches = batches
+        self._given_period = period
+        self._clock = _clock_of(scheduler)
+        self._replays = not isinstance(scheduler, ReduceLROnPlateau)  # its steps need a metric
+        self._origin = self._clock.last_epoch
+        self._gaps: deque[int] = deque(maxlen=5)  # in batches, between the script's steps
+        self._stepped_at_once = False  # which says nothing of the period, as in `step % 100 == 0`
+        self._gap = 0
+        self._doubts_gap = False
+        self._seen = 0
+        self._epoch_began = (0, 0)  # which, and at what position
+        self._start = self.snapshot()
+        self._mark, self._marked = self._start, 0  # and its position, as of the last commit
+        self._deferred: dict[str, Any] | None = None
+
+    @property
+    def position(self) -> int:
+        return int(self._clock.last_epoch - self._origin)
+
+    @property
+    def period(self) -> int:
+        if self._gaps:
+            return self._given_or(median_low(self._gaps))
+        return self._given_or(self._gap + 1 if self._stepped_at_once else 0)
+
+    def _given_or(self, guess: int) -> int:
+        if self._given_period is None:
+            return guess
+        return self._given_period if self._replays else 0
+
+    def begin_epoch(self, ledger: Ledger, period: int) -> None:
+        """Also the first moment at which the script has made its step for the epoch before."""
+        period = self._given_or(period)
+        state, self._deferred = self._deferred, None
+        if state and not (period and state["batches"] != self._batches):
+            self.load(state)
+            self._mark, self._marked = self.snapshot(), self.position
+            if not period:  # it may have been stored between an epoch's last window and that step
+                epoch, position = state["epoch_began"]
+                self._advance(position + ledger.epoch - epoch)
+        self.commit(ledger, period)
+        if period and self._gap and ledger.epoch != self._epoch_began[0]:
+            self._doubts_gap = True  # the script may count its batches afresh in each epoch
+        self._epoch_began = (ledger.epoch, self.position)
+
+    def skip_epoch(self, period: int) -> None:
+        """The script was not given this epoch, so it made no step for it."""
+        if not self._given_or(self.period or period):
+            self._advance(self.position + 1)
+
+    def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
+        """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
+        if period := self._given_or(self.period or period):
+            if ledger.size is not None:  # the script's own steps must not pass the epoch's end
+                ahead = min(ahead, ledger.size - ledger.done - own_left)
+            total = getattr(self._scheduler, "total_steps", sys.maxsize)
+            limit = min(self._last_in_epoch(ledger, period), total - 1)
+            self._go_back_to(limit)
+            self._advance(min(self._target(ledger, period, int(ahead)), limit))
+        self._seen = self.position
+
+    def after_batch(self) -> None:
+        self._gap += 1
+        if getattr(self._clock, "T_cur", 0) % 1:  # as in `step(epoch + i / len(loader))`
+            self._replays = False
+        if self.position > self._seen and self._replays:
+            if self._gap == 1 and not (self._gaps or self._stepped_at_once):
+                self._stepped_at_once = True
+            elif not self._doubts_gap:
+                self._gaps.append(self._gap)
+            self._gap, self._doubts_gap = 0, False
+
+    def commit(self, ledger: Ledger, period: int) -> None:
+        if period := self._given_or(self.period or period):
+            target = self._target(ledger, period, 0)
+            self._go_back_to(target)  # if the estimate was too high, or work was dropped
+            self._advance(target)
+            self._mark, self._marked = self.snapshot(), self.position
+
+    def state(self, period: int) -> dict[str, Any]:
+        """As of the last commit."""
+        ours = self._mark if self._given_or(period) else self.snapshot()
+        return self._deferred or ours | {"epoch_began": self._epoch_began}
+
+    def load_later(self, state: dict[str, Any]) -> None:
+        """At the next `begin_epoch`, so that a step for an epoch that was missed does not count."""
+        self._deferred = state
+
+    def _target(self, ledger: Ledger, period: int, ahead: int) -> int:
+        if self._batches is None:
+            return (ledger.batches + ahead // self._batch) // period
+        batches = min(int((ledger.done + ahead) * ledger.worth) // self._batch, self._batches)
+        batches -= ledger.uncounted // self._batch
+        if 2 * period > self._batches:  # such a script counts on across epochs
+            return (ledger.epoch * self._batches + batches) // period
+        target = ledger.epoch * (self._batches // period) + batches // period
+        return min(target, self._last_in_epoch(ledger, period))
+
+    def _last_in_epoch(self, ledger: Ledger, period: int) -> int:
+        """Any batch may end in a step, and some schedulers raise on one step too many."""
+        if self._batches is None or 2 * period > self._batches:
+            return sys.maxsize
+        return (
+            (ledger.epoch + 1) * (self._batches // period)
+            - 1
+            - ledger.uncounted // self._batch // period
+        )
+
+    def _go_back_to(self, target: int) -> None:
+        """Or further, since a scheduler only steps forward."""
+        if self._replays and self.position > target:
+            self.load(self._mark if self._marked <= target else self._start)
+
+    def _advance(self, target: int) -> None:
+        target = min(target, getattr(self._scheduler, "total_steps", target))
+        if self._replays and self.position < target:
+            self.moves += 1
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(target - self.position):
+                    self._scheduler.step()
+
+    def snapshot(self) -> dict[str, Any]:
+        state = self._scheduler.state_dict()
+        return {
+            "scheduler": copy.deepcopy({k: v for k, v in state.items() if not callable(v)}),
+            "settings": settings_of(self._optimizer),
+            "batches": self._batches,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.moves += 1
+        self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
+        load_settings(self._optimizer, state["settings"])

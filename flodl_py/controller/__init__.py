@@ -1,1 +1,0 @@
-"""Private: the daemon that owns membership and commits rounds."""

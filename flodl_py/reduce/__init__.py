@@ -1,1 +1,0 @@
-"""Private: how tensors are laid out in a round, and the arithmetic on its chunks."""

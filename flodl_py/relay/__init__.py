@@ -1,1 +1,0 @@
-"""Private: the daemon that folds one host's ranks and speaks for them."""

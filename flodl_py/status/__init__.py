@@ -1,1 +1,0 @@
-"""The read-only HTTP face of both daemons."""

@@ -1,1 +1,0 @@
-"""Private: bytes on a socket. Shared by the controller, the relay and the client."""

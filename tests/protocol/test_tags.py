@@ -1,0 +1,34 @@
+"""A class's name is its tag on the wire, so renaming one would change the protocol unseen.
+
+To rename a class, give it its old name as `tag=`. To change the tags, raise the protocol's
+version: only that makes hosts of two releases refuse each other by naming both versions.
+"""
+
+from typing import get_args
+
+from flodl_py._client.votes import Ballot
+from flodl_py._protocol.handshake import VERSION
+from flodl_py._protocol.messages import AnyMessage
+
+MESSAGES = {
+    1: """
+        Abort Add Added Admitted AskCheckpoint AskDrain AskStatus Attached Block Decided Deposit
+        Directory Dismiss Done Drained Echo Enter Fetch Finish Greet Heartbeat Held Hello HostHello
+        Inquire Join Lease Leased Leave Left Linked Missed Offer Offers Part Piece Probe Quit
+        Receipt Reduced Refused Result Retire Shelved SitOut Sound Sounded Start Status Vouch Want
+        Welcome
+    """
+}
+BALLOTS = {1: "Beginning Ending Ready Sizes"}
+
+
+def tags(kinds):
+    return sorted(kind.__struct_config__.tag for kind in kinds)
+
+
+def test_the_messages_have_the_tags_of_this_protocol_version():
+    assert tags(get_args(AnyMessage)) == MESSAGES[VERSION].split()
+
+
+def test_the_ballots_have_the_tags_of_this_protocol_version():
+    assert tags(Ballot.__subclasses__()) == BALLOTS[VERSION].split()

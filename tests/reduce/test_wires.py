@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from flodl_py._reduce import feedback
+from flodl_py._reduce.codecs import SumOverflowError
+from flodl_py._reduce.dtypes import F32, U8
+from flodl_py._reduce.layout import Chunk
+from flodl_py._reduce.wires import GROUP, Int8, Ternary
+from flodl_py.worker import quantize_ternary
+
+FINITE = st.floats(width=32, allow_nan=False, allow_infinity=False)
+VALUES = hnp.arrays(F32, st.integers(1, 3 * GROUP), elements=FINITE)
+
+
+def groups(values):
+    return np.split(values.astype(np.float64), range(GROUP, len(values), GROUP))
+
+
+@np.errstate(all="ignore")
+def round_trip(codec, values):
+    payload = codec.encode(values)
+    assert len(payload) == codec.nbytes(len(values))
+    return codec.decode(payload, len(values))
+
+
+@given(VALUES)
+def test_int8_is_within_half_a_step_of_each_value(values):
+    for exact, decoded in zip(groups(values), groups(round_trip(Int8(), values)), strict=True):
+        assert abs(decoded - exact).max() <= abs(exact).max() / 253 + 1e-44
+
+
+@given(VALUES)
+def test_ternary_keeps_signs_and_never_adds_to_the_error(values):
+    for exact, decoded in zip(groups(values), groups(round_trip(Ternary(), values)), strict=True):
+        assert len(set(abs(decoded)) - {0}) <= 1
+        assert (decoded * exact >= 0).all()
+        assert np.linalg.norm(decoded - exact) <= 0.95 * np.linalg.norm(exact) + 1e-40
+
+
+@pytest.mark.parametrize("count", [1, 4, 17, 128, 1000])
+def test_the_ternary_wire_is_the_workers_packed_form(count):
+    values = np.random.default_rng(count).normal(size=count).astype(F32)
+    packed, scales = (np.asarray(each) for each in quantize_ternary(values))
+    payload = Ternary().encode(values)
+    assert np.allclose(payload[: scales.nbytes].view(F32), scales, rtol=1e-6)
+    assert np.array_equal(payload[scales.nbytes :], packed.view(U8))
+
+
+def test_the_packing_matches_the_published_example():
+    assert Ternary().encode(np.array([1, -1, 0, 1], F32))[4:].tolist() == [0x49, 0, 0, 0]
+
+
+@pytest.mark.parametrize("codec", [Int8(), Ternary()], ids=["int8", "ternary"])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_a_sum_that_is_not_finite_is_never_encoded(codec, bad):
+    with pytest.raises(SumOverflowError):
+        round_trip(codec, np.array([*range(200), bad], F32))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_FEEDBACK_KEYS", 3), ("MAX_FEEDBACK_BYTES", 32)])
+def test_the_least_recently_used_errors_go_first(monkeypatch, limit, value):
+    monkeypatch.setattr(feedback, limit, value)
+    store = feedback.Feedback()
+    for key in "abcad":
+        store.commit(store.carry(key, [Chunk(0, 16, F32)]))
+    assert list(store.errors) == ["c", "a", "d"]
