@@ -1,7 +1,7 @@
 """The controller's own work for a round on the mesh, as hosts are added.
 
-The real state machine plans and commits, and what it says is encoded and sealed. Sockets are not
-counted.
+The real state machine plans and commits, and what it says is encoded and encrypted. Sockets are
+not counted.
 """
 
 import statistics
@@ -9,13 +9,13 @@ import time
 
 from benchmarks.report import Table, ms
 from benchmarks.stage import MIB
-from flodl_py._controller.machine import Controller, Rules
+from flodl_py._controller.machine import Controller, ControllerConfig
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Send
 from flodl_py._protocol.frames import Framing
 from flodl_py._protocol.record_protection import Encrypted
-from flodl_py._protocol.records import WORLD, Call, Claim, Stake
+from flodl_py._protocol.records import WORLD, Call, Contribution, JoinRequest
 from flodl_py._reduce.layout import encode_schema
 
 ROUNDS = 7
@@ -26,11 +26,13 @@ CALL = Call("average", encode_schema([("float32", (128 * MIB,))]))
 def round_cost(count: int) -> tuple[float, int]:
     """Seconds of CPU, and bytes sent."""
     hosts = tuple(f"{host:016x}" for host in range(count))
-    controller = Controller(Rules(count), Snapshot(), 0.0, lambda: "run", lambda _: (0.0, False))
+    controller = Controller(
+        ControllerConfig(count), Snapshot(), 0.0, lambda: "run", lambda _: (0.0, False)
+    )
     for rank, host in enumerate(hosts):
-        seats = {1: m.SeatReport(Claim(rank), False)}
+        sessions = {1: m.SessionReport(JoinRequest(rank), False)}
         controller.receive(
-            host, m.HostHello(host, host, 1, seats, (), (), (), None, hosts), None, 0
+            host, m.HostHello(host, host, 1, sessions, (), (), (), None, hosts), None, 0
         )
         controller.outbox.clear()
     for host in hosts:  # a relay has no link to itself
@@ -39,7 +41,7 @@ def round_cost(count: int) -> tuple[float, int]:
     for number in range(1, ROUNDS + 1):
         began = time.process_time()
         for host in hosts:
-            offers = m.Offers(WORLD, CALL, {1: Stake(number, 1.0, note=NOTE)})
+            offers = m.Offers(WORLD, CALL, {1: Contribution(number, 1.0, note=NOTE)})
             controller.receive(host, offers, None, 0)
         sends = (action for action in controller.outbox if isinstance(action, Send))
         plan = next(send.message.plan for send in sends if isinstance(send.message, m.Start))

@@ -26,7 +26,7 @@ class Sizing:
     """How a payload is cut up. The simulator shrinks these to reach every path with few bytes."""
 
     block_bytes: int = MIB  # on the socket from a rank, and the chunk of a round on one host
-    feed_blocks: int = 4  # that a rank may send ahead of the fold
+    queue_blocks: int = 4  # that a rank may send ahead of the fold
     eager_bytes: int = 128 * KIB  # up to here, a socket copy is quicker than a turn in the ring
     ring_bytes: int = 12 * MIB  # of the host's fold; it should fit the last-level cache
     chunk_bytes: int = 512 * KIB  # between hosts; divides a block

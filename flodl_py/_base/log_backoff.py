@@ -3,7 +3,7 @@
 _MAX_GAP_FACTOR = 6
 
 
-class Nagger:
+class LogBackoff:
     """Due once a wait has lasted `first_s`, and then at gaps that grow to six times that."""
 
     def __init__(self, first_s: float) -> None:

@@ -15,7 +15,7 @@ from flodl_py._base.salt import find_salt, find_salt_file, read_or_create_salt, 
 from flodl_py._cli.invitation import invitation
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
 from flodl_py._controller.daemon import running_controller
-from flodl_py._controller.machine import Rules
+from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.process import allow_all_descriptors, keep_freed_chunks, stop_signal
 from flodl_py._net.address import listen, local_address
@@ -23,7 +23,7 @@ from flodl_py._relay.daemon import running_relay
 
 
 def run_controller(settings: ControllerSettings) -> None:
-    rules = Rules(
+    config = ControllerConfig(
         settings.world_size, settings.max_wait_s, Deadlines.from_environment(), route=settings.route
     )
     salt = find_salt(settings.salt_file)
@@ -36,7 +36,7 @@ def run_controller(settings: ControllerSettings) -> None:
         salt = read_or_create_salt(salt_file)
         get_logger("controller").info("no salt was given, so it is in a file", path=str(salt_file))
     daemon = running_controller(
-        sock, salt, rules, folder, settings.checkpoint_every_s, status=status
+        sock, salt, config, folder, settings.checkpoint_every_s, status=status
     )
     _serve("controller", sock, daemon, invitation(local_address(sock), salt_file))
 

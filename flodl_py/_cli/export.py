@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from flodl_py._base.limits import MIB
 from flodl_py._base.run_name import find_run_name
-from flodl_py._controller.checkpoints import Shelf
+from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py.errors import ConfigError
 
 _WEIGHTS = "model.safetensors"
@@ -18,11 +18,11 @@ _LENGTH_BYTES = 8
 
 def export_weights(state: Path, given_name: str | None, target: Path) -> str:
     """Returns a line that says what was written."""
-    shelf, name = Shelf(state), find_run_name(given_name)
-    names = shelf.names()
+    store, name = CheckpointStore(state), find_run_name(given_name)
+    names = store.names()
     if len(names) == 1 and not (given_name or os.environ.get("FLODL_RUN")):
         name = names[0]
-    checkpoint = shelf.newest(name)
+    checkpoint = store.newest(name)
     if checkpoint is None:
         others = f"It holds {', '.join(map(repr, names))}: choose with --run." if names else ""
         raise ConfigError(

@@ -16,9 +16,9 @@ from flodl_py._cli.children import Children
 from flodl_py._cli.devices import usable_gpus
 from flodl_py._cli.lease import RankLease
 from flodl_py._cli.settings import LaunchSettings
-from flodl_py._controller.checkpoints import Shelf
+from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.daemon import running_controller
-from flodl_py._controller.machine import Rules
+from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.process import stop_signal
 from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
@@ -80,12 +80,12 @@ class _Launcher:
             folder = stack.enter_context(
                 contextlib.closing(StateFolder(settings.state, lasts=False))
             )
-            Shelf(folder.path).refuse_if_finished(settings.run)
-        rules = Rules(self._count, settings.max_wait_s, self._deadlines)
+            CheckpointStore(folder.path).refuse_if_finished(settings.run)
+        config = ControllerConfig(self._count, settings.max_wait_s, self._deadlines)
         status = listen(settings.status, "--status") if settings.status else None
         return await stack.enter_async_context(
             running_controller(
-                sock, self._salt, rules, folder, settings.checkpoint_every_s, status=status
+                sock, self._salt, config, folder, settings.checkpoint_every_s, status=status
             )
         )
 

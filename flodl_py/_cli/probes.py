@@ -16,7 +16,7 @@ from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import dial_daemon
 from flodl_py._protocol.actions import Outbox, Send, unexpected
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.link_probe import Sounder
+from flodl_py._protocol.link_probe import LinkProber
 from flodl_py._protocol.messages import Echo
 from flodl_py._protocol.overview import HostView
 from flodl_py._protocol.parsing import Parser
@@ -74,24 +74,24 @@ def measure_link(controller: Address, salt: Salt) -> Bandwidth:
 
 async def _measure_link(controller: Address, salt: Salt) -> Bandwidth:
     deadlines, outbox, ended = Deadlines.from_environment(), Outbox(), asyncio.Event()
-    sounder, now = Sounder(outbox, deadlines, Sizing()), asyncio.get_running_loop().time
+    prober, now = LinkProber(outbox, deadlines, Sizing()), asyncio.get_running_loop().time
 
-    def sound(connection: Connection) -> Parser[None]:
+    def measure(connection: Connection) -> Parser[None]:
         assert connection.framing
         connection.on_closed.append(lambda _: ended.set())
-        sounder.begin([connection], now())
-        while not sounder.found:
+        prober.begin([connection], now())
+        while not prober.found:
             while outbox:
                 probe = cast(Send, outbox.popleft())
                 connection.send(probe.message, probe.payload)
             echo, _ = yield from connection.framing.read()
             if not isinstance(echo, Echo):
                 raise unexpected(echo)
-            sounder.echoed(connection, echo, now())
+            prober.echoed(connection, echo, now())
         ended.set()
         yield from _listen_idly(connection)
 
-    connection = await _dial(Service.CONTROLLER, controller, salt, sound)
+    connection = await _dial(Service.CONTROLLER, controller, salt, measure)
     try:
         await asyncio.wait_for(ended.wait(), deadlines.write_s)
     except TimeoutError:
@@ -101,6 +101,6 @@ async def _measure_link(controller: Address, salt: Salt) -> Bandwidth:
         ) from None
     finally:
         connection.abort("the link is measured")
-    if sounder.found is None:
+    if prober.found is None:
         raise ConnectionLostError(f"The link to {controller} closed while it was measured.")
-    return sounder.found
+    return prober.found

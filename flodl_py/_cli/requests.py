@@ -10,7 +10,7 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import require_salt
 from flodl_py._cli.text import counted
 from flodl_py._net.address import Address
-from flodl_py._net.control_client import Visit
+from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
@@ -25,10 +25,10 @@ def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: 
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
     notice = threading.Timer(_NOTICE_S, partial(print, if_slow, file=sys.stderr))
-    with Visit(controller, require_salt(), impatient, Service.CONTROLLER) as visit:
+    with ControlClient(controller, require_salt(), impatient, Service.CONTROLLER) as control:
         notice.start()
         try:
-            return visit.ask(request, kind)
+            return control.ask(request, kind)
         finally:
             notice.cancel()
 

@@ -9,12 +9,12 @@ from typing import Self, TypeVar
 from flodl_py._client.group import Group
 from flodl_py._client.votes import (
     Beginning,
-    Standing,
+    FirstError,
+    collect_votes,
     gone,
     leaving_if_interrupted,
     peer_failed,
     settle,
-    vote,
 )
 from flodl_py.errors import ConfigError, SchemaMismatchError
 
@@ -38,7 +38,7 @@ class Agreement:
             )
         self._group = group
         self._members = group.members
-        self._standing = Standing(group.rank)
+        self._first_error = FirstError(group.rank)
         self._recorded: Exception | None = None
         self._resources = ExitStack()
 
@@ -48,22 +48,22 @@ class Agreement:
         A step may call any collective of the group. It costs no round of its own: there is one
         vote before the first step and one after the last.
         """
-        standing, results = self._standing, []
+        first_error, results = self._first_error, []
 
         def run_steps() -> None:
             if not isinstance(steps, Iterable):
                 raise ConfigError(f"run takes an iterable of steps, not {type(steps).__name__}.")
-            standing.step = 0
+            first_error.step = 0
             for step in steps:
                 results.append(_checked(step)())
-                if standing.error:  # the step caught it, but the peers have been told
+                if first_error.error:  # the step caught it, but the peers have been told
                     return
-                standing.step += 1
-            standing.step = None
+                first_error.step += 1
+            first_error.step = None
 
         if lost := set(self._members).difference(self._group.members):
-            standing.fail(peer_failed(gone(min(lost), None)))
-        with self._call(standing, stages=None):
+            first_error.fail(peer_failed(gone(min(lost), None)))
+        with self._call(first_error, stages=None):
             self._attempt(run_steps)
         return results
 
@@ -75,10 +75,10 @@ class Agreement:
         """
 
         def run_stage(number: int) -> None:
-            self._standing.step = number
+            self._first_error.step = number
             _checked(stages[number])(self._resources)
 
-        with self._call(Standing(self._group.rank), len(stages)):
+        with self._call(FirstError(self._group.rank), len(stages)):
             try:
                 self._attempt(self.close)
                 for number in range(len(stages)):
@@ -109,44 +109,46 @@ class Agreement:
         self.close()
 
     @contextlib.contextmanager
-    def _call(self, standing: Standing, stages: int | None) -> Iterator[None]:
+    def _call(self, first_error: FirstError, stages: int | None) -> Iterator[None]:
         group = self._group
-        if group._standing:
+        if group._first_error:
             raise ConfigError(
                 "An Agreement cannot be called from a step on the same group. "
                 "Call the inner steps directly: the outer agreement covers them."
             )
         with leaving_if_interrupted(group):
-            self._begin(standing, stages)
-            standing.step, self._members = None, group.members
-            self._standing = group._standing = standing
+            self._begin(first_error, stages)
+            first_error.step, self._members = None, group.members
+            self._first_error = group._first_error = first_error
             try:
                 yield
             finally:
-                group._standing = None
+                group._first_error = None
 
-    def _begin(self, standing: Standing, stages: int | None) -> None:
+    def _begin(self, first_error: FirstError, stages: int | None) -> None:
         # No step has run when this vote fails, so a copy takes the error and nothing is poisoned.
-        entry = Standing(standing.rank, None, standing.error, standing.complaint)
+        entry = FirstError(first_error.rank, None, first_error.error, first_error.complaint)
         if self._recorded is not None and not entry.error:
             entry.fail(self._recorded)
             self._recorded = None
         with self._group._lock:
-            ballots = vote(self._group, entry, Beginning(entry.complaint, stages), _name(stages))
-        for rank, ballot in sorted(ballots.items()):
-            if ballot.stages != stages:
+            votes = collect_votes(
+                self._group, entry, Beginning(entry.complaint, stages), _name(stages)
+            )
+        for rank, vote in sorted(votes.items()):
+            if vote.stages != stages:
                 raise SchemaMismatchError(
-                    f"Rank {standing.rank} called {_name(stages)}, but rank {rank} called "
-                    f"{_name(ballot.stages)}. Make every rank make the same calls."
+                    f"Rank {first_error.rank} called {_name(stages)}, but rank {rank} called "
+                    f"{_name(vote.stages)}. Make every rank make the same calls."
                 )
 
     def _attempt(self, work: Callable[[], object]) -> None:
         try:
             work()
         except Exception as error:
-            self._standing.fail(error)
+            self._first_error.fail(error)
         with self._group._lock:
-            settle(self._group, self._standing, self._members)
+            settle(self._group, self._first_error, self._members)
 
 
 def _name(stages: int | None) -> str:

@@ -15,7 +15,7 @@ from flodl_py.errors import ConfigError
 MAX_CHUNKS = 1 << 16  # each is a round, so a cap that needs more is a mistake in its unit
 
 
-class Part(NamedTuple):
+class ChunkPart(NamedTuple):
     """Some bytes of the tensor that `source` has for `target`."""
 
     source: int
@@ -24,15 +24,15 @@ class Part(NamedTuple):
     stop: int
 
 
-class Timetable:
+class ChunkSchedule:
     def __init__(self, rows: Mapping[int, Mapping[int, int]], row_bytes: int) -> None:
         """`rows[source][target]` counts rows. What a rank sends to itself does not travel."""
-        self._queues: dict[int, list[Part]] = defaultdict(list)
+        self._queues: dict[int, list[ChunkPart]] = defaultdict(list)
         self._totals: dict[int, int] = defaultdict(int)
         pairs = [(source, target) for source in rows for target in rows[source] if source != target]
         for source, target in sorted(pairs, key=lambda pair: (pair[0] < pair[1], pair[0])):
             if nbytes := rows[source][target] * row_bytes:
-                self._queues[target].append(Part(source, target, 0, nbytes))
+                self._queues[target].append(ChunkPart(source, target, 0, nbytes))
                 self._totals[target] += nbytes
 
     def halvings_for(self, rank: int, cap_bytes: int | None) -> int:
@@ -53,7 +53,7 @@ class Timetable:
             )
         return ((total - 1) // cap_bytes).bit_length()
 
-    def chunks(self, halvings: int) -> Iterator[list[Part]]:
+    def chunks(self, halvings: int) -> Iterator[list[ChunkPart]]:
         """The parts of each chunk. An empty chunk is left out."""
         queues = {target: deque(parts) for target, parts in self._queues.items()}
         for chunk in range(1 << halvings):

@@ -11,7 +11,7 @@ from flodl_py._client.group import Group
 from flodl_py._client.session import RelaySession, Session
 from flodl_py._client.solo import SoloSession
 from flodl_py._net.address import Address, parse_address
-from flodl_py._protocol.records import Claim
+from flodl_py._protocol.records import JoinRequest
 from flodl_py._rendezvous.finding import relay_of_controller, relay_of_launch, relay_of_replicas
 from flodl_py._rendezvous.launchers import find_launcher, is_torchrun
 from flodl_py._rendezvous.relays import GivenRelay, RelaySource
@@ -41,12 +41,12 @@ class Destination:
     """All that it takes to connect, and to connect again."""
 
     source: RelaySource
-    claim: Claim
+    request: JoinRequest
     share_memory: bool
 
     @property
     def relay(self) -> Address:
-        """Where it is now. Like `session`, this replaces a keeper that has died."""
+        """Where it is now. Like `session`, this replaces a host daemon that has died."""
         return self.source.locate().address
 
     @property
@@ -58,14 +58,14 @@ class Destination:
 
 
 class _GuardedSession(RelaySession):
-    """If a keeper holds its relay and fails, `open` raises that failure at once."""
+    """If a host daemon holds its relay and fails, `open` raises that failure at once."""
 
     def __init__(self, to: Destination) -> None:
-        relay, self._lifeline = to.source.locate()
-        super().__init__(relay, to.salt, to.claim, share_memory=to.share_memory)
+        relay, self._handle = to.source.locate()
+        super().__init__(relay, to.salt, to.request, share_memory=to.share_memory)
 
     def open(self, waiting: Callable[[], None] | None = None) -> None:
-        with self._lifeline.guarding(self.interrupt) if self._lifeline else nullcontext():
+        with self._handle.guarding(self.interrupt) if self._handle else nullcontext():
             super().open(waiting)
 
 
@@ -94,13 +94,13 @@ def find_destination(
         rank, flexible = launcher.rank, True
     if rank is not None:
         rank = checked_rank(rank, "The rank")
-    claim = Claim(rank, bool(strict), _is_restarted(), trains=trains, flexible=flexible)
+    request = JoinRequest(rank, bool(strict), _is_restarted(), trains=trains, flexible=flexible)
     source = _given_relay(relay, salt)
     if source is None and launcher:
         source = relay_of_controller(salt) or relay_of_launch(launcher, salt)
     if source is None and rank:
         raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
-    return Destination(source, claim, share_memory) if source else None
+    return Destination(source, request, share_memory) if source else None
 
 
 def find_training_destination() -> Destination | None:
@@ -110,14 +110,14 @@ def find_training_destination() -> Destination | None:
 
 def find_replica_destination(*, speaks: bool) -> Destination | None:
     """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
-    claim, share_memory = Claim(restarted=_is_restarted(), trains=True), _shares_memory()
+    request, share_memory = JoinRequest(restarted=_is_restarted(), trains=True), _shares_memory()
     source = _given_relay() or relay_of_controller() or relay_of_replicas(speaks=speaks)
-    return Destination(source, claim, share_memory) if speaks else None
+    return Destination(source, request, share_memory) if speaks else None
 
 
 def strict_destination(source: RelaySource, rank: int) -> Destination:
     """For the torch.distributed backend, whose ranks are torch's."""
-    return Destination(source, Claim(rank, True, _is_restarted()), _shares_memory())
+    return Destination(source, JoinRequest(rank, True, _is_restarted()), _shares_memory())
 
 
 def _given_relay(relay: str | None = None, salt: str | bytes | None = None) -> RelaySource | None:

@@ -9,7 +9,7 @@ from flodl_py._base.arguments import checked_number, checked_rank, checked_weigh
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import parse_salt
 from flodl_py._client.flodl_link import FlodlLink
-from flodl_py._client.flodl_profile import Profile
+from flodl_py._client.flodl_profile import ReduceProfile
 from flodl_py._client.flodl_tensors import (
     RoundFrame,
     frame_arrays,
@@ -48,7 +48,7 @@ class CpuReduceClient:
         self._rank = _rank
         self._world_size = _world_size
         self._stager = Stager()
-        self._profile = Profile()
+        self._profile = ReduceProfile()
         self._model_dtype = F32
         self._reuse_slots = False
         self._armed_slot: int | None = None

@@ -13,10 +13,19 @@ from msgspec.structs import replace
 
 from flodl_py._base.arguments import checked_whole
 from flodl_py._base.limits import MAX_NOTE_BYTES
-from flodl_py._client.chunk_schedule import Part, Timetable
-from flodl_py._client.exchange_buffers import Cargo, Row
+from flodl_py._client.chunk_schedule import ChunkPart, ChunkSchedule
+from flodl_py._client.exchange_buffers import ExchangeBuffers, RowType
 from flodl_py._client.tensors import Tensor
-from flodl_py._client.votes import Ending, Ready, Sizes, Standing, encode, gone, peer_failed, vote
+from flodl_py._client.votes import (
+    Ending,
+    FirstError,
+    Ready,
+    Sizes,
+    collect_votes,
+    encode,
+    gone,
+    peer_failed,
+)
 from flodl_py.errors import ConfigError, FlodlError, SchemaMismatchError
 
 if TYPE_CHECKING:
@@ -32,77 +41,77 @@ class Exchange:
         self._group = group
         self._rank = group.rank
         self._members = group.members
-        self._standing = group._standing or Standing(group.rank)
+        self._first_error = group._first_error or FirstError(group.rank)
 
     def run(self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None) -> dict[int, Tensor]:
-        cargo, cap_bytes = self._load(tensors, max_chunk_bytes)
-        sizes = self._swap_sizes(cargo)
-        assert cargo is not None  # or this rank has voted no
+        buffers, cap_bytes = self._stage(tensors, max_chunk_bytes)
+        sizes = self._swap_sizes(buffers)
+        assert buffers is not None  # or this rank has voted no
         try:
-            return self._carry(cargo, sizes, cap_bytes)
+            return self._transfer(buffers, sizes, cap_bytes)
         except BaseException:
-            cargo.release()
+            buffers.release()
             raise
 
-    def _carry(
-        self, cargo: Cargo, sizes: Mapping[int, Sizes], cap_bytes: int | None
+    def _transfer(
+        self, buffers: ExchangeBuffers, sizes: Mapping[int, Sizes], cap_bytes: int | None
     ) -> dict[int, Tensor]:
-        row, rows = self._agreed_row(sizes), self._table(cargo, sizes)
-        timetable = Timetable(rows, row.nbytes if row else 0)
+        row, rows = self._agreed_row(sizes), self._table(buffers, sizes)
+        schedule = ChunkSchedule(rows, row.nbytes if row else 0)
 
         halvings = 0
         try:
-            self._group._tripwire.cross("reserve")
-            halvings = timetable.halvings_for(self._rank, cap_bytes)
+            self._group._faults.check("reserve")
+            halvings = schedule.halvings_for(self._rank, cap_bytes)
             if row:
                 mine = {source: to[self._rank] for source, to in rows.items() if self._rank in to}
-                cargo.reserve(self._rank, row, mine, any(s.is_torch for s in sizes.values()))
+                buffers.reserve(self._rank, row, mine, any(s.is_torch for s in sizes.values()))
         except Exception as error:
-            self._standing.fail(error)
-        may_fail = cargo.is_on_device or self._group._tripwire.is_armed("chunk")
-        ready = Ready(self._standing.complaint, halvings, may_fail)
-        votes = vote(self._group, self._standing, ready, "exchange()").values()
+            self._first_error.fail(error)
+        may_fail = buffers.is_on_device or self._group._faults.is_armed("chunk")
+        ready = Ready(self._first_error.complaint, halvings, may_fail)
+        votes = collect_votes(self._group, self._first_error, ready, "exchange()").values()
 
-        for parts in timetable.chunks(max(theirs.halvings for theirs in votes)):
-            self._move(cargo, parts)
-        return self._finish(cargo, confirm=any(theirs.may_fail for theirs in votes))
+        for parts in schedule.chunks(max(theirs.halvings for theirs in votes)):
+            self._move(buffers, parts)
+        return self._finish(buffers, confirm=any(theirs.may_fail for theirs in votes))
 
-    def _load(
+    def _stage(
         self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None
-    ) -> tuple[Cargo | None, int | None]:
+    ) -> tuple[ExchangeBuffers | None, int | None]:
         try:
-            self._group._tripwire.cross("start")
+            self._group._faults.check("start")
             cap_bytes = _checked_cap(max_chunk_bytes)
-            cargo = Cargo(tensors, self._group._stager)
-            if strangers := sorted(cargo.outgoing.keys() - self._members):
+            buffers = ExchangeBuffers(tensors, self._group._stager)
+            if strangers := sorted(buffers.outgoing.keys() - self._members):
                 if strangers[0] in self._group._former_members:
-                    raise peer_failed(gone(strangers[0], self._standing.step))
+                    raise peer_failed(gone(strangers[0], self._first_error.step))
                 raise ConfigError(
                     f"A destination must be one of the members {self._members!s:.200}, "
                     f"but is {strangers[0]}."
                 )
         except Exception as error:
-            self._standing.fail(error)
+            self._first_error.fail(error)
             return None, None
-        return cargo, cap_bytes
+        return buffers, cap_bytes
 
-    def _swap_sizes(self, cargo: Cargo | None) -> dict[int, Sizes]:
-        ballot = Sizes(self._standing.complaint)
-        if cargo and cargo.row and not ballot.complaint:
-            rows = {target: len(array) for target, array in cargo.outgoing.items()}
-            ballot = Sizes(None, cargo.row.dtype, cargo.row.shape, cargo.is_torch, rows)
-            if len(encode(ballot)) > MAX_NOTE_BYTES:
-                ballot = replace(ballot, rows=None)
-        return vote(self._group, self._standing, ballot, "exchange()")
+    def _swap_sizes(self, buffers: ExchangeBuffers | None) -> dict[int, Sizes]:
+        vote = Sizes(self._first_error.complaint)
+        if buffers and buffers.row and not vote.complaint:
+            rows = {target: len(array) for target, array in buffers.outgoing.items()}
+            vote = Sizes(None, buffers.row.dtype, buffers.row.shape, buffers.is_torch, rows)
+            if len(encode(vote)) > MAX_NOTE_BYTES:
+                vote = replace(vote, rows=None)
+        return collect_votes(self._group, self._first_error, vote, "exchange()")
 
-    def _agreed_row(self, sizes: Mapping[int, Sizes]) -> Row | None:
-        ranks: dict[Row, int] = {}
+    def _agreed_row(self, sizes: Mapping[int, Sizes]) -> RowType | None:
+        ranks: dict[RowType, int] = {}
         for rank in self._members:
             if sizes[rank].dtype:
-                ranks.setdefault(Row(sizes[rank].dtype, sizes[rank].row_shape), rank)
+                ranks.setdefault(RowType(sizes[rank].dtype, sizes[rank].row_shape), rank)
         if len(ranks) > 1:
             sides = "; ".join(f"{row} on rank {rank}" for row, rank in list(ranks.items())[:2])
-            raise self._standing.fail(
+            raise self._first_error.fail(
                 SchemaMismatchError(
                     f"The ranks exchange different rows: {sides}. No row has moved. "
                     "Make every rank pass one dtype, and one shape after axis 0."
@@ -110,19 +119,21 @@ class Exchange:
             )
         return next(iter(ranks), None)
 
-    def _table(self, cargo: Cargo, sizes: Mapping[int, Sizes]) -> dict[int, dict[int, int]]:
+    def _table(
+        self, buffers: ExchangeBuffers, sizes: Mapping[int, Sizes]
+    ) -> dict[int, dict[int, int]]:
         """How many rows each source has for each destination."""
-        rows = {rank: ballot.rows for rank, ballot in sizes.items() if ballot.rows is not None}
+        rows = {rank: vote.rows for rank, vote in sizes.items() if vote.rows is not None}
         if len(rows) == len(sizes):
             return rows
-        members, outgoing = self._members, cargo.outgoing
+        members, outgoing = self._members, buffers.outgoing
         counts = [len(outgoing[rank]) if rank in outgoing else _UNADDRESSED for rank in members]
         try:
             gathered = self._group._gather(np.array(counts, np.int64))
         except FlodlError as error:
-            raise self._standing.fail(error) from None
+            raise self._first_error.fail(error) from None
         if lost := set(members) - gathered.keys():
-            raise self._standing.fail(peer_failed(gone(min(lost), self._standing.step)))
+            raise self._first_error.fail(peer_failed(gone(min(lost), self._first_error.step)))
         return {
             source: {
                 target: count
@@ -132,43 +143,43 @@ class Exchange:
             for source in members
         }
 
-    def _move(self, cargo: Cargo, parts: list[Part]) -> None:
+    def _move(self, buffers: ExchangeBuffers, parts: list[ChunkPart]) -> None:
         """One chunk. A rank that has failed still sends its rows, and drops those that it gets."""
         loads, blocks, places = Counter[int](), {}, {}
         for source, target, start, stop in parts:
             loads[source] += stop - start
             if source == self._rank:
-                blocks[target] = [cargo.sources[target][start:stop]]
+                blocks[target] = [buffers.sources[target][start:stop]]
             elif target == self._rank:
-                places[source] = cargo.targets[source][start:stop]
+                places[source] = buffers.targets[source][start:stop]
         try:
             received = self._group._all_to_all(blocks, max(loads.values()))
         except FlodlError as error:  # it has ended the exchange on all ranks, or this rank's link
-            raise self._standing.fail(error) from None
+            raise self._first_error.fail(error) from None
         except Exception:  # the round may not have been offered, so only leaving frees the peers
             self._group._session.close(clean=False)
             raise
-        if self._standing.error:
+        if self._first_error.error:
             return
         try:
             for source, place in places.items():
                 place[:] = received[source]
-            self._group._tripwire.cross("chunk")
+            self._group._faults.check("chunk")
         except Exception as error:
-            self._standing.fail(error)
+            self._first_error.fail(error)
 
-    def _finish(self, cargo: Cargo, *, confirm: bool) -> dict[int, Tensor]:
-        standing, result = self._standing, {}
-        if not standing.error:
+    def _finish(self, buffers: ExchangeBuffers, *, confirm: bool) -> dict[int, Tensor]:
+        first_error, result = self._first_error, {}
+        if not first_error.error:
             try:
-                result = cargo.deliver(self._rank)
+                result = buffers.deliver(self._rank)
             except Exception as error:
-                standing.fail(error)
+                first_error.fail(error)
         # Within an agreement, the next vote tells the peers. Their rows are right either way.
-        if confirm and standing is not self._group._standing:
-            vote(self._group, standing, Ending(standing.complaint), "exchange()")
-        if standing.error:
-            raise standing.error
+        if confirm and first_error is not self._group._first_error:
+            collect_votes(self._group, first_error, Ending(first_error.complaint), "exchange()")
+        if first_error.error:
+            raise first_error.error
         return result
 
 

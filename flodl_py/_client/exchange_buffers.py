@@ -21,7 +21,7 @@ class NoRoomError(FlodlError, MemoryError):
     """This rank cannot hold what it is sent."""
 
 
-class Row(NamedTuple):
+class RowType(NamedTuple):
     """What all tensors of an exchange have in common."""
 
     dtype: str
@@ -35,7 +35,7 @@ class Row(NamedTuple):
         return f"{self.dtype}[{', '.join(['n', *map(str, self.shape)])}]"
 
 
-class Cargo:
+class ExchangeBuffers:
     def __init__(self, tensors: Mapping[int, Tensor], stager: Stager) -> None:
         if not isinstance(tensors, Mapping):
             raise ConfigError(
@@ -61,7 +61,9 @@ class Cargo:
         self._incoming: dict[int, Array] = {}
         self._results: dict[int, Tensor] = {}
 
-    def reserve(self, rank: int, row: Row, rows: Mapping[int, int], peers_use_torch: bool) -> None:
+    def reserve(
+        self, rank: int, row: RowType, rows: Mapping[int, int], peers_use_torch: bool
+    ) -> None:
         """Allocate all that the exchange needs, so that none of it can fail after the vote."""
         dtype = BY_NAME[row.dtype]
         leaving = {target: array for target, array in self.outgoing.items() if target != rank}
@@ -114,8 +116,8 @@ def _check_tensor(rank: int, tensor: Tensor) -> None:
         raise ConfigError(f"The tensor for rank {rank} has no axis of rows. Try .reshape(1).")
 
 
-def _common_row(arrays: Mapping[int, Array]) -> Row | None:
-    ranks: dict[Row, int] = {}
+def _common_row(arrays: Mapping[int, Array]) -> RowType | None:
+    ranks: dict[RowType, int] = {}
     for rank, array in arrays.items():
         name = NAMES.get(array.dtype) or (
             None if array.dtype.isnative else NAMES.get(array.dtype.newbyteorder("="))
@@ -124,7 +126,7 @@ def _common_row(arrays: Mapping[int, Array]) -> Row | None:
             raise ConfigError(
                 f"The tensor for rank {rank} has dtype {array.dtype}, which a round cannot carry."
             )
-        ranks.setdefault(Row(name, array.shape[1:]), rank)
+        ranks.setdefault(RowType(name, array.shape[1:]), rank)
     if len(ranks) > 1:
         sides = " and ".join(f"{row} for rank {rank}" for row, rank in list(ranks.items())[:2])
         raise ConfigError(

@@ -13,7 +13,7 @@ class _Fault:
     passes_left: int
 
 
-class Tripwire:
+class FaultInjector:
     def __init__(self) -> None:
         self._faults: list[_Fault] = []
 
@@ -23,7 +23,7 @@ class Tripwire:
     def is_armed(self, point: Point) -> bool:
         return any(fault.point == point for fault in self._faults)
 
-    def cross(self, point: Point) -> None:
+    def check(self, point: Point) -> None:
         """Raises a fault that is due, once."""
         here = [fault for fault in self._faults if fault.point == point]
         for fault in here:

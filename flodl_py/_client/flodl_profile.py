@@ -9,7 +9,7 @@ from flodl_py._protocol.parsing import Buffer
 
 
 @dataclass
-class Profile:
+class ReduceProfile:
     reduces: int = 0
     sent_bytes: int = 0
     total_s: float = 0.0

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from flodl_py._client.flodl_profile import Profile
+from flodl_py._client.flodl_profile import ReduceProfile
 from flodl_py._client.tensors import Stager, Tensor, as_list
 from flodl_py._protocol.flodl_frames import PIECE_BYTES, FrameBody, RoundKind, TensorHead
 from flodl_py._protocol.parsing import Buffer, Parser
@@ -51,7 +51,7 @@ def zero_pieces(nbytes: int) -> Iterator[Buffer]:
         yield _ZEROS[: nbytes - start]
 
 
-def read_as(head: TensorHead, body: FrameBody, out: Array, profile: Profile) -> Parser[Array]:
+def read_as(head: TensorHead, body: FrameBody, out: Array, profile: ReduceProfile) -> Parser[Array]:
     """Receive a tensor into the flat array `out`, widening it on the way if that is f32."""
     for first in range(0, math.prod(head.shape), _PIECE_ELEMENTS):
         target = out[first : first + _PIECE_ELEMENTS]

@@ -21,11 +21,11 @@ from flodl_py._base.arguments import (
 )
 from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._client.exchange import Exchange
-from flodl_py._client.fault_injector import Tripwire
+from flodl_py._client.fault_injector import FaultInjector
 from flodl_py._client.session import Reply, Session, group_number
 from flodl_py._client.tensors import Stager, Tensor, as_list, like
-from flodl_py._client.votes import Standing, leaving_if_interrupted
-from flodl_py._protocol.records import Call, Stake
+from flodl_py._client.votes import FirstError, leaving_if_interrupted
+from flodl_py._protocol.records import Call, Contribution
 from flodl_py._reduce.dtypes import U8, Bytes
 from flodl_py._reduce.layout import Layout, Spec, encode_schema
 from flodl_py._reduce.ops import Op, ReduceOp
@@ -33,7 +33,7 @@ from flodl_py._reduce.packing import Packed
 from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError
 
-_PLAIN = Stake(0, 1.0)  # a stake gets its round's number when it is offered
+_PLAIN = Contribution(0, 1.0)  # it gets its round's number when it is offered
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class Group:
         self._session = _session
         self._stager = Stager()
         self._lock = threading.Lock()
-        self._branching = threading.Lock()
-        self._branches = Counter[tuple[tuple[int, ...], str]]()  # made since a certain round
+        self._subgroups_lock = threading.Lock()
+        self._subgroups = Counter[tuple[tuple[int, ...], str]]()  # made since a certain round
         self._counted_from = _session.last.number if hasattr(_session, "last") else 0
         self._parent: Group | None = None  # kept, since dropping it would leave the run
         self._former_members: set[int] = set()
-        self._standing: Standing | None = None  # while an agreement runs its steps
-        self._tripwire = Tripwire()
+        self._first_error: FirstError | None = None  # while an agreement runs its steps
+        self._faults = FaultInjector()
         weakref.finalize(self, _close_when_dropped, _session, self._lock)
 
     @property
@@ -118,7 +118,8 @@ class Group:
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
         """Replace `tensors` by the root's, bit for bit."""
         root = checked_rank(root, "root")
-        return self._in_place("broadcast", tensors, Stake(0, 1.0, root == self.rank), root=root)
+        contribution = Contribution(0, 1.0, root == self.rank)
+        return self._in_place("broadcast", tensors, contribution, root=root)
 
     def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
         """A new tensor for each rank that took part, on the device of `tensor`."""
@@ -154,7 +155,7 @@ class Group:
         It waits for nobody. Each of `ranks` must make the same call, in the same order among its
         calls for those ranks and its calls of `admit`. Ranks keep their numbers.
         """
-        return self._branch(ranks, "")
+        return self._subgroup(ranks, "")
 
     def barrier(self) -> None:
         """Return once every live rank has called this."""
@@ -203,16 +204,16 @@ class Group:
         weight = checked_weight(weight)
         if len(note) > MAX_NOTE_BYTES:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
-        stake = Stake(0, weight, weight > 0, note=note, grace_s=grace_s)
-        return self._in_place("average", tensors, stake, wire, feedback=feedback)
+        contribution = Contribution(0, weight, weight > 0, note=note, grace_s=grace_s)
+        return self._in_place("average", tensors, contribution, wire, feedback=feedback)
 
     def _count_subgroups_afresh(self) -> None:
         """After a round at which the ranks' counts may differ: some are new, or stopped early."""
-        with self._branching:
+        with self._subgroups_lock:
             self._counted_from = self._session.last.number
-            self._branches.clear()
+            self._subgroups.clear()
 
-    def _branch(self, ranks: Iterable[int], label: str) -> "Group | None":
+    def _subgroup(self, ranks: Iterable[int], label: str) -> "Group | None":
         """Calls with different labels may come in any order."""
         listed = checked_ranks(ranks)
         if strangers := set(listed) - set(self.members):
@@ -221,11 +222,11 @@ class Group:
             )
         if self.rank not in listed:
             return None
-        with self._branching:
-            number = group_number(self._counted_from, listed, label, self._branches[listed, label])
-            group = Group(self._session.branch(number, listed))
-            self._branches[listed, label] += 1
-        group._parent, group._tripwire = self, self._tripwire
+        with self._subgroups_lock:
+            number = group_number(self._counted_from, listed, label, self._subgroups[listed, label])
+            group = Group(self._session.subgroup(number, listed))
+            self._subgroups[listed, label] += 1
+        group._parent, group._faults = self, self._faults
         return group
 
     def _gather(self, tensor: Tensor) -> dict[int, Tensor]:
@@ -254,7 +255,7 @@ class Group:
         arrays.append(np.zeros(longest - total, U8))  # untouched pages cost no memory
         source = Packed(arrays, Layout([Spec(U8, array.shape) for array in arrays]))
         call = Call("all_to_all", encode_schema([("uint8", (longest,))]))
-        reply = self._run(call, Stake(0, 1.0, total > 0, sends=sends), source)
+        reply = self._run(call, Contribution(0, 1.0, total > 0, sends=sends), source)
         if reply.result is None:
             return {}
         return dict(
@@ -274,28 +275,30 @@ class Group:
         self,
         op: Op,
         tensors: Iterable[Tensor],
-        stake: Stake,
+        contribution: Contribution,
         wire: Wire = "f32",
         root: int = 0,
         feedback: str | None = None,
         contents: str = "",
     ) -> Round:
         tensors = as_list(tensors)
-        receives = not (op == "broadcast" and stake.contributes)
+        receives = not (op == "broadcast" and contribution.contributes)
         with self._lock:
-            schema, packed = self._stager.pack(tensors, fetch=stake.contributes, in_place=receives)
+            schema, packed = self._stager.pack(
+                tensors, fetch=contribution.contributes, in_place=receives
+            )
             call = Call(op, schema, wire, root, feedback, contents=contents)
-            reply = self._run(call, stake, packed)
+            reply = self._run(call, contribution, packed)
             if reply.result is not None:
                 packed.write(reply.result)
                 self._stager.write_back(tensors)
         outcome = reply.outcome
         return Round(outcome.number, outcome.mass, outcome.ranks, outcome.rejected, outcome.notes)
 
-    def _run(self, call: Call, stake: Stake, source: Packed) -> Reply:
-        stake = replace(stake, number=self._session.last.number + 1)
+    def _run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
+        contribution = replace(contribution, number=self._session.last.number + 1)
         members = self.members
-        reply = self._session.run(call, stake, source)
+        reply = self._session.run(call, contribution, source)
         if reply.outcome.members != members:
             self._former_members.update(set(members).difference(reply.outcome.members))
         if reply.outcome.failure:

@@ -18,13 +18,13 @@ from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.blocking import BlockingChannel
 from flodl_py._net.process import state_of
-from flodl_py._protocol.messages import Heartbeat, Leave, Vouch
+from flodl_py._protocol.messages import Heartbeat, Leave, ProxyHello
 from flodl_py.errors import FlodlError
 
 
-def start_voucher(relay: Address, salt: Salt, seat: int) -> "subprocess.Popen[bytes]":
+def start_heartbeat_proxy(relay: Address, salt: Salt, session: int) -> "subprocess.Popen[bytes]":
     process = subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {__name__} as voucher; voucher.main()"],
+        [sys.executable, "-P", "-c", f"import {__name__} as proxy; proxy.main()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
@@ -32,18 +32,18 @@ def start_voucher(relay: Address, salt: Salt, seat: int) -> "subprocess.Popen[by
     )
     assert process.stdin
     with process.stdin as pipe:  # the salt stays off the command line
-        pipe.write(json.dumps([relay, salt.secret.hex(), seat, os.getpid()]).encode())
+        pipe.write(json.dumps([relay, salt.secret.hex(), session, os.getpid()]).encode())
     return process
 
 
 def main() -> None:
-    relay, salt, seat, pid = json.load(sys.stdin)
+    relay, salt, session, pid = json.load(sys.stdin)
     deadlines = Deadlines.from_environment()
     channel = BlockingChannel(Address(*relay), deadlines)
     with contextlib.suppress(FlodlError, psutil.NoSuchProcess):
         rank = psutil.Process(pid)
         channel.connect(Salt(bytes.fromhex(salt)))
-        channel.send(Vouch(seat))
+        channel.send(ProxyHello(session))
         while (state := state_of(rank)) != "dead":
             if state == "running":
                 channel.send(Heartbeat())

@@ -17,11 +17,18 @@ from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.blocking import BlockingChannel
 from flodl_py._net.process import this_process
-from flodl_py._net.shared_memory import Mailbox, Segment
+from flodl_py._net.shared_memory import FdReceiver, Segment
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
-from flodl_py._protocol.rank_round import Inbox, Turn
-from flodl_py._protocol.records import Branch, Call, Claim, Failure, Outcome, Stake
+from flodl_py._protocol.rank_round import RankRound, ResultBuffer
+from flodl_py._protocol.records import (
+    Call,
+    Contribution,
+    Failure,
+    JoinRequest,
+    Outcome,
+    SubgroupRef,
+)
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
@@ -44,8 +51,8 @@ class Session(Protocol):
     last: Outcome
 
     def open(self) -> None: ...
-    def run(self, call: Call, stake: Stake, source: Packed) -> Reply: ...
-    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "Session": ...
+    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply: ...
+    def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> "Session": ...
     def sit_out(self, away: bool) -> None: ...
     def interrupt(self) -> None: ...
     def close(self, *, clean: bool) -> None: ...
@@ -69,22 +76,22 @@ class RelaySession:
         self,
         relay: Address,
         salt: Salt,
-        claim: Claim,
+        request: JoinRequest,
         *,
         share_memory: bool,
-        branch: Branch | None = None,
+        subgroup: SubgroupRef | None = None,
     ) -> None:
         self._relay = relay
         self._salt = salt
-        self._claim = claim
-        self._branch = branch
+        self._request = request
+        self._subgroup = subgroup
         self._share_memory = share_memory
         self._channel = BlockingChannel(relay, Deadlines.from_environment())
         self._sizing = Sizing()
-        self._inbox = Inbox()
-        self._mailbox: Mailbox | None = None
+        self._result_buffer = ResultBuffer()
+        self._fd_receiver: FdReceiver | None = None
         self._mapped: dict[bool, Segment] = {}  # the ring, which is writable, and the result
-        self._voucher: subprocess.Popen[bytes] | None = None
+        self._proxy: subprocess.Popen[bytes] | None = None
         self._ended: Failure | None = None
         self._pid = os.getpid()
         disown_in_children(self)
@@ -95,9 +102,9 @@ class RelaySession:
             self._channel.connect(self._salt)
             if self._share_memory:
                 with contextlib.suppress(OSError):
-                    self._mailbox = Mailbox()
-            mailbox = self._mailbox.name if self._mailbox else None
-            self._channel.send(m.Hello(self._claim, mailbox, this_process(), self._branch))
+                    self._fd_receiver = FdReceiver()
+            fd_receiver = self._fd_receiver.name if self._fd_receiver else None
+            self._channel.send(m.Hello(self._request, fd_receiver, this_process(), self._subgroup))
             while not isinstance(message := self._channel.receive()[0], m.Admitted):
                 if isinstance(message, m.Attached):
                     self._attach(message)
@@ -108,71 +115,71 @@ class RelaySession:
         except BaseException as error:
             self._end(error)
             raise
-        self.rank, self._seat, self.last = message.rank, message.seat, message.last
+        self.rank, self._number, self.last = message.rank, message.session, message.last
 
-    def branch(self, group_id: int, ranks: tuple[int, ...]) -> Session:
+    def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> Session:
         """An open session for a subgroup. Its ranks must all give the same `group_id`."""
         if self._ended:
             raise self._ended.error()
         group_id = group_number(self.last.run, self.last.group, group_id)
-        branch = Branch(self.last.run, self._seat, group_id, ranks)
+        ref = SubgroupRef(self.last.run, self._number, group_id, ranks)
         session = RelaySession(
-            self._relay, self._salt, self._claim, share_memory=self._share_memory, branch=branch
+            self._relay, self._salt, self._request, share_memory=self._share_memory, subgroup=ref
         )
         session.open()
         return session
 
     def _attach(self, attached: m.Attached) -> None:
-        if self._mailbox and attached.courier:
-            self._mailbox.accept_only(attached.courier)
-        elif self._mailbox:
-            self._mailbox.close()
-            self._mailbox = None
-        if attached.needs_voucher:
-            from flodl_py._client.heartbeat_proxy import start_voucher
+        if self._fd_receiver and attached.fd_sender:
+            self._fd_receiver.accept_only(attached.fd_sender)
+        elif self._fd_receiver:
+            self._fd_receiver.close()
+            self._fd_receiver = None
+        if attached.needs_proxy:
+            from flodl_py._client.heartbeat_proxy import start_heartbeat_proxy
 
-            self._voucher = start_voucher(self._relay, self._salt, attached.seat)
+            self._proxy = start_heartbeat_proxy(self._relay, self._salt, attached.session)
 
     def _map(self, key: int, *, writable: bool = True) -> Bytes:
-        if self._mailbox is None:
+        if self._fd_receiver is None:
             raise ProtocolError("The relay named shared memory, but none was asked for.")
         if writable not in self._mapped or self._mapped[writable].key != key:
-            self._mapped[writable] = self._mailbox.collect(key, writable=writable)
+            self._mapped[writable] = self._fd_receiver.receive(key, writable=writable)
         return self._mapped[writable].array
 
-    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
         if self._ended:
             raise self._ended.error()
         channel = self._channel
-        eager = self._mailbox is None or source.layout.nbytes <= self._sizing.eager_bytes
-        offer = m.Offer(self.last.group, call, stake, eager)
-        turn = Turn(offer, source, self._inbox, self._sizing, self._map)
+        eager = self._fd_receiver is None or source.layout.nbytes <= self._sizing.eager_bytes
+        offer = m.Offer(self.last.group, call, contribution, eager)
+        rank_round = RankRound(offer, source, self._result_buffer, self._sizing, self._map)
         try:
-            while turn.end is None:
-                for message, payload in turn.outgoing():
+            while rank_round.end is None:
+                for message, payload in rank_round.outgoing():
                     channel.send(message, payload)
-                turn.receive(*channel.receive())
-            if isinstance(turn.end, m.Done):
-                self.last = turn.end.outcome
-                return Reply(self.last, self._result(turn.end), turn.end.order, turn.end.sizes)
+                rank_round.receive(*channel.receive())
+            if isinstance(end := rank_round.end, m.Done):
+                self.last = end.outcome
+                return Reply(self.last, self._result(end), end.order, end.sizes)
         except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
             self._end(error)
             raise
-        first, self.last = stake.number, turn.end.last
+        first, self.last = contribution.number, end.last
         raise MissedRoundsError(f"Rounds {first} to {self.last.number} ran without this rank.")
 
     def _result(self, done: m.Done) -> Bytes | None:
         if not done.nbytes:
             return None
         if done.segment is None:
-            return self._inbox.array[: done.nbytes]
+            return self._result_buffer.array[: done.nbytes]
         return self._map(done.segment, writable=False)[done.offset : done.offset + done.nbytes]
 
     def sit_out(self, away: bool) -> None:
         if self._ended:
             raise self._ended.error()
         try:
-            self._channel.send(m.SitOut(self.last.group, self._seat, away))
+            self._channel.send(m.SitOut(self.last.group, self._number, away))
         except BaseException as error:
             self._end(error)
             raise
@@ -187,7 +194,7 @@ class RelaySession:
         self._end(closed_error())
 
     def disown(self) -> None:
-        self._voucher = None
+        self._proxy = None
         self._end(ConnectionLostError("This group belongs to the process that forked this one."))
 
     def _end(self, error: BaseException) -> None:
@@ -198,11 +205,11 @@ class RelaySession:
             )
         self._ended = self._ended or Failure.of(error)
         self._channel.socket.close()
-        if self._mailbox:
-            self._mailbox.close()
-        if self._voucher and os.getpid() == self._pid:
-            self._voucher.kill()
-            self._voucher.wait()
-        self._voucher = None
+        if self._fd_receiver:
+            self._fd_receiver.close()
+        if self._proxy and os.getpid() == self._pid:
+            self._proxy.kill()
+            self._proxy.wait()
+        self._proxy = None
         self._mapped = {}
-        self._inbox = Inbox()
+        self._result_buffer = ResultBuffer()

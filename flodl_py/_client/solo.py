@@ -2,7 +2,7 @@
 
 from flodl_py._base.limits import MIB
 from flodl_py._client.session import Reply, closed_error
-from flodl_py._protocol.records import WORLD, Call, Outcome, Stake
+from flodl_py._protocol.records import WORLD, Call, Contribution, Outcome
 from flodl_py._reduce.fold import all_finite
 from flodl_py._reduce.ops import check_domain, check_slices
 from flodl_py._reduce.packing import Packed
@@ -18,7 +18,7 @@ class SoloSession:
     def open(self) -> None:
         """A world of one has formed already."""
 
-    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
         if self._closed:
             raise closed_error()
         check_domain(call.op, source.layout)
@@ -26,23 +26,23 @@ class SoloSession:
             check_slices(source.layout.specs[0].shape, 1)
         if call.root != self.rank:
             raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
-        rejected = call.op == "average" and stake.contributes and not _is_finite(source)
+        rejected = call.op == "average" and contribution.contributes and not _is_finite(source)
         self.last = Outcome(
             self.last.run,
             self.last.group,
-            stake.number,
+            contribution.number,
             members=(0,),
             ranks=() if rejected else (0,),
-            mass=0.0 if rejected else stake.weight,
+            mass=0.0 if rejected else contribution.weight,
             rejected=(0,) if rejected else (),
-            notes={0: stake.note} if stake.note else {},
+            notes={0: contribution.note} if contribution.note else {},
         )
         whole = source.layout.nbytes if call.op == "all_gather" or call.scatters else 0
-        if nbytes := whole or sum(size for _, size in stake.sends):
+        if nbytes := whole or sum(size for _, size in contribution.sends):
             return Reply(self.last, source.read(0, nbytes), (0,), (nbytes,))
         return Reply(self.last)
 
-    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "SoloSession":
+    def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> "SoloSession":
         if self._closed:
             raise closed_error()
         return SoloSession(group_id)

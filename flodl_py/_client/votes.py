@@ -1,6 +1,6 @@
 """How ranks learn of each other's failures, and agree on who raises what.
 
-Every vote is a round whose notes are ballots. So a vote of any kind pairs with any other, and
+Ranks vote in a round whose notes are their votes. So a vote of any kind pairs with any other, and
 a rank that has failed can answer its peers without knowing how far they have come.
 """
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from msgspec import Struct
 
-from flodl_py._protocol.records import Call, Outcome, Stake
+from flodl_py._protocol.records import Call, Contribution, Outcome
 from flodl_py._reduce.layout import Layout, encode_schema
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
@@ -37,11 +37,11 @@ class Complaint(Struct, frozen=True, array_like=True):
     shared: bool = False
 
 
-class Ballot(Struct, frozen=True, array_like=True, tag=True):
+class Vote(Struct, frozen=True, array_like=True, tag=True):
     complaint: Complaint | None
 
 
-class Sizes(Ballot, frozen=True):
+class Sizes(Vote, frozen=True):
     """Opens an exchange."""
 
     dtype: str = ""  # empty from a rank with no tensors
@@ -50,24 +50,24 @@ class Sizes(Ballot, frozen=True):
     rows: dict[int, int] | None = {}  # by destination; None if they do not fit a note
 
 
-class Ready(Ballot, frozen=True):
+class Ready(Vote, frozen=True):
     """The vote of an exchange."""
 
     halvings: int = 0  # this rank needs 2 ** halvings chunks
     may_fail: bool = False  # even after the vote
 
 
-class Beginning(Ballot, frozen=True):
+class Beginning(Vote, frozen=True):
     """Opens a call of an agreement."""
 
     stages: int | None = None  # of a set-up
 
 
-class Ending(Ballot, frozen=True):
+class Ending(Vote, frozen=True):
     """This rank has run all its steps, or has stopped at an error."""
 
 
-B = TypeVar("B", bound=Ballot)
+B = TypeVar("B", bound=Vote)
 
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Sizes | Ready | Beginning | Ending).decode
@@ -86,7 +86,7 @@ def gone(rank: int, step: int | None) -> Complaint:
 
 
 @dataclass
-class Standing:
+class FirstError:
     """One rank's first error. With one, it votes no on everything."""
 
     rank: int
@@ -110,9 +110,9 @@ class Standing:
         )
         return Complaint(self.rank, self.step, _clipped(text), isinstance(error, SHARED_ERRORS))
 
-    def verdict(self, ballots: dict[int, Ballot], lost: set[int]) -> Exception | None:
+    def verdict(self, votes: dict[int, Vote], lost: set[int]) -> Exception | None:
         """What this rank must raise after a vote. A cause outranks the symptoms that it had."""
-        complaints = [ballot.complaint for ballot in ballots.values() if ballot.complaint]
+        complaints = [vote.complaint for vote in votes.values() if vote.complaint]
         causes = [complaint for complaint in complaints if not complaint.shared]
         symptoms = [complaint for complaint in complaints if complaint.shared]
         found_at = {symptom.rank: symptom.step for symptom in symptoms}
@@ -124,30 +124,30 @@ class Standing:
         return peer_failed(min(causes or symptoms, key=lambda complaint: complaint.rank))
 
 
-def ballots_of(outcome: Outcome) -> dict[int, Ballot]:
-    ballots = {}
+def votes_of(outcome: Outcome) -> dict[int, Vote]:
+    votes = {}
     for rank, note in outcome.notes.items():
         try:
-            ballots[rank] = _decode(note)
+            votes[rank] = _decode(note)
         except (msgspec.DecodeError, UnicodeDecodeError):  # the note of another collective
             continue
-    return ballots
+    return votes
 
 
-def vote(group: "Group", standing: Standing, ballot: B, purpose: str) -> dict[int, B]:
-    """Every member's ballot, if all say yes. The caller holds the group's lock."""
+def collect_votes(group: "Group", first_error: FirstError, vote: B, purpose: str) -> dict[int, B]:
+    """Every member's vote, if all say yes. The caller holds the group's lock."""
     members = group.members
     try:
-        outcome = _post(group, encode(ballot))
+        outcome = _post(group, encode(vote))
     except FlodlError as error:
-        raise standing.fail(error) from None
-    ballots = ballots_of(outcome)
-    if verdict := standing.verdict(ballots, set(members).difference(outcome.ranks)):
-        standing.fail(verdict)
+        raise first_error.fail(error) from None
+    votes = votes_of(outcome)
+    if verdict := first_error.verdict(votes, set(members).difference(outcome.ranks)):
+        first_error.fail(verdict)
         raise verdict
-    alike = {rank: theirs for rank, theirs in ballots.items() if isinstance(theirs, type(ballot))}
+    alike = {rank: theirs for rank, theirs in votes.items() if isinstance(theirs, type(vote))}
     if strays := [rank for rank in members if rank not in alike]:
-        raise standing.fail(
+        raise first_error.fail(
             SchemaMismatchError(
                 f"Rank {group.rank} called {purpose}, but rank {strays[0]} did not. "
                 "Make every rank make the same calls in the same order."
@@ -156,30 +156,30 @@ def vote(group: "Group", standing: Standing, ballot: B, purpose: str) -> dict[in
     return alike
 
 
-def settle(group: "Group", standing: Standing, members: tuple[int, ...]) -> None:
+def settle(group: "Group", first_error: FirstError, members: tuple[int, ...]) -> None:
     """Wait until all of `members` have ended or are gone, and raise if any failed.
 
     Until then this rank answers every round, which fails whatever collective its peers are in.
     The caller holds the group's lock.
     """
-    note = encode(Ending(standing.complaint))
+    note = encode(Ending(first_error.complaint))
     while True:
         try:
             outcome = _post(group, note)
         except SHARED_ERRORS:
             outcome = group._session.last  # a round that failed still delivers its notes
         except FlodlError as error:
-            raise standing.fail(error) from None
-        ballots = ballots_of(outcome)
+            raise first_error.fail(error) from None
+        votes = votes_of(outcome)
         present = set(members).intersection(outcome.ranks)
-        if all(isinstance(ballots.get(rank), Ending) for rank in present):
+        if all(isinstance(votes.get(rank), Ending) for rank in present):
             break
-    verdict = standing.verdict(ballots, set(members) - present)
+    verdict = first_error.verdict(votes, set(members) - present)
     if verdict is None and outcome.failure:
         verdict = outcome.failure.error()
     if verdict:
         group._count_subgroups_afresh()
-        standing.fail(verdict)
+        first_error.fail(verdict)
         raise verdict
 
 
@@ -195,7 +195,7 @@ def leaving_if_interrupted(group: "Group") -> Iterator[None]:
 
 
 def _post(group: "Group", note: bytes) -> Outcome:
-    return group._run(_VOTE, Stake(0, 1.0, note=note), _NO_PAYLOAD).outcome
+    return group._run(_VOTE, Contribution(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
 
 def _in(step: int | None) -> str:

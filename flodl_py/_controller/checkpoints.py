@@ -44,7 +44,7 @@ def _advice(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class StoredCheckpoint:
     path: Path
     manifest: Manifest
 
@@ -69,7 +69,7 @@ class Checkpoint:
         raise ConfigError(f"{path} {fault}. It was left as it is. {_advice(self.path)}")
 
 
-class Shelf:
+class CheckpointStore:
     """Only the holder of the state folder's lock may write."""
 
     def __init__(self, state: Path) -> None:
@@ -81,14 +81,14 @@ class Shelf:
     def folder(self, run: str) -> Path:
         return self._root / check_run_name(run)
 
-    def newest(self, run: str) -> Checkpoint | None:
+    def newest(self, run: str) -> StoredCheckpoint | None:
         if not (paths := list(_serials(self.folder(run)).values())):
             return None
         path = paths[-1]
         manifest = _MANIFEST.read(path / _MANIFEST_FILE, _advice(path))
         if manifest is None:
             raise ConfigError(f"{path} has lost its {_MANIFEST_FILE}. {_advice(path)}")
-        return Checkpoint(path, manifest)
+        return StoredCheckpoint(path, manifest)
 
     def refuse_if_finished(self, run: str) -> None:
         if (newest := self.newest(run)) and newest.manifest.finished:
@@ -103,13 +103,13 @@ class Shelf:
 class Draft:
     """A checkpoint on its way in. Its methods may raise OSError."""
 
-    def __init__(self, shelf: Shelf, manifest: Manifest) -> None:
+    def __init__(self, store: CheckpointStore, manifest: Manifest) -> None:
         for name, file in manifest.files.items():
             if not re.fullmatch(r"\w+\.\w+", name) or name == _MANIFEST_FILE or not file.nbytes:
                 raise ProtocolError(f"A checkpoint cannot hold the file {name!r}.")
-        self._shelf = shelf
+        self._store = store
         self._manifest = manifest
-        self._folder = shelf.folder(manifest.run)
+        self._folder = store.folder(manifest.run)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._path = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder))
         self._missing = deque(manifest.files)
@@ -137,7 +137,7 @@ class Draft:
     def commit(self) -> Path:
         """Returns the run's newest checkpoint, which is another if that one is further on."""
         manifest = self._manifest
-        if newest := self._shelf.newest(manifest.run):
+        if newest := self._store.newest(manifest.run):
             if newest.manifest.lineage != manifest.lineage:
                 raise ConfigError(
                     f"{newest.path} belongs to another training with the name {manifest.run!r}. "

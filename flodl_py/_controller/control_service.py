@@ -1,4 +1,4 @@
-"""The controller's desk: it takes checkpoints in, hands them out, and says when one is due."""
+"""Answers commands' and ranks' requests, stores checkpoints, and says when one is due."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MAX_PAYLOAD_BYTES
-from flodl_py._controller.checkpoints import Checkpoint, Draft, Shelf
+from flodl_py._controller.checkpoints import CheckpointStore, Draft, StoredCheckpoint
 from flodl_py._controller.machine import Controller
 from flodl_py._controller.operations import Operations
 from flodl_py._net.connection import Connection
@@ -43,13 +43,13 @@ class _Deposited(NamedTuple):
     failure: str = ""
 
 
-class _Visit:
+class _Client:
     """One connection. Its requests come one at a time, so that little waits in memory."""
 
     def __init__(self, connection: Connection, deadlines: Deadlines) -> None:
         self.connection = connection
         self.requests: asyncio.Queue[_Frame] = asyncio.Queue(1)
-        self.checkpoint: Checkpoint | None = None
+        self.checkpoint: StoredCheckpoint | None = None
         self.files: dict[str, BufferedReader] = {}  # open, so that a newer one cannot remove them
         self._patience_s = deadlines.patience_s
 
@@ -61,17 +61,17 @@ class _Visit:
             raise DeadlineError(f"No request came for {self._patience_s:g} s.") from None
 
 
-class Desk:
+class ControlService:
     def __init__(
         self,
-        shelf: Shelf | None,
+        store: CheckpointStore | None,
         machine: Controller,
         operations: Operations,
         interval_s: float | None,
         deadlines: Deadlines,
         log: "FilteringBoundLogger",
     ) -> None:
-        self._shelf = shelf
+        self._store = store
         self._machine = machine
         self._operations = operations
         self._deposited = _Deposited()
@@ -81,51 +81,51 @@ class Desk:
         self._log = log
         self._loop = asyncio.get_running_loop()
         self._disk = ThreadPoolExecutor(1, "flodl-disk")  # one, which also orders the commits
-        self._visits: set[asyncio.Task[None]] = set()
+        self._clients: set[asyncio.Task[None]] = set()
         self._askers: list[asyncio.Future[str]] = []
         self._finished: deque[str] = deque(maxlen=_REMEMBERED_ENDS)  # lineages
         self._timer: asyncio.TimerHandle | None = None
-        if shelf:
-            shelf.sweep()
+        if store:
+            store.sweep()
             self._schedule(0.0)
 
     def serve(self, connection: Connection, first: m.Request) -> Parser[None]:
         assert connection.framing
-        visit = _Visit(connection, self._deadlines)
-        task = asyncio.create_task(self._attend(visit))
-        self._visits.add(task)
-        task.add_done_callback(self._visits.discard)
+        client = _Client(connection, self._deadlines)
+        task = asyncio.create_task(self._serve_client(client))
+        self._clients.add(task)
+        task.add_done_callback(self._clients.discard)
         connection.on_gone.append(task.cancel)
         frame: _Frame = (first, None)
-        while not visit.requests.full():
-            visit.requests.put_nowait(frame)
+        while not client.requests.full():
+            client.requests.put_nowait(frame)
             frame = yield from connection.framing.read()
         raise unexpected(frame[0])
 
     async def close(self) -> None:
         if self._drains:  # a controller that ranks started ends with them, and should answer first
             await asyncio.wait(self._drains, timeout=4 * self._deadlines.heartbeat_s)
-        for task in self._visits:
+        for task in self._clients:
             task.cancel()
-        await asyncio.gather(*self._visits, return_exceptions=True)
+        await asyncio.gather(*self._clients, return_exceptions=True)
         if self._timer:
             self._timer.cancel()
         self._disk.shutdown()
 
-    async def _attend(self, visit: _Visit) -> None:
-        beating = asyncio.create_task(self._beat(visit.connection))
+    async def _serve_client(self, client: _Client) -> None:
+        beating = asyncio.create_task(self._beat(client.connection))
         request = None
         try:
             while True:
-                request, _ = await visit.next()
-                visit.connection.send(*await self._answer(visit, request))
+                request, _ = await client.next()
+                client.connection.send(*await self._answer(client, request))
         except Exception as error:
             if isinstance(error, ConfigError) and isinstance(request, m.Inquire | m.Deposit):
                 self._deposited = _Deposited(failure=str(error))
-            visit.connection.refuse(error)
+            client.connection.refuse(error)
         finally:
             beating.cancel()
-            for file in visit.files.values():
+            for file in client.files.values():
                 self._disk.submit(file.close)
 
     async def _beat(self, connection: Connection) -> None:
@@ -134,14 +134,14 @@ class Desk:
             await asyncio.sleep(self._deadlines.silence_s)
             connection.send(m.Heartbeat())
 
-    async def _answer(self, visit: _Visit, request: m.Message) -> _Frame:
+    async def _answer(self, client: _Client, request: m.Message) -> _Frame:
         match request:
             case m.Inquire(run, lineage):
-                return await self._inquire(visit, run, lineage), None
-            case m.Fetch(name, offset) if visit.checkpoint:
-                return m.Piece(), await self._fetch(visit, visit.checkpoint, name, offset)
-            case m.Deposit(manifest) if self._shelf:
-                return m.Receipt(await self._deposit(visit, self._shelf, manifest)), None
+                return await self._inquire(client, run, lineage), None
+            case m.Fetch(name, offset) if client.checkpoint:
+                return m.Piece(), await self._fetch(client, client.checkpoint, name, offset)
+            case m.Deposit(manifest) if self._store:
+                return m.Receipt(await self._deposit(client, self._store, manifest)), None
             case m.Finish(lineage):
                 self._finished.append(lineage)
                 return m.Receipt(), None
@@ -159,41 +159,43 @@ class Desk:
         task.add_done_callback(self._drains.discard)
         counts = await self._operations.drain(host)
         deposited = _Deposited() if self._deposited is before else self._deposited
-        return m.Drained(*counts, self._shelf is not None, *deposited)
+        return m.Drained(*counts, self._store is not None, *deposited)
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._disk, work)
 
-    async def _inquire(self, visit: _Visit, run: str, lineage: str) -> m.Shelved:
-        shelf, finished = self._shelf, lineage in self._finished
-        newest = visit.checkpoint = (
-            await self._on_disk(lambda: shelf.newest(run)) if shelf else None
+    async def _inquire(self, client: _Client, run: str, lineage: str) -> m.CheckpointInfo:
+        store, finished = self._store, lineage in self._finished
+        newest = client.checkpoint = (
+            await self._on_disk(lambda: store.newest(run)) if store else None
         )
         if newest is None:
-            return m.Shelved(shelf is not None, finished)
-        return m.Shelved(
+            return m.CheckpointInfo(store is not None, finished)
+        return m.CheckpointInfo(
             True, finished or newest.manifest.finished, newest.manifest, _text(newest.path)
         )
 
-    async def _fetch(self, visit: _Visit, checkpoint: Checkpoint, name: str, offset: int) -> Bytes:
+    async def _fetch(
+        self, client: _Client, checkpoint: StoredCheckpoint, name: str, offset: int
+    ) -> Bytes:
         def read() -> bytes:
-            for each in checkpoint.manifest.files.keys() - visit.files.keys():
-                visit.files[each] = checkpoint.open(each)
+            for each in checkpoint.manifest.files.keys() - client.files.keys():
+                client.files[each] = checkpoint.open(each)
             try:
-                return os.pread(visit.files[name].fileno(), MAX_PAYLOAD_BYTES, offset)
+                return os.pread(client.files[name].fileno(), MAX_PAYLOAD_BYTES, offset)
             except (KeyError, OSError, OverflowError) as error:
                 raise ConfigError(f"Cannot read {name} in {checkpoint.path}: {error}.") from None
 
         return np.frombuffer(await self._on_disk(read), np.uint8)
 
-    async def _deposit(self, visit: _Visit, shelf: Shelf, manifest: Manifest) -> str:
+    async def _deposit(self, client: _Client, store: CheckpointStore, manifest: Manifest) -> str:
         askers, self._askers = self._askers, []
         began = self._loop.time()
         self._machine.ask_for_checkpoint(False)
         if manifest.finished:
             self._finished.append(manifest.lineage)
         try:
-            path = await self._take_in(visit, shelf, manifest)
+            path = await self._take_in(client, store, manifest)
         except ConfigError as error:
             self._log.error("cannot store the checkpoint", run=manifest.run, why=str(error))
             for asker in askers:
@@ -213,13 +215,13 @@ class Desk:
                 asker.set_result(path)
         return path
 
-    async def _take_in(self, visit: _Visit, shelf: Shelf, manifest: Manifest) -> str:
+    async def _take_in(self, client: _Client, store: CheckpointStore, manifest: Manifest) -> str:
         try:
-            draft = await self._on_disk(lambda: Draft(shelf, manifest))
+            draft = await self._on_disk(lambda: Draft(store, manifest))
             try:
                 while not draft.complete:
-                    visit.connection.send(m.Receipt())
-                    message, payload = await visit.next()
+                    client.connection.send(m.Receipt())
+                    message, payload = await client.next()
                     if not isinstance(message, m.Piece) or payload is None:
                         raise unexpected(message)
                     await self._loop.run_in_executor(self._disk, draft.write, payload.data)
@@ -230,13 +232,13 @@ class Desk:
             raise
         except OSError as error:
             raise ConfigError(
-                f"Cannot write a checkpoint under {_text(shelf.folder(manifest.run))}: "
+                f"Cannot write a checkpoint under {_text(store.folder(manifest.run))}: "
                 f"{error.strerror}. The last good one is untouched. Make room there, then run "
                 "`flodl checkpoint`."
             ) from None
 
     async def _ask(self) -> str:
-        if self._shelf is None:
+        if self._store is None:
             raise ConfigError("The controller keeps no checkpoints. Start it with --state DIR.")
         stored: asyncio.Future[str] = self._loop.create_future()
         self._askers.append(stored)

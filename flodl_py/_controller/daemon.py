@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, cast
 
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
-from flodl_py._controller.checkpoints import Shelf
-from flodl_py._controller.control_service import Desk
+from flodl_py._controller.checkpoints import CheckpointStore
+from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.journal import Journal
-from flodl_py._controller.machine import Controller, Rules
+from flodl_py._controller.machine import Controller, ControllerConfig
 from flodl_py._controller.operations import Operations
 from flodl_py._controller.rounds import Committed
-from flodl_py._controller.snapshot import Snapshot, Store
+from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._controller.state_folder import StateFolder
-from flodl_py._controller.status_report import take_census
+from flodl_py._controller.status_report import build_overview
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
-from flodl_py._net.handshake_limiter import Gate
+from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake
 from flodl_py._protocol.actions import Action, Peer
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _SAVE_RETRY_S = 1.0
 
 
-class _Keeper:
+class _SnapshotWriter:
     """Stores snapshots. A full disk costs the run its cover against a restart, and no more."""
 
     def __init__(self, folder: StateFolder | None, log: "FilteringBoundLogger") -> None:
@@ -44,7 +44,7 @@ class _Keeper:
         self._unsaved: Snapshot | None = None
         self._retry_at = 0.0
 
-    def store(self, action: Store) -> None:
+    def store(self, action: SaveSnapshot) -> None:
         if self._folder is None:
             return
         try:
@@ -70,7 +70,7 @@ class _Keeper:
 
     def retry(self) -> None:
         if self._unsaved and asyncio.get_running_loop().time() >= self._retry_at:
-            self.store(Store(self._unsaved))
+            self.store(SaveSnapshot(self._unsaved))
 
 
 def _locate(peer: Peer) -> tuple[float, bool]:
@@ -83,7 +83,7 @@ def _locate(peer: Peer) -> tuple[float, bool]:
 async def running_controller(
     sock: socket.socket,
     salt: Salt,
-    rules: Rules,
+    config: ControllerConfig,
     folder: StateFolder | None = None,
     checkpoint_every_s: float | None = None,
     *,
@@ -94,32 +94,32 @@ async def running_controller(
     log = get_logger("controller", journal.add_event)
     snapshots = folder if folder and folder.lasts else None
     machine = Controller(
-        rules,
+        config,
         snapshots.load() if snapshots else Snapshot(),
         now(),
         new_run_id=lambda: secrets.token_hex(8),
         locate=_locate,
     )
-    keeper = _Keeper(snapshots, log)
+    writer = _SnapshotWriter(snapshots, log)
 
     def perform(action: Action) -> None:
         if isinstance(action, Committed):
             journal.add_round(action)
         else:
-            assert isinstance(action, Store)
-            keeper.store(action)
+            assert isinstance(action, SaveSnapshot)
+            writer.store(action)
 
     def overview() -> Overview:
-        return take_census(machine, journal, now())
+        return build_overview(machine, journal, now())
 
-    driver = Driver(machine, log, perform, keeper.retry)
-    operations = Operations(machine, driver, overview, rules.deadlines)
-    gate = Gate(rules.deadlines.handshake_s)
-    shelf = Shelf(folder.path) if folder else None
-    desk = Desk(shelf, machine, operations, checkpoint_every_s, rules.deadlines, log)
+    driver = Driver(machine, log, perform, writer.retry)
+    operations = Operations(machine, driver, overview, config.deadlines)
+    limiter = HandshakeLimiter(config.deadlines.handshake_s)
+    store = CheckpointStore(folder.path) if folder else None
+    service = ControlService(store, machine, operations, checkpoint_every_s, config.deadlines, log)
 
     def serve(connection: Connection) -> Parser[None]:
-        gate.enter(connection)
+        limiter.enter(connection)
         magic = bytes((yield from read(len(handshake.MAGIC))))
         connection.framing = yield from handshake.accept(
             connection.write,
@@ -128,10 +128,10 @@ async def running_controller(
             magic,
             loopback=connection.loopback,
         )
-        gate.leave(connection)
+        limiter.leave(connection)
         first, payload = yield from connection.framing.read()
         if isinstance(first, Request):
-            yield from desk.serve(connection, first)
+            yield from service.serve(connection, first)
         driver.watch(connection, connection)
         driver.receive(connection, first, payload)
         yield from driver.serve(connection, connection)
@@ -142,9 +142,9 @@ async def running_controller(
 
             await stack.enter_async_context(serving_controller(status, overview, log))
         driver.flush()
-        await stack.enter_async_context(accepting(sock, serve, rules.deadlines, log))
+        await stack.enter_async_context(accepting(sock, serve, config.deadlines, log))
         try:
             yield driver.crashed
         finally:
             driver.stop()
-            await desk.close()
+            await service.close()

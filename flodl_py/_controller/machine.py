@@ -7,24 +7,24 @@ from msgspec.structs import replace
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._base.log_backoff import Nagger
+from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._controller.hosts import Host, Hosts
-from flodl_py._controller.probe_scheduler import Survey
-from flodl_py._controller.roster import Departure, Roster, SeatId
+from flodl_py._controller.probe_scheduler import ProbeScheduler
+from flodl_py._controller.roster import Departure, Roster, SessionId
 from flodl_py._controller.rounds import Context, Rounds
 from flodl_py._controller.routing import RouteChoice, Router
-from flodl_py._controller.snapshot import Snapshot, Store
+from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
-from flodl_py._protocol.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome
+from flodl_py._protocol.records import CONTROLLER, WORLD, Failure, JoinRequest, Outcome, SubgroupRef
 from flodl_py._reduce.dtypes import Bytes
 
 _DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
 
 
 @dataclass(frozen=True)
-class Rules:
+class ControllerConfig:
     world_size: int
     max_wait_s: float | None = None  # for a live rank that is late
     deadlines: Deadlines = field(default_factory=Deadlines)
@@ -35,7 +35,7 @@ class Rules:
 class Controller:
     def __init__(
         self,
-        rules: Rules,
+        config: ControllerConfig,
         stored: Snapshot,
         now: float,
         new_run_id: Callable[[], str],
@@ -44,18 +44,18 @@ class Controller:
         """`locate` gives a connection's round trip, and whether it comes from this machine."""
         self.outbox = Outbox()
         self.deadline = now
-        self._rules = rules
+        self._config = config
         self._new_run_id = new_run_id
         self._locate = locate
-        self.roster = Roster(rules.world_size, dict(stored.members), dict(stored.departed))
-        self.hosts = Hosts(self.outbox, rules.deadlines)
-        self._survey = Survey(self.hosts, self.outbox, rules.deadlines, rules.sizing)
+        self.roster = Roster(config.world_size, dict(stored.members), dict(stored.departed))
+        self.hosts = Hosts(self.outbox, config.deadlines)
+        self._probes = ProbeScheduler(self.hosts, self.outbox, config.deadlines, config.sizing)
         self._context = Context(
             self.roster,
             self.hosts,
             self.outbox,
-            rules.sizing,
-            Router(self.hosts, rules.route, rules.sizing.brief_bytes),
+            config.sizing,
+            Router(self.hosts, config.route, config.sizing.brief_bytes),
             stored.incarnation + 1,
             self._store,
         )
@@ -64,9 +64,9 @@ class Controller:
             last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
             for last in stored.outcomes
         }
-        self._arrivals: dict[SeatId, Claim] = {}
+        self._arrivals: dict[SessionId, JoinRequest] = {}
         self._unstored = False
-        self._nagger = Nagger(rules.deadlines.late_notice_s)
+        self._log_backoff = LogBackoff(config.deadlines.late_notice_s)
         self._waiting_since: float | None = None
         for host_id, name in stored.host_names.items():
             self.hosts.expect(host_id, name, now)
@@ -84,14 +84,14 @@ class Controller:
                 if not (group and group.take_chunk(message, payload)):
                     return
             case m.Probe():  # also from `flodl doctor`
-                self._survey.sounder.answer(peer, message)
+                self._probes.prober.answer(peer, message)
                 return
             case m.Echo() if host:
-                if not (found := self._survey.sounder.echoed(peer, message, now)):
+                if not (found := self._probes.prober.echoed(peer, message, now)):
                     return
-                self._survey.report(CONTROLLER, found, now)
-            case m.Sounded(found) if host:
-                self._survey.report(host.id, found, now)
+                self._probes.report(CONTROLLER, found, now)
+            case m.LinkMeasured(found) if host:
+                self._probes.report(host.id, found, now)
             case m.Refused(failure):
                 self.outbox.append(Close(peer))
                 self.closed(peer, failure.text, now)
@@ -101,7 +101,7 @@ class Controller:
                 self._greet(peer, message, now)
             case m.Lease(count, keep, name):
                 ranks = self.roster.lease(peer, count, keep, now, name)
-                self.outbox.send(peer, m.Leased(ranks, self._rules.world_size))
+                self.outbox.send(peer, m.Leased(ranks, self._config.world_size))
             case m.Retire(rank):
                 self.roster.retire(peer, rank)
             case _:
@@ -116,22 +116,22 @@ class Controller:
         """The outcomes of the rounds that start from now on say so."""
         self._context.checkpoint_due = due
 
-    def drain(self, name: str | None, now: float) -> list[SeatId]:
+    def drain(self, name: str | None, now: float) -> list[SessionId]:
         """Have the ranks leave the hosts of this name, or all. Returns those that were there."""
-        seats = []
+        sessions = []
         for host in self.hosts.by_id.values():
-            if name in (None, host.name) and (own := self._seats_on(host)):
-                seats += own
+            if name in (None, host.name) and (own := self._sessions_on(host)):
+                sessions += own
                 if host.id not in self.hosts.draining:
                     self.hosts.draining.add(host.id)
                     self.outbox.log("info", "draining", host=host.name)
         self._settle(now)
-        return seats
+        return sessions
 
     def drain_launchers(self, name: str | None) -> int:
         """Returns how many of their ranks are not connected, and will be turned away."""
-        claims = (*self.roster.waiting.values(), *self._arrivals.values())
-        connected, count = self.roster.members.keys() | {claim.rank for claim in claims}, 0
+        requests = (*self.roster.waiting.values(), *self._arrivals.values())
+        connected, count = self.roster.members.keys() | {request.rank for request in requests}, 0
         for launcher, ranks in self.roster.drain_leases(name).items():
             count += len(ranks - connected)
             for rank in sorted(ranks):
@@ -149,29 +149,29 @@ class Controller:
             self.deadline = min(self.deadline, host.lost_at)
 
     def tick(self, now: float) -> None:
-        beat_s = self._rules.deadlines.heartbeat_s
+        beat_s = self._config.deadlines.heartbeat_s
         if (paused_s := now - self.deadline) > beat_s:
             self.hosts.excuse(paused_s, now)
             for group in self.groups.values():
                 group.excuse(paused_s, now)
-        for launcher in self.roster.expire_leases(now - self._rules.deadlines.silence_s):
+        for launcher in self.roster.expire_leases(now - self._config.deadlines.silence_s):
             self.outbox.append(Close(launcher))
         for host in self.hosts.overdue(now):
             self._lose_host(host, host.reason)
         self.hosts.beat(now)
-        if self._rules.route != "star":
-            self._survey.tick(now)
+        if self._config.route != "star":
+            self._probes.tick(now)
         self._chase_the_late(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
         self._settle(now)
 
     def _from_host(self, host: Host, message: m.Message) -> None:
         match message:
-            case m.Offers(group_id, call, stakes):
-                for number, stake in stakes.items():
-                    rank = self.roster.rank_of(SeatId(host.id, number))
+            case m.Offers(group_id, call, contributions):
+                for number, contribution in contributions.items():
+                    rank = self.roster.rank_of(SessionId(host.id, number))
                     if (group := self.groups.get(group_id)) and rank in group.membership.members:
-                        group.offer(rank, call, stake)
+                        group.offer(rank, call, contribution)
             case m.Held(attempt):
                 if group := self.groups.get(attempt.group):
                     group.held(host.id, attempt)
@@ -179,24 +179,24 @@ class Controller:
                 if group := self.groups.get(attempt.group):
                     group.abort(message)
             case m.SitOut(group_id, number, away):
-                rank = self.roster.rank_of(SeatId(host.id, number))
+                rank = self.roster.rank_of(SessionId(host.id, number))
                 if rank is not None and (group := self.groups.get(group_id)):
                     group.sit_out(rank, away)
             case m.Linked(other, up):
                 self.hosts.note_link(host, other, up)
                 for group in () if up else self.groups.values():
                     group.unlink(host.id, other)
-            case m.Join(number, claim):
-                self._arrivals[SeatId(host.id, number)] = claim
-            case m.Enter(branch):
-                if self.roster.rank_of(SeatId(host.id, branch.seat)) is not None:
-                    self._open_subgroup(branch)
+            case m.Join(number, request):
+                self._arrivals[SessionId(host.id, number)] = request
+            case m.Enter(ref):
+                if self.roster.rank_of(SessionId(host.id, ref.session)) is not None:
+                    self._open_subgroup(ref)
             case m.Quit(group_id, number, clean):
-                if (rank := self.roster.rank_of(SeatId(host.id, number))) is not None:
+                if (rank := self.roster.rank_of(SessionId(host.id, number))) is not None:
                     reason = "it left the subgroup" + ("" if clean else " with an error")
                     self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
             case m.Left(number, clean, reason):
-                self._remove(SeatId(host.id, number), Departure(clean, reason))
+                self._remove(SessionId(host.id, number), Departure(clean, reason))
             case m.Leave():
                 self._lose_host(host, "was shut down")
             case _:
@@ -211,17 +211,17 @@ class Controller:
         host.dial, (host.round_trip_s, host.is_local) = hello.dial, self._locate(peer)
         self.hosts.attach(host, peer, now)
         self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
-        self.outbox.send(peer, m.Welcome(self._rules.world_size, self._rules.max_wait_s))
-        if self._rules.route != "star":
+        self.outbox.send(peer, m.Welcome(self._config.world_size, self._config.max_wait_s))
+        if self._config.route != "star":
             host.address, host.links = hello.address, set(hello.links)
             if hello.bandwidth:
-                self._survey.recall(host.id, hello.bandwidth, now)
+                self._probes.recall(host.id, hello.bandwidth, now)
             self.hosts.introduce(host)
         for outcome in hello.outcomes:
             if group := self.groups.get(outcome.group):
                 group.learn(outcome)
-        self._reconcile_seats(host, hello)
-        for news in hello.branches:
+        self._reconcile_sessions(host, hello)
+        for news in hello.subgroups:
             self._from_host(host, news)
         held = {plan.id.group: plan for plan in hello.held}
         for group_id, group in self.groups.items():
@@ -229,14 +229,14 @@ class Controller:
                 self.outbox.send(peer, m.Decided(group.last))
                 group.resume(host.id, held.get(group_id))
 
-    def _reconcile_seats(self, host: Host, hello: m.HostHello) -> None:
-        for seat in self._seats_on(host):
-            if seat.number not in hello.seats:
-                clean = seat.number in hello.left_cleanly
-                self._remove(seat, Departure(clean, "it left" if clean else "its relay lost it"))
-        for number, report in hello.seats.items():
-            seat = SeatId(host.id, number)
-            rank = self.roster.rank_of(seat)
+    def _reconcile_sessions(self, host: Host, hello: m.HostHello) -> None:
+        for session in self._sessions_on(host):
+            if session.number not in hello.sessions:
+                clean = session.number in hello.left_cleanly
+                self._remove(session, Departure(clean, "it left" if clean else "its relay lost it"))
+        for number, report in hello.sessions.items():
+            session = SessionId(host.id, number)
+            rank = self.roster.rank_of(session)
             if rank is not None:
                 if not report.admitted:
                     self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
@@ -246,23 +246,23 @@ class Controller:
                     "without its --state"
                 )
                 self.hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
-            elif seat not in self.roster.waiting:
-                self._arrivals[seat] = report.claim
+            elif session not in self.roster.waiting:
+                self._arrivals[session] = report.request
 
-    def _seats_on(self, host: Host) -> list[SeatId]:
-        return self.roster.seats_on(host.id) + [s for s in self._arrivals if s.host == host.id]
+    def _sessions_on(self, host: Host) -> list[SessionId]:
+        return self.roster.sessions_on(host.id) + [s for s in self._arrivals if s.host == host.id]
 
     def _lose_host(self, host: Host, what: str) -> None:
-        seats = self._seats_on(host)
-        self.outbox.log("warning" if seats else "info", "relay gone", host=host.name, why=what)
-        for seat in seats:
-            self._remove(seat, Departure(False, f"its host {host.name!r} {what}"))
+        sessions = self._sessions_on(host)
+        self.outbox.log("warning" if sessions else "info", "relay gone", host=host.name, why=what)
+        for session in sessions:
+            self._remove(session, Departure(False, f"its host {host.name!r} {what}"))
         self.hosts.forget(host)
 
-    def _remove(self, seat: SeatId, departure: Departure) -> None:
-        self._arrivals.pop(seat, None)
-        host = self.hosts.by_id[seat.host].name
-        rank = self.roster.remove(seat, replace(departure, host=host))
+    def _remove(self, session: SessionId, departure: Departure) -> None:
+        self._arrivals.pop(session, None)
+        host = self.hosts.by_id[session.host].name
+        rank = self.roster.remove(session, replace(departure, host=host))
         if rank is None:
             return
         self._unstored = True
@@ -274,12 +274,12 @@ class Controller:
         for group_id in list(self._subgroups):
             self._remove_from_subgroup(group_id, rank, departure)
 
-    def _open_subgroup(self, branch: Branch) -> None:
-        if branch.group not in self.groups:
-            subgroup = Subgroup(self.roster, StoredSubgroup(branch.ranks))
-            start = Outcome(branch.run, branch.group, 0, branch.ranks)
-            self._subgroups[branch.group] = subgroup
-            self.groups[branch.group] = Rounds(start, subgroup, self._context)
+    def _open_subgroup(self, ref: SubgroupRef) -> None:
+        if ref.group not in self.groups:
+            subgroup = Subgroup(self.roster, StoredSubgroup(ref.ranks))
+            start = Outcome(ref.run, ref.group, 0, ref.ranks)
+            self._subgroups[ref.group] = subgroup
+            self.groups[ref.group] = Rounds(start, subgroup, self._context)
             self._unstored = True
 
     def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
@@ -289,22 +289,22 @@ class Controller:
             if not subgroup.members:
                 del self._subgroups[group_id], self.groups[group_id]
 
-    def _evict(self, seat: SeatId, reason: str) -> None:
-        self._dismiss(seat, Departure(False, reason), Failure.evicted(reason))
+    def _evict(self, session: SessionId, reason: str) -> None:
+        self._dismiss(session, Departure(False, reason), Failure.evicted(reason))
 
-    def _dismiss(self, seat: SeatId, departure: Departure, failure: Failure) -> None:
-        self._remove(seat, departure)
+    def _dismiss(self, session: SessionId, departure: Departure, failure: Failure) -> None:
+        self._remove(session, departure)
         self._store()  # before the rank can act on it
-        self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+        self.hosts.send(session.host, m.Dismiss(session.number, failure))
 
     def _empty_draining_hosts(self) -> None:
         """A training rank reads of it in a round's outcome. No other has work to finish."""
         for host in [self.hosts.by_id[host_id] for host_id in sorted(self.hosts.draining)]:
-            for seat in self._seats_on(host):
-                rank = self.roster.rank_of(seat)
+            for session in self._sessions_on(host):
+                rank = self.roster.rank_of(session)
                 if rank is None or not self.roster.members[rank].trains:
-                    self._dismiss(seat, Departure(True, "it was drained"), _DRAINED)
-            if not self._seats_on(host):
+                    self._dismiss(session, Departure(True, "it was drained"), _DRAINED)
+            if not self._sessions_on(host):
                 self.hosts.draining.remove(host.id)
 
     def _settle(self, now: float) -> None:
@@ -325,28 +325,28 @@ class Controller:
             self._try_to_form()
         groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
-            self._survey.start_jobs(now, round_waits=any(group.has_offers for group in groups))
-        self._context.is_surveying = bool(self._survey.jobs)
+            self._probes.start_jobs(now, round_waits=any(group.has_offers for group in groups))
+        self._context.is_probing = bool(self._probes.jobs)
         for group in groups:
             group.advance(now)
             self.deadline = min(self.deadline, group.grace_ends_at())
         if not any(group.is_under_way or group.has_offers for group in groups):
-            self._survey.start_jobs(now, round_waits=False)  # a commit has just freed the links
+            self._probes.start_jobs(now, round_waits=False)  # a commit has just freed the links
 
     def _queue_arrivals(self) -> None:
-        for seat, claim in self._arrivals.items():
-            if self.roster.is_drained(claim):
-                self.hosts.send(seat.host, m.Dismiss(seat.number, _DRAINED))
-            elif failure := self.roster.enqueue(seat, claim):
+        for session, request in self._arrivals.items():
+            if self.roster.is_drained(request):
+                self.hosts.send(session.host, m.Dismiss(session.number, _DRAINED))
+            elif failure := self.roster.enqueue(session, request):
                 self.outbox.log("warning", "rank refused", why=failure.text)
-                self.hosts.send(seat.host, m.Dismiss(seat.number, failure))
+                self.hosts.send(session.host, m.Dismiss(session.number, failure))
             elif self.groups:
-                self.outbox.log("info", "rank waits for admit()", rank=claim.rank)
+                self.outbox.log("info", "rank waits for admit()", rank=request.rank)
         self._arrivals.clear()
 
     def _try_to_form(self) -> None:
-        for seat in self.roster.stranded():
-            self._evict(seat, "the run finished before it was admitted again")
+        for session in self.roster.stranded():
+            self._evict(session, "the run finished before it was admitted again")
         if not self.roster.can_form():
             return
         admitted = self.roster.form()
@@ -354,29 +354,29 @@ class Controller:
         self.groups[WORLD] = Rounds(start, self.roster, self._context)
         self._store()
         self.outbox.log("info", "run formed", ranks=list(start.members))
-        for rank, seat in admitted.items():
-            self.hosts.send(seat.host, m.Admitted(seat.number, rank, start))
+        for rank, session in admitted.items():
+            self.hosts.send(session.host, m.Admitted(session.number, rank, start))
 
     def _chase_the_late(self, now: float) -> None:
         if self.groups or not self.roster.waiting:
             self._waiting_since = None
         elif self._waiting_since is None:
             self._waiting_since = now
-        elif self._nagger.due(self._waiting_since, now):
-            joined, needed = len(self.roster.waiting), self._rules.world_size
+        elif self._log_backoff.due(self._waiting_since, now):
+            joined, needed = len(self.roster.waiting), self._config.world_size
             self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
         for group in list(self.groups.values()):
             if self.hosts.detached or self.hosts.alone_since is not None:
-                group.excuse(self._rules.deadlines.heartbeat_s, now)  # offers may be on the way
+                group.excuse(self._config.deadlines.heartbeat_s, now)  # offers may be on the way
                 continue
             if group.opened_at is None or not (late := group.awaited()):
                 continue
-            waited_s, limit_s = now - group.opened_at, self._rules.max_wait_s
+            waited_s, limit_s = now - group.opened_at, self._config.max_wait_s
             if limit_s is not None and waited_s >= limit_s:
                 for rank in self.roster.members.keys() & late:
                     reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
-                    self._evict(self.roster.members[rank].seat, reason)
-            elif self._nagger.due(group.opened_at, now):
+                    self._evict(self.roster.members[rank].session, reason)
+            elif self._log_backoff.due(group.opened_at, now):
                 fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
                 self.outbox.log("warning", "waiting for late ranks", **fields)
 
@@ -391,4 +391,4 @@ class Controller:
             tuple(group.last for group in self.groups.values()),
             {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
         )
-        self.outbox.append(Store(snapshot))
+        self.outbox.append(SaveSnapshot(snapshot))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._controller.machine import Controller
-from flodl_py._controller.roster import SeatId
+from flodl_py._controller.roster import SessionId
 from flodl_py._net.driver import Driver
 from flodl_py._protocol.overview import Overview
 from flodl_py.errors import ConfigError
@@ -28,11 +28,11 @@ class Operations:
             known = ", ".join(map(repr, names[:_NAMED_HOSTS])) or "none"
             more = ", and more in `flodl status`" * (len(names) > _NAMED_HOSTS)
             raise ConfigError(f"The controller knows no host {name!r}. It knows {known}{more}.")
-        asked: set[SeatId] = set()
+        asked: set[SessionId] = set()
         turned_away = self.machine.drain_launchers(name)
         # Again and again, to catch a rank or a host that comes in meanwhile.
-        while seats := self.machine.drain(name, self.driver.now()):
-            asked.update(seats)
+        while sessions := self.machine.drain(name, self.driver.now()):
+            asked.update(sessions)
             self.driver.flush()
             await asyncio.sleep(self.deadlines.heartbeat_s)
         self.driver.flush()

@@ -8,7 +8,14 @@ from collections.abc import Collection, Mapping
 from flodl_py._base.limits import Sizing
 from flodl_py._controller.roster import Member
 from flodl_py._controller.routing import Route, Router
-from flodl_py._protocol.records import AttemptId, Call, HostShare, Outcome, Plan, Stake
+from flodl_py._protocol.records import (
+    AttemptId,
+    AttemptPlan,
+    Call,
+    Contribution,
+    HostShare,
+    Outcome,
+)
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.scaling import scale_weights
@@ -25,19 +32,19 @@ _WIDEST_ELEMENT_BYTES = 16
 def make_plan(
     attempt: AttemptId,
     call: Call,
-    stakes: Mapping[int, Stake],
+    contributions: Mapping[int, Contribution],
     members: Mapping[int, Member],
     sizing: Sizing,
     router: Router,
     *,
     rejected: Collection[int],
     headroom: bool,
-) -> Plan:
-    accepted = {rank: stakes[rank] for rank in sorted(stakes) if rank not in rejected}
+) -> AttemptPlan:
+    accepted = {rank: contributions[rank] for rank in sorted(contributions) if rank not in rejected}
     scales, divisor = _scales(call, accepted, headroom)
     ranks_on: dict[str, list[int]] = defaultdict(list)
-    for rank in sorted(stakes):
-        ranks_on[members[rank].seat.host].append(rank)
+    for rank in sorted(contributions):
+        ranks_on[members[rank].session.host].append(rank)
     shares = tuple(
         HostShare(host, tuple(ranks), {rank: scales[rank] for rank in ranks if rank in scales})
         for host, ranks in ranks_on.items()
@@ -60,8 +67,8 @@ def make_plan(
         detoured = route.detoured
     chunk_bytes = max(chunk_bytes >> (spread - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
     # flodl ranks get their reply as bf16 even on one host, and all ranks must get the same bits.
-    narrow = not one_host or any(stake.premultiplied for stake in stakes.values())
-    return Plan(
+    narrow = not one_host or any(each.premultiplied for each in contributions.values())
+    return AttemptPlan(
         id=attempt,
         call=call,
         shares=shares,
@@ -78,21 +85,21 @@ def make_plan(
             attempt.number,
             members=tuple(sorted(members)),
             ranks=tuple(accepted),
-            mass=min(sum(stake.weight for stake in accepted.values()), sys.float_info.max),
-            rejected=tuple(sorted(stakes.keys() - accepted.keys())),
-            absent=tuple(sorted(members.keys() - stakes.keys())),
-            notes={rank: stake.note for rank, stake in stakes.items() if stake.note},
+            mass=min(sum(each.weight for each in accepted.values()), sys.float_info.max),
+            rejected=tuple(sorted(contributions.keys() - accepted.keys())),
+            absent=tuple(sorted(members.keys() - contributions.keys())),
+            notes={rank: each.note for rank, each in contributions.items() if each.note},
             attempt=attempt,
         ),
         detoured=detoured,
-        sends={rank: stake.sends for rank, stake in stakes.items() if stake.sends},
+        sends={rank: each.sends for rank, each in contributions.items() if each.sends},
     )
 
 
 def _scales(
-    call: Call, accepted: Mapping[int, Stake], headroom: bool
+    call: Call, accepted: Mapping[int, Contribution], headroom: bool
 ) -> tuple[dict[int, float], float]:
-    weights = {rank: stake.weight for rank, stake in accepted.items() if stake.contributes}
+    weights = {rank: each.weight for rank, each in accepted.items() if each.contributes}
     if call.op != "average":
         return dict.fromkeys(weights, 1.0), 1.0
     if not any(weights.values()):

@@ -7,8 +7,8 @@ from flodl_py._base.limits import Sizing
 from flodl_py._controller.hosts import Host, Hosts
 from flodl_py._controller.routing import ALIKE
 from flodl_py._protocol.actions import Outbox
-from flodl_py._protocol.link_probe import Sounder
-from flodl_py._protocol.messages import Sound
+from flodl_py._protocol.link_probe import LinkProber
+from flodl_py._protocol.messages import MeasureLink
 from flodl_py._protocol.records import CONTROLLER, Bandwidth
 
 _HELPERS = 3  # whose links together should outrun the one that is measured
@@ -16,7 +16,7 @@ _CONTROLLERS_HELPERS = 8  # a star pays only where its centre outruns many
 _TOO_SLOW_TO_MEASURE = Bandwidth(125e3, 0.0)
 _LASTS_BEATS = 2400  # 10 minutes
 _RETRY_BEATS = 240
-_ROUND_TRIPS = 40  # that a sounding may take, beside its time on a short link
+_ROUND_TRIPS = 40  # that a measurement may take, beside its time on a short link
 
 
 @dataclass
@@ -32,9 +32,9 @@ class _Record:
     in_doubt: bool = False  # it came out slow once, and is measured again
 
 
-class Survey:
+class ProbeScheduler:
     def __init__(self, hosts: Hosts, outbox: Outbox, deadlines: Deadlines, sizing: Sizing) -> None:
-        self.sounder = Sounder(outbox, deadlines, sizing)
+        self.prober = LinkProber(outbox, deadlines, sizing)
         self.jobs: dict[str, _Job] = {}  # by who is measured
         self._hosts = hosts
         self._outbox = outbox
@@ -137,6 +137,6 @@ class Survey:
         round_trip_s = 2 * max(known[n].round_trip_s for n in (node, *helpers) if n)
         self.jobs[node] = _Job(helpers, now + self._deadlines.peer_s + _ROUND_TRIPS * round_trip_s)
         if node:
-            self._hosts.send(node, Sound(helpers))
+            self._hosts.send(node, MeasureLink(helpers))
         else:
-            self.sounder.begin([known[helper].peer for helper in helpers], now)
+            self.prober.begin([known[helper].peer for helper in helpers], now)

@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from flodl_py._base.limits import MAX_RANKS
 from flodl_py._protocol.actions import Peer
-from flodl_py._protocol.records import Claim, Failure
+from flodl_py._protocol.records import Failure, JoinRequest
 from flodl_py.errors import ConfigError
 
 
-class SeatId(NamedTuple):
+class SessionId(NamedTuple):
     """One rank's connection to one run of a relay. Unlike a rank number, it is never reused."""
 
     host: str
     number: int
 
 
-class Member(Struct, frozen=True):
-    seat: SeatId
+class Member(Struct, frozen=True, rename={"session": "seat"}):  # its name on disk
+    session: SessionId
     strict: bool
     trains: bool = False
 
@@ -48,8 +48,8 @@ class Roster:
         self.world_size = world_size
         self.members = members
         self.departed = departed  # in this run, and not admitted since
-        self.waiting: dict[SeatId, Claim] = {}
-        self._ranks = {member.seat: rank for rank, member in members.items()}
+        self.waiting: dict[SessionId, JoinRequest] = {}
+        self._ranks = {member.session: rank for rank, member in members.items()}
         self._leases: dict[Peer, _Lease] = {}
         self._finished: dict[int, Departure] = {}  # the ranks of the last run, if it ended well
         self._retired: set[int] = set()  # since that run formed
@@ -58,67 +58,67 @@ class Roster:
     def strict(self) -> bool:
         return any(member.strict for member in self.members.values())
 
-    def rank_of(self, seat: SeatId) -> int | None:
-        return self._ranks.get(seat)
+    def rank_of(self, session: SessionId) -> int | None:
+        return self._ranks.get(session)
 
     def hosts(self) -> set[str]:
-        return {seat.host for seat in self._ranks}
+        return {session.host for session in self._ranks}
 
-    def seats_on(self, host: str) -> list[SeatId]:
-        return [seat for seat in (*self._ranks, *self.waiting) if seat.host == host]
+    def sessions_on(self, host: str) -> list[SessionId]:
+        return [session for session in (*self._ranks, *self.waiting) if session.host == host]
 
-    def enqueue(self, seat: SeatId, claim: Claim) -> Failure | None:
-        if claim.world_size not in (None, self.world_size):
+    def enqueue(self, session: SessionId, request: JoinRequest) -> Failure | None:
+        if request.world_size not in (None, self.world_size):
             return Failure(
                 "config",
-                f"The controller's world size is {self.world_size}, but rank {claim.rank} was "
-                f"given {claim.world_size}. Start both with the same one.",
+                f"The controller's world size is {self.world_size}, but rank {request.rank} was "
+                f"given {request.world_size}. Start both with the same one.",
             )
-        if claim.flexible and claim.rank in self._taken():
-            claim = replace(claim, rank=None)
-        if claim.rank in self._claimed():
+        if request.flexible and request.rank in self._taken():
+            request = replace(request, rank=None)
+        if request.rank in self._requested():
             return Failure(
                 "config",
-                f"Rank {claim.rank} is already taken. Give each process its own RANK, or leave "
+                f"Rank {request.rank} is already taken. Give each process its own RANK, or leave "
                 "RANK unset to get the lowest free one.",
             )
         if len(self.members) + len(self.waiting) >= MAX_RANKS:
             return Failure("config", f"A run holds at most {MAX_RANKS} ranks.")
-        self.waiting[seat] = claim
-        if not claim.restarted:
+        self.waiting[session] = request
+        if not request.restarted:
             self._finished = {}
         return None
 
-    def remove(self, seat: SeatId, departure: Departure) -> int | None:
-        """The seat's rank, if it was a member."""
-        self.waiting.pop(seat, None)
-        rank = self._ranks.pop(seat, None)
+    def remove(self, session: SessionId, departure: Departure) -> int | None:
+        """The session's rank, if it was a member."""
+        self.waiting.pop(session, None)
+        rank = self._ranks.pop(session, None)
         if rank is not None:
             del self.members[rank]
             self.departed[rank] = departure
         return rank
 
-    def candidates(self) -> dict[int, SeatId]:
+    def candidates(self) -> dict[int, SessionId]:
         """Whom `admit` would let in. Numbers are picked this late so as to take nobody's own."""
-        named = {c.rank: seat for seat, c in self.waiting.items() if c.rank is not None}
-        unnamed = [seat for seat, claim in self.waiting.items() if claim.rank is None]
+        named = {c.rank: session for session, c in self.waiting.items() if c.rank is not None}
+        unnamed = [session for session, request in self.waiting.items() if request.rank is None]
         return named | dict(zip(self._free_ranks(len(unnamed)), unnamed, strict=False))
 
-    def admit(self) -> dict[int, SeatId]:
+    def admit(self) -> dict[int, SessionId]:
         admitted = self.candidates()
-        for rank, seat in admitted.items():
-            claim = self.waiting.pop(seat)
-            self.members[rank] = Member(seat, claim.strict, claim.trains)
-            self._ranks[seat] = rank
+        for rank, session in admitted.items():
+            request = self.waiting.pop(session)
+            self.members[rank] = Member(session, request.strict, request.trains)
+            self._ranks[session] = rank
             self.departed.pop(rank, None)
         return admitted
 
     def can_form(self) -> bool:
-        if any(claim.carries_on for claim in self.waiting.values()):
+        if any(request.carries_on for request in self.waiting.values()):
             return True
         return bool(self.waiting) and len(self.waiting) + len(self._forfeited()) >= self.world_size
 
-    def form(self) -> dict[int, SeatId]:
+    def form(self) -> dict[int, SessionId]:
         never_came = Departure(False, "it exited before the run formed")
         short = len(self.waiting) < self.world_size
         self.departed = dict.fromkeys(self._forfeited() if short else (), never_came)
@@ -130,7 +130,7 @@ class Roster:
             self._finished = self.departed
         self.departed = {}
 
-    def stranded(self) -> list[SeatId]:
+    def stranded(self) -> list[SessionId]:
         """Restarted ranks that wait for a run which has finished."""
         if len(self.waiting) >= self.world_size:
             return []
@@ -138,7 +138,7 @@ class Roster:
         done_for_good = not self._retired.isdisjoint(self._finished)
         late = {rank for rank, gone in self._finished.items() if done_for_good or not gone.clean}
         return [
-            seat for seat, claim in self.waiting.items() if claim.restarted and claim.rank in late
+            s for s, request in self.waiting.items() if request.restarted and request.rank in late
         ]
 
     def lease(
@@ -164,10 +164,10 @@ class Roster:
                 lease.drained, found[launcher] = True, lease.ranks - lease.retired
         return found
 
-    def is_drained(self, claim: Claim) -> bool:
+    def is_drained(self, request: JoinRequest) -> bool:
         """Its process was still starting, or between connections, when its host was drained."""
         leases = self._leases.values()
-        return not claim.flexible and any(x.drained and claim.rank in x.ranks for x in leases)
+        return not request.flexible and any(x.drained and request.rank in x.ranks for x in leases)
 
     def renew(self, launcher: Peer, now: float) -> None:
         if lease := self._leases.get(launcher):
@@ -183,11 +183,11 @@ class Roster:
     def release(self, launcher: Peer) -> None:
         self._leases.pop(launcher, None)
 
-    def _claimed(self) -> set[int]:
+    def _requested(self) -> set[int]:
         return {c.rank for c in self.waiting.values() if c.rank is not None}.union(self.members)
 
     def _taken(self) -> set[int]:
-        return self._claimed().union(*(lease.ranks for lease in self._leases.values()))
+        return self._requested().union(*(lease.ranks for lease in self._leases.values()))
 
     def _free_ranks(self, limit: int) -> list[int]:
         taken = self._taken()
@@ -195,6 +195,6 @@ class Roster:
 
     def _forfeited(self) -> set[int]:
         # A launcher with nobody waiting may be winding down the run before this one.
-        claimed = self._claimed()
-        leases = (lease for lease in self._leases.values() if lease.ranks & claimed)
-        return {rank for lease in leases for rank in lease.retired} - claimed
+        requested = self._requested()
+        leases = (lease for lease in self._leases.values() if lease.ranks & requested)
+        return {rank for lease in leases for rank in lease.retired} - requested

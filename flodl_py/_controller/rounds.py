@@ -16,22 +16,22 @@ from flodl_py._controller.planning import make_plan
 from flodl_py._controller.roster import Roster
 from flodl_py._controller.routing import Router
 from flodl_py._controller.subgroup import Membership
-from flodl_py._controller.validation import find_bad_sends, find_objection
+from flodl_py._controller.validation import find_bad_calls, find_bad_sends
 from flodl_py._protocol.actions import Action, Outbox
 from flodl_py._protocol.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
 from flodl_py._protocol.records import (
     CONTROLLER,
     WORLD,
     AttemptId,
+    AttemptPlan,
     Call,
+    Contribution,
     Failure,
     Outcome,
-    Plan,
-    Stake,
 )
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import Bytes
-from flodl_py._reduce.feedback import Carry, Feedback
+from flodl_py._reduce.feedback import Feedback, Residual
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.owner import ChunkOwner
@@ -55,7 +55,7 @@ class Context:
     incarnation: int
     store: Callable[[], None]
     checkpoint_due: bool = False
-    is_surveying: bool = False  # so large rounds wait: each would slow the other
+    is_probing: bool = False  # so large rounds wait: each would slow the other
 
 
 @dataclass(slots=True)
@@ -73,9 +73,9 @@ class Committed(Action):
 
 @dataclass
 class _Attempt:
-    plan: Plan
+    plan: AttemptPlan
     owner: ChunkOwner | None = None
-    carry: Carry | None = None
+    residual: Residual | None = None
     holders: set[str] = field(default_factory=set)
     broken: str = ""  # why it will not complete, unless it already has
 
@@ -87,7 +87,7 @@ class Rounds:
         self.opened_at: float | None = None  # when the first offer of this round came
         self.feedback = Feedback()  # of the results that the controller has rounded
         self._context = context
-        self._offers: dict[int, tuple[Call, Stake]] = {}
+        self._offers: dict[int, tuple[Call, Contribution]] = {}
         self._offered_at: dict[int, float] = {}
         self.away = set(last.absent)
         self._attempt: _Attempt | None = None
@@ -108,8 +108,8 @@ class Rounds:
     def has_offer_of(self, rank: int) -> bool:
         return rank in self._offers
 
-    def offer(self, rank: int, call: Call, stake: Stake) -> None:
-        self._offers[rank] = call, stake
+    def offer(self, rank: int, call: Call, contribution: Contribution) -> None:
+        self._offers[rank] = call, contribution
 
     def sit_out(self, rank: int, away: bool) -> None:
         (self.away.add if away else self.away.discard)(rank)
@@ -166,7 +166,7 @@ class Rounds:
             self._context.outbox.log("debug", "outcome recovered", round=outcome.number)
             self._announce(outcome)
 
-    def resume(self, host: str, held: Plan | None) -> None:
+    def resume(self, host: str, held: AttemptPlan | None) -> None:
         """`host` has a new connection, and what was on its way over the old one is lost."""
         if held and (held.id.run, held.id.number) == (self.last.run, self.last.number + 1):
             if self._attempt is None or held.id > self._attempt.plan.id:
@@ -181,7 +181,7 @@ class Rounds:
         return sorted(missing - self.away if self._leaders() else missing)
 
     def _leaders(self) -> list[int]:
-        return [rank for rank, (_, stake) in self._offers.items() if not stake.follows]
+        return [rank for rank, (_, each) in self._offers.items() if not each.follows]
 
     def excuse(self, seconds: float, now: float) -> None:
         """No rank is late for time in which its offer could not have been heard."""
@@ -217,7 +217,7 @@ class Rounds:
                 self._started_at = now if self._started_at is None else self._started_at
                 self._start()
 
-    def _summary(self, plan: Plan, now: float) -> Committed:
+    def _summary(self, plan: AttemptPlan, now: float) -> Committed:
         """An attempt that an earlier controller began has no times."""
         started_at = now if self._started_at is None else self._started_at
         wait_s = 0.0 if self.opened_at is None else max(started_at - self.opened_at, 0.0)
@@ -228,7 +228,7 @@ class Rounds:
 
     def _is_held_back(self) -> bool:
         context = self._context
-        return context.is_surveying and any(
+        return context.is_probing and any(
             layout_of(call.schema).nbytes > context.sizing.brief_bytes
             for call, _ in self._offers.values()
         )
@@ -248,14 +248,14 @@ class Rounds:
         return bool(survivors) and survivors <= attempt.holders
 
     def _answer_stale_offers(self) -> None:
-        for rank, (_, stake) in list(self._offers.items()):
-            if stake.number <= self.last.number:
+        for rank, (_, contribution) in list(self._offers.items()):
+            if contribution.number <= self.last.number:
                 del self._offers[rank]
                 self._offered_at.pop(rank, None)
-                if stake.number == self.last.number and self.last.includes(rank):
+                if contribution.number == self.last.number and self.last.includes(rank):
                     continue  # its relay has been sent the outcome
-                seat = self.membership.members[rank].seat
-                self._context.hosts.send(seat.host, Missed(seat.number, self.last))
+                session = self.membership.members[rank].session
+                self._context.hosts.send(session.host, Missed(session.number, self.last))
                 self._context.outbox.log("debug", "rank missed rounds", rank=rank)
             self.away.discard(rank)
 
@@ -264,17 +264,17 @@ class Rounds:
         self.away.update(self.awaited())
         call = self._offers[next(iter(self._leaders() or self._offers))][0]
         taken = {r: (c, s) for r, (c, s) in self._offers.items() if c == call or not s.follows}
-        stakes = {rank: stake for rank, (_, stake) in taken.items()}
-        failure = find_objection({rank: c for rank, (c, _) in taken.items()}, self.membership, last)
-        failure = failure or find_bad_sends(call, stakes)
+        contributions = {rank: contribution for rank, (_, contribution) in taken.items()}
+        failure = find_bad_calls({rank: c for rank, (c, _) in taken.items()}, self.membership, last)
+        failure = failure or find_bad_sends(call, contributions)
         if failure or call.op == "admit":
-            self._decide_alone(stakes, failure)
+            self._decide_alone(contributions, failure)
             return
         self._attempts += 1
         plan = make_plan(
             AttemptId(last.run, last.group, last.number + 1, context.incarnation, self._attempts),
             call,
-            stakes,
+            contributions,
             self.membership.members,
             context.sizing,
             context.router,
@@ -293,11 +293,11 @@ class Rounds:
         attempt = _Attempt(plan)
         if CONTROLLER in plan.owners and call.op != "all_to_all":
             try:
-                transit = plan.transit(self.feedback)
+                chunk_codec = plan.chunk_codec(self.feedback)
             except MemoryError:
-                self._decide_alone(stakes, _NO_MEMORY)
+                self._decide_alone(contributions, _NO_MEMORY)
                 return
-            attempt.owner, attempt.carry = plan.chunk_owner(transit), transit.carry
+            attempt.owner, attempt.residual = plan.chunk_owner(chunk_codec), chunk_codec.residual
         self._attempt = attempt
         self._log_route(plan)
         for share in plan.shares:
@@ -305,9 +305,9 @@ class Rounds:
 
     def _drained(self) -> tuple[int, ...]:
         draining, members = self._context.hosts.draining, self.membership.members
-        return tuple(rank for rank, member in members.items() if member.seat.host in draining)
+        return tuple(rank for rank, member in members.items() if member.session.host in draining)
 
-    def _log_route(self, plan: Plan) -> None:
+    def _log_route(self, plan: AttemptPlan) -> None:
         context, route = self._context, (frozenset(plan.owners), plan.detoured)
         is_large = layout_of(plan.call.schema).nbytes > context.sizing.brief_bytes
         if is_large and len(plan.shares) > 1 and route != self._logged_route:
@@ -320,11 +320,13 @@ class Rounds:
                 detoured=sorted(known[host].name for host in plan.detoured),
             )
 
-    def _decide_alone(self, stakes: dict[int, Stake], failure: Failure | None) -> None:
+    def _decide_alone(
+        self, contributions: dict[int, Contribution], failure: Failure | None
+    ) -> None:
         """A failure or an admission, neither of which moves a payload."""
         context, last = self._context, self.last
         admitted = {} if failure or last.group != WORLD else context.roster.admit()
-        ranks = stakes.keys() | admitted.keys()
+        ranks = contributions.keys() | admitted.keys()
         outcome = Outcome(
             last.run,
             last.group,
@@ -333,19 +335,19 @@ class Rounds:
             ranks=tuple(sorted(ranks)),
             mass=float(len(ranks)),
             absent=tuple(sorted(self.membership.members.keys() - ranks)),
-            notes={rank: stake.note for rank, stake in stakes.items() if stake.note},
+            notes={rank: each.note for rank, each in contributions.items() if each.note},
             failure=failure,
         )
         self._announce(outcome)
         if failure:
             context.outbox.log("warning", "round failed", round=outcome.number, why=failure.text)
-        for rank, seat in admitted.items():
+        for rank, session in admitted.items():
             context.outbox.log("info", "rank admitted", rank=rank, round=outcome.number)
-            context.hosts.send(seat.host, Admitted(seat.number, rank, outcome))
+            context.hosts.send(session.host, Admitted(session.number, rank, outcome))
 
     def _announce(self, outcome: Outcome) -> None:
-        if (attempt := self._attempt) and attempt.carry and attempt.plan.id == outcome.attempt:
-            self.feedback.commit(attempt.carry)
+        if (attempt := self._attempt) and attempt.residual and attempt.plan.id == outcome.attempt:
+            self.feedback.commit(attempt.residual)
         self.last = outcome
         self.opened_at = self._started_at = self._attempt = None
         self._offered_at = {}

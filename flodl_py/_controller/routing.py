@@ -14,9 +14,9 @@ from flodl_py._protocol.records import CONTROLLER
 
 RouteChoice: TypeAlias = Literal["auto", "star", "mesh"]
 
-DAEMON_BYTES_PER_S = 400e6  # about what one daemon can seal and fold, each way
+DAEMON_BYTES_PER_S = 400e6  # about what one daemon can encrypt and fold, each way
 ALIKE = 0.7  # speeds this close differ by noise, as likely as not
-_STAR_HANDICAP = 1.05  # at a tie the mesh wins, since it seals fewer bytes
+_STAR_HANDICAP = 1.05  # at a tie the mesh wins, since it encrypts fewer bytes
 _SMALLEST_SHARE = 0.1  # of an equal one
 _REMEMBERED_HOST_SETS = 16
 

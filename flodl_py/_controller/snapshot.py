@@ -20,7 +20,7 @@ class Snapshot(Struct, frozen=True):
 
 
 @dataclass(slots=True)
-class Store(Action):
+class SaveSnapshot(Action):
     """Must be durable before any later action is carried out."""
 
     snapshot: Snapshot

@@ -12,7 +12,7 @@ from flodl_py._protocol.overview import HostView, Overview, RankState, RankView
 from flodl_py._protocol.records import WORLD
 
 
-def take_census(machine: Controller, journal: Journal, now: float) -> Overview:
+def build_overview(machine: Controller, journal: Journal, now: float) -> Overview:
     roster, world = machine.roster, machine.groups.get(WORLD)
     run = journal.of_run(world.last.run if world else None)
     waits = [
@@ -23,7 +23,7 @@ def take_census(machine: Controller, journal: Journal, now: float) -> Overview:
     awaited = {rank for _, ranks in waits for rank in ranks}
     ranks_on = defaultdict(list)
     for rank, member in sorted(roster.members.items()):
-        ranks_on[member.seat.host].append(rank)
+        ranks_on[member.session.host].append(rank)
     hosts = sorted(machine.hosts.by_id.values(), key=lambda host: host.name)
     return Overview(
         version=installed_version(),
@@ -68,14 +68,14 @@ def _ranks(machine: Controller, run: RunJournal, awaited: set[int]) -> Iterator[
         if member := roster.members.get(rank):
             pace = (told.samples_per_s or None) if told else None
             state = "waited for" if rank in awaited else _doing(machine, rank)
-            yield RankView(rank, known[member.seat.host].name, state, pace, *work)
+            yield RankView(rank, known[member.session.host].name, state, pace, *work)
         else:
             gone = roster.departed[rank]
             yield RankView(
                 rank, gone.host, "left" if gone.clean else "lost", None, *work, gone.reason
             )
-    for seat, claim in roster.waiting.items():
-        yield RankView(claim.rank, known[seat.host].name, "joining")
+    for session, request in roster.waiting.items():
+        yield RankView(request.rank, known[session.host].name, "joining")
 
 
 def _doing(machine: Controller, rank: int) -> RankState:

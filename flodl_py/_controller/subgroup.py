@@ -27,7 +27,7 @@ class Subgroup:
         return self._roster.strict
 
     def hosts(self) -> set[str]:
-        return {member.seat.host for member in self.members.values()}
+        return {member.session.host for member in self.members.values()}
 
     def candidates(self) -> Collection[int]:
         """Nobody is admitted to a subgroup."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from flodl_py._controller.subgroup import Membership
-from flodl_py._protocol.records import Call, Failure, Outcome, Stake
+from flodl_py._protocol.records import Call, Contribution, Failure, Outcome
 from flodl_py._reduce.layout import check_round_size, layout_of
 from flodl_py._reduce.ops import check_domain, check_slices
 from flodl_py.errors import ConfigError
@@ -13,7 +13,7 @@ _SHOWN_RANKS = 16
 _SHOWN_SIDES = 8
 
 
-def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
+def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
     call = next(iter(calls.values()))
     if any(other != call for other in calls.values()):
         return _mismatch(calls)
@@ -49,18 +49,18 @@ def find_objection(calls: Mapping[int, Call], roster: Membership, last: Outcome)
     return None
 
 
-def find_bad_sends(call: Call, stakes: Mapping[int, Stake]) -> Failure | None:
+def find_bad_sends(call: Call, contributions: Mapping[int, Contribution]) -> Failure | None:
     if call.op != "all_to_all":
         return None
     longest, incoming = layout_of(call.schema).nbytes, Counter[int]()
-    for rank, stake in stakes.items():
-        if sum(nbytes for _, nbytes in stake.sends) > longest * stake.contributes:
+    for rank, contribution in contributions.items():
+        if sum(nbytes for _, nbytes in contribution.sends) > longest * contribution.contributes:
             return Failure(
                 "protocol", f"Rank {rank} sends more than the exchange's {longest} bytes."
             )
-        for target, nbytes in stake.sends:
+        for target, nbytes in contribution.sends:
             incoming[target] += nbytes
-    if strangers := incoming.keys() - stakes.keys():
+    if strangers := incoming.keys() - contributions.keys():
         return Failure("config", f"An exchange cannot send to {_name(strangers)}: not a member.")
     try:
         check_round_size(max(incoming.values(), default=0))

@@ -1,4 +1,4 @@
-"""The controller inside a keeper."""
+"""The controller inside a host daemon."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ import psutil
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.run_name import find_run_name
 from flodl_py._base.salt import Salt
-from flodl_py._controller.checkpoints import Shelf
+from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.daemon import running_controller
-from flodl_py._controller.machine import Rules
+from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._net.address import Address, listen, local_address
 from flodl_py._rendezvous.daemon_spec import Lead
@@ -35,7 +35,7 @@ async def start_controller(
     give_up = now() + deadlines.silence_s
 
     async def once_free(take: Callable[[], T]) -> T:
-        """The keeper from before a restart may need a moment more to end."""
+        """The host daemon from before a restart may need a moment more to end."""
         while True:
             try:
                 return take()
@@ -48,14 +48,14 @@ async def start_controller(
     if path := lead.extras.state:
         folder = await once_free(lambda: StateFolder(Path(path), lasts=False))
         stack.callback(folder.close)
-        Shelf(folder.path).refuse_if_finished(find_run_name())
+        CheckpointStore(folder.path).refuse_if_finished(find_run_name())
     if page := lead.extras.status:
         status = stack.enter_context(await once_free(lambda: listen(page, "FLODL_STATUS")))
     host = at.host if lead.alone else "::" if ":" in at.host else "0.0.0.0"
     sock = await once_free(lambda: listen(Address(host, at.port), _OWN_CONTROLLER))
     where = Address(at.host, local_address(sock).port)
-    rules = Rules(lead.world_size, None, deadlines)
-    daemon = running_controller(sock, salt, rules, folder, status=status)
+    config = ControllerConfig(lead.world_size, None, deadlines)
+    daemon = running_controller(sock, salt, config, folder, status=status)
     return where, await stack.enter_async_context(daemon)
 
 

@@ -1,4 +1,4 @@
-"""A visit to the controller's desk, by a command or, through its relay, by a rank."""
+"""Requests to the controller's control service, from a command or, through its relay, a rank."""
 
 import hashlib
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def describe_files(files: Mapping[str, bytes]) -> dict[str, StoredFile]:
     return {n: StoredFile(len(data), hashlib.sha256(data).hexdigest()) for n, data in files.items()}
 
 
-class Visit:
+class ControlClient:
     def __init__(
         self, address: Address, salt: Salt, deadlines: Deadlines, service: Service = Service.RELAY
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, cast
 
 from flodl_py._net.connection import Connection
-from flodl_py._protocol.actions import Action, Close, Event, Machine, Peer, Send
+from flodl_py._protocol.actions import Action, Close, Log, Machine, Peer, Send
 from flodl_py._protocol.messages import Message
 from flodl_py._protocol.parsing import Parser
 from flodl_py._reduce.dtypes import Bytes
@@ -92,7 +92,7 @@ class Driver:
                 cast(Endpoint, peer).send(message, payload)
             case Close(peer):
                 cast(Endpoint, peer).close()
-            case Event(level, name, fields):
+            case Log(level, name, fields):
                 getattr(self._log, level)(name, **fields)
             case _:
                 self._perform(action)

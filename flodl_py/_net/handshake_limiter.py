@@ -7,7 +7,7 @@ from flodl_py._net.connection import Connection
 from flodl_py.errors import DeadlineError
 
 
-class Gate:
+class HandshakeLimiter:
     def __init__(self, deadline_s: float | None) -> None:
         self._deadline_s = deadline_s
         self._unproved: dict[Connection, asyncio.TimerHandle | None] = {}

@@ -64,40 +64,40 @@ def _named_socket() -> tuple[socket.socket, str]:
     return sock, name
 
 
-class Courier:
-    """The relay's way to one rank's mailbox. Raises OSError if that is out of reach."""
+class FdSender:
+    """The relay's way to one rank's `FdReceiver`. Raises OSError if that is out of reach."""
 
-    def __init__(self, mailbox: str) -> None:
+    def __init__(self, fd_receiver: str) -> None:
         self._socket, self.name = _named_socket()
         try:
             # Connected, so that nothing reaches a stranger who takes the name of a dead rank.
-            self._socket.connect("\0" + mailbox)
+            self._socket.connect("\0" + fd_receiver)
         except OSError:
             self.close()
             raise
 
-    def deliver(self, segment: Segment) -> None:
+    def send(self, segment: Segment) -> None:
         socket.send_fds(self._socket, [b"s"], [segment.descriptor])
 
     def close(self) -> None:
         self._socket.close()
 
 
-class Mailbox:
+class FdReceiver:
     """Where a rank receives segments. Raises OSError on systems without abstract sockets."""
 
     def __init__(self) -> None:
         self._socket, self.name = _named_socket()
 
-    def accept_only(self, courier: str) -> None:
+    def accept_only(self, fd_sender: str) -> None:
         """From now on the kernel turns other senders away, so none can fill the queue."""
-        # If the courier has gone, so has the connection, which will say why.
+        # If the sender has gone, so has the connection, which will say why.
         with contextlib.suppress(OSError):
-            self._socket.connect("\0" + courier)
+            self._socket.connect("\0" + fd_sender)
             while True:  # until it is empty
                 self._socket.recv(1)
 
-    def collect(self, key: int, *, writable: bool) -> Segment:
+    def receive(self, key: int, *, writable: bool) -> Segment:
         """Map the segment that an authenticated message named, and drop anything else."""
         while True:
             try:

@@ -33,7 +33,7 @@ class Close(Action):
 
 
 @dataclass(slots=True)
-class Event(Action):
+class Log(Action):
     level: Level
     name: str
     fields: dict[str, object]
@@ -46,7 +46,7 @@ class Outbox(deque[Action]):
         self.append(Send(peer, message, payload))
 
     def log(self, level: Level, event: str, /, **fields: object) -> None:
-        self.append(Event(level, event, fields))
+        self.append(Log(level, event, fields))
 
 
 class Machine(Protocol):

@@ -1,4 +1,4 @@
-"""A frame is three sealed records: two lengths, a message, and its payload if it has one."""
+"""A frame is three protected records: two lengths, a message, and its payload if it has one."""
 
 import struct
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import numpy as np
 from flodl_py._base.limits import MAX_MESSAGE_BYTES, MAX_PAYLOAD_BYTES
 from flodl_py._protocol.messages import AnyMessage, Message
 from flodl_py._protocol.parsing import Buffer, Parser, read
-from flodl_py._protocol.record_protection import TAG_BYTES, Seal
+from flodl_py._protocol.record_protection import TAG_BYTES, RecordProtection
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ProtocolError
 
-# Sealed on their own, so that a false length is caught before anything waits or allocates for it.
+# A record of their own, so a false length is caught before anything waits or allocates for it.
 _LENGTHS = struct.Struct("<II")
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(AnyMessage).decode
@@ -21,8 +21,8 @@ _decode = msgspec.msgpack.Decoder(AnyMessage).decode
 
 @dataclass
 class Framing:
-    outgoing: Seal
-    incoming: Seal
+    outgoing: RecordProtection
+    incoming: RecordProtection
 
     def encode(self, message: Message, payload: Bytes | None = None) -> list[Buffer]:
         """The buffers to write. They may refer to `payload`, which must not change until sent."""

@@ -38,8 +38,8 @@ class _Keys:
             material[start : start + KEY_BYTES] for start in range(0, len(material), KEY_BYTES)
         )
         encrypt = _GREETING.unpack(dialer)[2] or _GREETING.unpack(listener)[2]
-        seal = Encrypted if encrypt else Signed
-        self.to_listener, self.to_dialer = seal(to_listener), seal(to_dialer)
+        protection = Encrypted if encrypt else Signed
+        self.to_listener, self.to_dialer = protection(to_listener), protection(to_dialer)
 
 
 def _greeting(service: Service, loopback: bool) -> bytes:

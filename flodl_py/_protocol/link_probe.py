@@ -27,7 +27,7 @@ class _Path:
     round_trip_s: float = 0.0
 
 
-class Sounder:
+class LinkProber:
     def __init__(self, outbox: Outbox, deadlines: Deadlines, sizing: Sizing) -> None:
         self.found: Bandwidth | None = None
         self._outbox = outbox
@@ -41,10 +41,10 @@ class Sounder:
         self._began_at = 0.0
 
     def answer(self, peer: Peer, probe: Probe) -> None:
-        self._outbox.send(peer, Echo(probe.sounding), self._filler if probe.fill_echo else None)
+        self._outbox.send(peer, Echo(probe.number), self._filler if probe.fill_echo else None)
 
     def begin(self, helpers: Iterable[Peer], now: float) -> None:
-        """In place of any earlier sounding. One whose helper is lost never ends."""
+        """In place of any earlier measurement. One whose helper is lost never ends."""
         self._number += 1
         self._paths, self._rates = {peer: _Path() for peer in helpers}, None
         for peer, path in self._paths.items():
@@ -54,20 +54,21 @@ class Sounder:
     def echoed(self, peer: Peer, echo: Echo, now: float) -> Bandwidth | None:
         """The result, once there is one."""
         path = self._paths.get(peer)
-        if echo.sounding != self._number or not (path and path.sent_at):
+        if echo.number != self._number or not (path and path.sent_at):
             return None
         took_s = now - path.sent_at.popleft()
         if self._rates is None:
             path.round_trip_s = took_s
-            return None if any(each.sent_at for each in self._paths.values()) else self._turn(now)
+            waits = any(each.sent_at for each in self._paths.values())
+            return None if waits else self._next_phase(now)
         self._arrivals.append(now)
         if now < self._began_at + self._duration_s():
             has_room = len(path.sent_at) + 2 <= self._sizing.probe_pieces
             is_quick = took_s < 3 * path.round_trip_s + _QUEUE_S
             self._send(peer, 2 if has_room and is_quick else 1, now)
-        return None if path.sent_at else self._turn(now)  # a slow helper is not waited for
+        return None if path.sent_at else self._next_phase(now)  # a slow helper is not waited for
 
-    def _turn(self, now: float) -> Bandwidth | None:
+    def _next_phase(self, now: float) -> Bandwidth | None:
         self._rates = [] if self._rates is None else [*self._rates, self._rate()]
         if len(self._rates) == 2:
             self.found, self._paths = Bandwidth(min(self._rates), self._round_trip_s()), {}

@@ -7,19 +7,19 @@ from msgspec import Struct
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.records import (
     AttemptId,
+    AttemptPlan,
     Bandwidth,
-    Branch,
     Call,
-    Claim,
+    Contribution,
     Count,
     Failure,
+    JoinRequest,
     Manifest,
     Name,
     Outcome,
-    Plan,
     ProcessId,
     Rank,
-    Stake,
+    SubgroupRef,
 )
 
 
@@ -50,12 +50,12 @@ class Leave(Message, frozen=True):
 class Probe(Message, frozen=True):
     """Answered at once by an `Echo`. A payload on either is filler, to measure the link."""
 
-    sounding: Count  # 0 only asks for a sign of life
+    number: Count  # 0 only asks for a sign of life
     fill_echo: bool = False
 
 
 class Echo(Message, frozen=True):
-    sounding: Count
+    number: Count
 
 
 class Part(Message, frozen=True):
@@ -83,22 +83,22 @@ class Greet(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    claim: Claim
-    mailbox: Name | None = None  # where to send shared memory
+    request: JoinRequest
+    fd_receiver: Name | None = None  # where to send shared memory
     process: ProcessId | None = None
-    branch: Branch | None = None
+    subgroup: SubgroupRef | None = None
 
 
-class Vouch(Message, frozen=True):
+class ProxyHello(Message, frozen=True, tag="Vouch"):
     """Opens a connection whose heartbeats stand for a rank that the relay cannot see."""
 
-    seat: Count
+    session: Count
 
 
 class Offer(Message, frozen=True):
     group: Count
     call: Call
-    stake: Stake
+    contribution: Contribution
     eager: bool = True  # block 0 is in this frame, and more follow without being asked for
 
 
@@ -119,7 +119,7 @@ class SitOut(Message, frozen=True):
     """Do not wait for this rank until its next offer. Passed on to the controller."""
 
     group: Count
-    seat: Count
+    session: Count
     away: bool = True  # False takes it back
 
 
@@ -127,9 +127,9 @@ class SitOut(Message, frozen=True):
 
 
 class Attached(Message, frozen=True):
-    seat: Count
-    courier: Name | None  # who will send shared memory, if any can be shared
-    needs_voucher: bool
+    session: Count
+    fd_sender: Name | None  # who will send shared memory, if any can be shared
+    needs_proxy: bool
 
 
 class Want(Message, frozen=True):
@@ -174,19 +174,19 @@ class Done(Message, frozen=True):
 class Enter(Message, frozen=True):
     """The first of a subgroup's ranks to say so creates it."""
 
-    branch: Branch
+    subgroup: SubgroupRef
 
 
 class Quit(Message, frozen=True):
     """The rank has left this subgroup, and may still be in the run."""
 
     group: Count
-    seat: Count
+    session: Count
     clean: bool
 
 
-class SeatReport(Struct, frozen=True):
-    claim: Claim
+class SessionReport(Struct, frozen=True, rename={"request": "claim"}):
+    request: JoinRequest
     admitted: bool
 
 
@@ -196,23 +196,23 @@ class HostHello(Message, frozen=True):
     host: Name
     name: Name
     dial: Count  # of two connections from one host, the higher is current
-    seats: dict[int, SeatReport]
+    sessions: dict[int, SessionReport]
     left_cleanly: tuple[int, ...]
     outcomes: tuple[Outcome, ...]  # the last one heard in each group
-    held: tuple[Plan, ...]
+    held: tuple[AttemptPlan, ...]
     address: Name | None = None  # at which other relays can dial it
     links: tuple[Name, ...] = ()
     bandwidth: Bandwidth | None = None
-    branches: tuple[Enter | Quit, ...] = ()  # said again, in case the last link lost them
+    subgroups: tuple[Enter | Quit, ...] = ()  # said again, in case the last link lost them
 
 
 class Join(Message, frozen=True):
-    seat: Count
-    claim: Claim
+    session: Count
+    request: JoinRequest
 
 
 class Left(Message, frozen=True):
-    seat: Count
+    session: Count
     clean: bool
     reason: str
 
@@ -220,7 +220,7 @@ class Left(Message, frozen=True):
 class Offers(Message, frozen=True):
     group: Count
     call: Call
-    stakes: dict[int, Stake]  # by seat
+    contributions: dict[int, Contribution]  # by session
 
 
 class Linked(Message, frozen=True):
@@ -230,7 +230,7 @@ class Linked(Message, frozen=True):
     up: bool
 
 
-class Sounded(Message, frozen=True):
+class LinkMeasured(Message, frozen=True, tag="Sounded"):
     found: Bandwidth | None
 
 
@@ -255,18 +255,18 @@ class Welcome(Message, frozen=True):
 class Admitted(Message, frozen=True):
     """Passed on to the rank."""
 
-    seat: Count
+    session: Count
     rank: Rank
     last: Outcome
 
 
 class Dismiss(Message, frozen=True):
-    seat: Count
+    session: Count
     failure: Failure
 
 
 class Start(Message, frozen=True):
-    plan: Plan
+    plan: AttemptPlan
 
 
 class Directory(Message, frozen=True):
@@ -277,8 +277,8 @@ class Directory(Message, frozen=True):
     whole: bool = False
 
 
-class Sound(Message, frozen=True):
-    """Measure this host's link, with these hosts at the other end. Answered by `Sounded`."""
+class MeasureLink(Message, frozen=True, tag="Sound"):
+    """Measure this host's link, with these hosts at the other end. Answered by `LinkMeasured`."""
 
     helpers: tuple[Name, ...]
 
@@ -292,7 +292,7 @@ class Decided(Message, frozen=True):
 class Missed(Message, frozen=True):
     """Answers an offer for a round that went by without the rank. Passed on to it."""
 
-    seat: Count
+    session: Count
     last: Outcome
 
 
@@ -319,7 +319,7 @@ class Retire(Message, frozen=True):
     rank: Rank
 
 
-# To the controller's desk, directly or through a relay. Each request gets one answer.
+# To the controller's control service, directly or through a relay. Each request gets one answer.
 
 
 class Request(Message, frozen=True):
@@ -327,14 +327,14 @@ class Request(Message, frozen=True):
 
 
 class Inquire(Request, frozen=True):
-    """Answered by `Shelved`."""
+    """Answered by `CheckpointInfo`."""
 
     run: Name
     lineage: Name = ""
 
 
 class Fetch(Request, frozen=True):
-    """Of the checkpoint that the last `Shelved` described. Answered by a `Piece`."""
+    """Of the checkpoint that the last `CheckpointInfo` described. Answered by a `Piece`."""
 
     file: Name
     offset: Count
@@ -384,7 +384,7 @@ class Drained(Message, frozen=True):
     failure: str = ""  # if it was not
 
 
-class Shelved(Message, frozen=True):
+class CheckpointInfo(Message, frozen=True, tag="Shelved"):
     keeps_checkpoints: bool
     finished: bool
     manifest: Manifest | None = None
@@ -398,11 +398,11 @@ class Receipt(Message, frozen=True):
 AnyMessage: TypeAlias = (
     Heartbeat | Refused | Leave
     | Probe | Echo | Part | Reduced | Greet
-    | Hello | Vouch | Offer | Block | Added | SitOut
+    | Hello | ProxyHello | Offer | Block | Added | SitOut
     | Attached | Want | Add | Result | Done
-    | HostHello | Join | Left | Enter | Quit | Offers | Linked | Sounded | Held | Abort
-    | Welcome | Admitted | Dismiss | Start | Directory | Sound | Decided | Missed
+    | HostHello | Join | Left | Enter | Quit | Offers | Linked | LinkMeasured | Held | Abort
+    | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
     | Lease | Leased | Retire
-    | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | Shelved | Receipt
+    | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
     | AskStatus | Status | AskDrain | Drained
 )  # fmt: skip

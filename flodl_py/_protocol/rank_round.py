@@ -15,7 +15,7 @@ from flodl_py._reduce.ring import SumRing
 from flodl_py.errors import ProtocolError
 
 
-class Inbox:
+class ResultBuffer:
     """Holds a streamed result apart from the caller's tensors, and is reused between rounds."""
 
     def __init__(self) -> None:
@@ -30,12 +30,12 @@ class Inbox:
         self.array[piece.offset : stop] = payload
 
 
-class Turn:
+class RankRound:
     def __init__(
         self,
         offer: m.Offer,
         source: Packed,
-        inbox: Inbox,
+        result_buffer: ResultBuffer,
         sizing: Sizing,
         map_ring: Callable[[int], Bytes] | None = None,
     ) -> None:
@@ -43,13 +43,13 @@ class Turn:
         self.end: m.Done | m.Missed | None = None
         self._call = offer.call
         self._source = source
-        self._inbox = inbox
+        self._result_buffer = result_buffer
         self._map_ring = map_ring
         self._block_bytes = sizing.block_bytes
-        self._nbytes = source.layout.nbytes if offer.stake.contributes else 0
+        self._nbytes = source.layout.nbytes if offer.contribution.contributes else 0
         self._sweep = 0
         self._next = 0
-        self._stop = sizing.feed_blocks if offer.eager else 0
+        self._stop = sizing.queue_blocks if offer.eager else 0
         self._offer: m.Offer | None = offer  # until it is sent
         self._added: list[m.Added] = []
 
@@ -81,7 +81,7 @@ class Turn:
                     self._sweep, self._next = sweep, 0
                 self._stop = stop
             case m.Result() if payload is not None:
-                self._inbox.store(message, payload)
+                self._result_buffer.store(message, payload)
             case m.Heartbeat():
                 pass
             case _:

@@ -20,7 +20,7 @@ _IN_PLACE_BYTES = 4 * KIB  # from here on, skipping a zero fill is worth a secon
 _REKEY_BYTES = 64 * GIB  # well inside AES-GCM's bound on data under one key
 
 
-class Seal(Protocol):
+class RecordProtection(Protocol):
     def wrap(self, data: Buffer) -> tuple[Buffer, ...]:
         """The record for `data`, `TAG_BYTES` longer. It may refer to `data` and not copy it."""
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from flodl_py import errors
 from flodl_py._base.limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
-from flodl_py._reduce.chunk_codec import Transit
+from flodl_py._reduce.chunk_codec import ChunkCodec
 from flodl_py._reduce.feedback import Feedback
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import Chunk, chunks_of
@@ -74,7 +74,7 @@ class Failure(Struct, frozen=True):
         return _ERRORS[self.kind](self.text)
 
 
-class Claim(Struct, frozen=True):
+class JoinRequest(Struct, frozen=True):
     """A process's request for a place in the run."""
 
     rank: Rank | None = None  # None takes the lowest free one
@@ -86,11 +86,11 @@ class Claim(Struct, frozen=True):
     flexible: bool = False  # if its rank is taken, any free one will do
 
 
-class Branch(Struct, frozen=True):
+class SubgroupRef(Struct, frozen=True, rename={"session": "seat"}):
     """A member's further connection, for one subgroup."""
 
     run: Name
-    seat: Count  # of its first connection
+    session: Count  # of its first connection
     group: Annotated[int, Meta(gt=WORLD)]
     ranks: tuple[Rank, ...]
 
@@ -110,7 +110,7 @@ class Call(Struct, frozen=True, array_like=True):
         return self.feedback == other.feedback and self.contents != other.contents
 
 
-class Stake(Struct, frozen=True, array_like=True):
+class Contribution(Struct, frozen=True, array_like=True):
     """What one rank brings to a round, apart from its payload."""
 
     number: Count
@@ -159,7 +159,7 @@ class HostShare(Struct, frozen=True, array_like=True):
     scales: dict[int, float]  # who contributes, in the order of the fold, and times what
 
 
-class Plan(Struct, frozen=True, array_like=True):
+class AttemptPlan(Struct, frozen=True, array_like=True):
     """Everything that decides the bits of one attempt's result."""
 
     id: AttemptId
@@ -179,15 +179,17 @@ class Plan(Struct, frozen=True, array_like=True):
         call = self.call
         return Fold(call.op, call.wire, self.divisor, self.narrow_result, self.screens_ranks)
 
-    def transit(self, feedback: Feedback) -> Transit:
+    def chunk_codec(self, feedback: Feedback) -> ChunkCodec:
         chunks = self.chunks()
         if self.call.contents:
             feedback.drop(self.call.supersedes)
         carries = self.call.feedback is not None and self.narrow_result and chunks
-        return Transit(self.fold(), chunks, feedback.carry(self.call, chunks) if carries else None)
+        return ChunkCodec(
+            self.fold(), chunks, feedback.residual(self.call, chunks) if carries else None
+        )
 
-    def chunk_owner(self, transit: Transit) -> ChunkOwner:
-        return ChunkOwner(transit, {share.host: len(share.scales) for share in self.shares})
+    def chunk_owner(self, chunk_codec: ChunkCodec) -> ChunkOwner:
+        return ChunkOwner(chunk_codec, {share.host: len(share.scales) for share in self.shares})
 
     def partners(self, host: str) -> set[str]:
         """The relays with which this one exchanges chunks directly."""
@@ -210,7 +212,7 @@ class Plan(Struct, frozen=True, array_like=True):
 
 
 class Bandwidth(Struct, frozen=True):
-    """What a sounding found."""
+    """What measuring a link found."""
 
     bytes_per_s: Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # of the slower direction
     round_trip_s: Amount  # to the farthest helper

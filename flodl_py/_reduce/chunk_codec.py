@@ -7,17 +7,17 @@ import numpy as np
 
 from flodl_py._reduce.codecs import Codec, Plain, convert
 from flodl_py._reduce.dtypes import BF16, F32, Array, Bytes, largest
-from flodl_py._reduce.feedback import Carry
+from flodl_py._reduce.feedback import Residual
 from flodl_py._reduce.fold import Fold, is_modest
 from flodl_py._reduce.layout import Chunk
 from flodl_py.errors import ProtocolError
 
 
 @dataclass
-class Transit:
+class ChunkCodec:
     fold: Fold
     chunks: Sequence[Chunk]
-    carry: Carry | None = None
+    residual: Residual | None = None
 
     @np.errstate(all="ignore")
     def write_part(self, index: int, part: Array | None) -> Bytes | None:
@@ -28,8 +28,8 @@ class Transit:
         if part is not None:
             unit = np.float32(self.fold.divisor)
             return self._round(codec, index, self._with_errors(index, part, unit), unit)
-        if self.carry:
-            self.carry.keep(index)
+        if self.residual:
+            self.residual.keep(index)
         return None
 
     @np.errstate(all="ignore")
@@ -71,7 +71,7 @@ class Transit:
         return chunk.stop - chunk.start if self.fold.concatenates else chunk.elements
 
     def _with_errors(self, index: int, values: Array, unit: np.float32) -> Array:
-        if not self.carry or (owed := self.carry.owed(index)) is None:
+        if not self.residual or (owed := self.residual.owed(index)) is None:
             return values
         total: Array = owed * unit
         total += values
@@ -79,8 +79,8 @@ class Transit:
 
     def _round(self, codec: Codec, index: int, values: Array, unit: np.float32) -> Bytes:
         payload = codec.encode(values)
-        if self.carry:
-            errors = self.carry.renew(index)
+        if self.residual:
+            errors = self.residual.renew(index)
             np.subtract(values, convert(codec.decode(payload, len(values)), F32), out=errors)
             if unit != 1:
                 errors /= unit

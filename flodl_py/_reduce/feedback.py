@@ -15,7 +15,7 @@ from flodl_py._reduce.dtypes import F32, Array
 from flodl_py._reduce.layout import Chunk
 
 
-class Carry:
+class Residual:
     """One attempt's errors. They replace the earlier ones only if it is committed."""
 
     def __init__(self, key: Hashable, earlier: Array | None, chunks: Sequence[Chunk]) -> None:
@@ -46,16 +46,16 @@ class Feedback:
     def __init__(self) -> None:
         self.errors: dict[Hashable, Array] = {}
 
-    def carry(self, key: Hashable, chunks: Sequence[Chunk]) -> Carry:
-        return Carry(key, self.errors.get(key), chunks)
+    def residual(self, key: Hashable, chunks: Sequence[Chunk]) -> Residual:
+        return Residual(key, self.errors.get(key), chunks)
 
     def drop(self, is_stale: Callable[[Any], bool]) -> None:
         for key in list(filter(is_stale, self.errors)):
             del self.errors[key]
 
-    def commit(self, carry: Carry) -> None:
-        self.errors.pop(carry.key, None)
+    def commit(self, residual: Residual) -> None:
+        self.errors.pop(residual.key, None)
         spare = MAX_FEEDBACK_BYTES - sum(errors.nbytes for errors in self.errors.values())
         while spare < 0 or len(self.errors) >= MAX_FEEDBACK_KEYS:
             spare += self.errors.pop(next(iter(self.errors))).nbytes
-        self.errors[carry.key] = carry.errors
+        self.errors[residual.key] = residual.errors

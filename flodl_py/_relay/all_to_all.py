@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flodl_py._protocol.messages import Done, Part, Reduced, Result
-from flodl_py._protocol.records import CONTROLLER, HostShare, Outcome, Plan
+from flodl_py._protocol.records import CONTROLLER, AttemptPlan, HostShare, Outcome
 from flodl_py._reduce.dtypes import Array, Bytes
-from flodl_py._relay.attempt import HostAttempt, Site
+from flodl_py._relay.attempt import AttemptContext, HostAttempt
 from flodl_py._relay.host_fold import HostFold
-from flodl_py._relay.session import Seat
+from flodl_py._relay.session import RankSession
 from flodl_py.errors import ProtocolError
 
 
@@ -28,12 +28,16 @@ class _Span(NamedTuple):
 
 class AllToAll(HostAttempt):
     def __init__(
-        self, plan: Plan, share: HostShare, site: Site, host_fold: HostFold | None
+        self,
+        plan: AttemptPlan,
+        share: HostShare,
+        context: AttemptContext,
+        host_fold: HostFold | None,
     ) -> None:
-        super().__init__(plan, site, host_fold)
+        super().__init__(plan, context, host_fold)
         self._homes = {rank: each.host for each in plan.shares for rank in each.ranks}
         self._senders = {each.host: list(each.scales) for each in plan.shares}
-        self._partners = plan.partners(site.host)
+        self._partners = plan.partners(context.host)
         self._heard: dict[int, set[str]] = defaultdict(set)  # by chunk
         self._sizes: dict[int, dict[int, int]] = {rank: {} for rank in share.ranks}  # by source
         self._totals: dict[int, int] = defaultdict(int)
@@ -41,13 +45,15 @@ class AllToAll(HostAttempt):
         self._bases, nbytes = {}, 0
         for rank in share.ranks:
             self._bases[rank], nbytes = nbytes, nbytes + self._totals[rank]
-        self._make_room(nbytes, [site.seats[rank] for rank in share.ranks if self._totals[rank]])
+        self._make_room(
+            nbytes, [context.sessions[rank] for rank in share.ranks if self._totals[rank]]
+        )
 
-    def done(self, seat: Seat, outcome: Outcome, segment: int | None) -> Done:
-        assert seat.rank is not None
-        sizes, base = self._sizes[seat.rank], self._bases[seat.rank]
+    def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:
+        assert session.rank is not None
+        sizes, base = self._sizes[session.rank], self._bases[session.rank]
         return Done(
-            outcome, tuple(sizes), self._totals[seat.rank], segment, base, (*sizes.values(),)
+            outcome, tuple(sizes), self._totals[session.rank], segment, base, (*sizes.values(),)
         )
 
     def _lay_out(self, source: int) -> Iterator[_Span]:
@@ -74,7 +80,7 @@ class AllToAll(HostAttempt):
                 at += 1
 
     def _pass_on(self, index: int, part: Array | None) -> None:
-        own, outgoing = self._site.host, defaultdict[str, list[Bytes]](list)
+        own, outgoing = self._context.host, defaultdict[str, list[Bytes]](list)
         for piece in self._pieces(own, index):
             assert part is not None
             if (host := self._homes[piece.target]) == own:
@@ -85,11 +91,11 @@ class AllToAll(HostAttempt):
             if host != own:
                 payload = np.concatenate(outgoing[host]) if host in outgoing else None
                 way = host if host in self._partners else CONTROLLER
-                self._site.post(way, Part(self.plan.id, index, own, host), payload)
+                self._context.post(way, Part(self.plan.id, index, own, host), payload)
         self._hear(own, index)
 
     def _take(self, message: Part | Reduced, payload: Bytes | None) -> None:
-        index, own = message.index, self._site.host
+        index, own = message.index, self._context.host
         if not (
             isinstance(message, Part) and index in self._missing and message.host in self._senders
         ):
@@ -109,9 +115,9 @@ class AllToAll(HostAttempt):
         if not self._aborted and self._reserve(start, start + len(data)):
             place = self.segment.array[start : start + len(data)]
             place[:] = data
-            if (seat := self._site.seats[piece.target]) in self._streamed:
-                self._site.outbox.send(
-                    seat.peer, Result(piece.offset, self._totals[piece.target]), place
+            if (session := self._context.sessions[piece.target]) in self._streamed:
+                self._context.outbox.send(
+                    session.peer, Result(piece.offset, self._totals[piece.target]), place
                 )
 
     def _hear(self, host: str, index: int) -> None:

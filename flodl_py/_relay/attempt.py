@@ -10,13 +10,13 @@ import numpy as np
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.messages import Abort, Done, Held, Message, Part, Reduced
-from flodl_py._protocol.records import CONTROLLER, Outcome, Plan
+from flodl_py._protocol.records import CONTROLLER, AttemptPlan, Outcome
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import U8, Array, Bytes
-from flodl_py._reduce.feedback import Carry, Feedback
+from flodl_py._reduce.feedback import Feedback, Residual
 from flodl_py._relay.buffers import Buffer
 from flodl_py._relay.host_fold import HostFold
-from flodl_py._relay.session import Seat
+from flodl_py._relay.session import RankSession
 
 Post: TypeAlias = Callable[[str, Message, Bytes | None], None]  # to a host, or the controller
 
@@ -24,11 +24,11 @@ _NO_RESULT = Segment(np.empty(0, U8))
 
 
 @dataclass(frozen=True)
-class Site:
+class AttemptContext:
     """What a group has on this host for its attempts."""
 
     host: str
-    seats: Mapping[int, Seat]  # by rank
+    sessions: Mapping[int, RankSession]  # by rank
     results: Buffer
     feedback: Feedback
     outbox: Outbox
@@ -36,25 +36,27 @@ class Site:
 
 
 class HostAttempt(ABC):
-    carry: Carry | None = None
+    residual: Residual | None = None
 
-    def __init__(self, plan: Plan, site: Site, host_fold: HostFold | None) -> None:
+    def __init__(
+        self, plan: AttemptPlan, context: AttemptContext, host_fold: HostFold | None
+    ) -> None:
         """`host_fold` is None if the round has no payload."""
         self.plan = plan
         self.host_fold = host_fold
         self.held = False
-        self.receivers: list[Seat] = []
+        self.receivers: list[RankSession] = []
         self.segment = _NO_RESULT
-        self._site = site
+        self._context = context
         self._chunks = plan.chunks()
         self._missing = set(range(len(self._chunks)))
         self._taken = 0  # chunks that have left the ring
         self._aborted = False
         self._nbytes = 0
-        self._streamed: list[Seat] = []
+        self._streamed: list[RankSession] = []
 
     @abstractmethod
-    def done(self, seat: Seat, outcome: Outcome, segment: int | None) -> Done:
+    def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:
         """Where a receiver finds its result."""
 
     @abstractmethod
@@ -74,8 +76,8 @@ class HostAttempt(ABC):
                 self._abort(Abort(self.plan.id, (self.host_fold.rejected,)))
         if not (self._missing or self.held or self._aborted):
             self.held = True
-            self._site.outbox.log("debug", "result held", round=self.plan.id.number)
-            self._site.post(CONTROLLER, Held(self.plan.id), None)
+            self._context.outbox.log("debug", "result held", round=self.plan.id.number)
+            self._context.post(CONTROLLER, Held(self.plan.id), None)
 
     def take_chunk(self, message: Part | Reduced, payload: Bytes | None) -> None:
         if self._aborted:
@@ -87,7 +89,7 @@ class HostAttempt(ABC):
         if message.index not in self._missing:
             self.advance()
 
-    def starved_by(self) -> list[Seat]:
+    def starved_by(self) -> list[RankSession]:
         return (
             self.host_fold.starved_by(self._taken) if self.host_fold and not self._aborted else []
         )
@@ -106,22 +108,24 @@ class HostAttempt(ABC):
         in_flight = self._taken - (len(self._chunks) - len(self._missing))
         return in_flight < self.plan.window_chunks and not self._aborted
 
-    def _make_room(self, nbytes: int, receivers: list[Seat]) -> None:
+    def _make_room(self, nbytes: int, receivers: list[RankSession]) -> None:
         """May raise MemoryError."""
-        results, self._nbytes, self.receivers = self._site.results, nbytes, receivers
+        results, self._nbytes, self.receivers = self._context.results, nbytes, receivers
         if nbytes:
-            self.segment = results.take(nbytes, shared=any(seat.can_map for seat in receivers))
+            self.segment = results.take(
+                nbytes, shared=any(session.can_map for session in receivers)
+            )
         self._streamed = [s for s in receivers if not (s.can_map and self.segment.key)]
-        results.users.update(seat.number for seat in self._streamed)
+        results.users.update(session.number for session in self._streamed)
 
     def _reserve(self, start: int, stop: int) -> bool:
         try:
             self.segment.reserve(start, stop)
         except OSError as error:
-            self._site.results.stop_sharing(self._nbytes, error)
+            self._context.results.stop_sharing(self._nbytes, error)
             self._abort(Abort(self.plan.id))
         return not self._aborted
 
     def _abort(self, abort: Abort) -> None:
         self._aborted = True
-        self._site.post(CONTROLLER, abort, None)
+        self._context.post(CONTROLLER, abort, None)

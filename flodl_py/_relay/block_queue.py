@@ -6,12 +6,12 @@ from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ProtocolError
 
 
-class Feed:
+class BlockQueue:
     def __init__(self, nbytes: int, sizing: Sizing, *, started: bool) -> None:
         self.started = started
         self._nbytes = nbytes
         self._block_bytes = sizing.block_bytes
-        self._window = sizing.feed_blocks
+        self._window = sizing.queue_blocks
         self._total = -(-nbytes // sizing.block_bytes)
         self._sweep = 0
         self._first = 0

@@ -34,7 +34,7 @@ class Buffer:
     """
 
     def __init__(self, memory: SharedMemory) -> None:
-        self.users: set[int] = set()  # seats
+        self.users: set[int] = set()  # sessions
         self._memory = memory
         self._segment: Segment | None = None
         self._unsharable_bytes = float("inf")

@@ -9,7 +9,7 @@ from typing import cast
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MAX_UNVERIFIED_BYTES, Sizing
-from flodl_py._base.log_backoff import Nagger
+from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._base.logs import get_logger
 from flodl_py._base.memory import available_bytes
 from flodl_py._base.salt import Salt
@@ -17,12 +17,12 @@ from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import dial_controller
 from flodl_py._net.driver import Driver
-from flodl_py._net.handshake_limiter import Gate
+from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._net.shared_memory import create_segment
 from flodl_py._protocol import flodl_frames, handshake
 from flodl_py._protocol.actions import Action, unexpected
-from flodl_py._protocol.messages import Hello, Request, Vouch
+from flodl_py._protocol.messages import Hello, ProxyHello, Request
 from flodl_py._protocol.overview import RelayFacts
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py._relay.flodl_rank import FlodlRank, FlodlService
@@ -30,7 +30,7 @@ from flodl_py._relay.machine import Relay
 from flodl_py._relay.native_rank import NativeRank
 from flodl_py._relay.peer_port import Peering, PeerPort
 from flodl_py._relay.peers import Dial
-from flodl_py._relay.session import Share
+from flodl_py._relay.session import ShareSegment
 from flodl_py._relay.tunnel import Tunnel
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 
@@ -50,22 +50,22 @@ class _Daemon:
         self._controller = controller
         self._salt = salt
         self._deadlines = deadlines
-        self._gate = Gate(deadlines.handshake_s)
+        self._limiter = HandshakeLimiter(deadlines.handshake_s)
         unverified_room = min(MAX_UNVERIFIED_BYTES, available_bytes() // 2)
         self._flodl = FlodlService(
-            self.relay, self.driver, salt, deadlines, Gate(None), unverified_room
+            self.relay, self.driver, salt, deadlines, HandshakeLimiter(None), unverified_room
         )
         self._ranks: set[NativeRank | FlodlRank] = set()
         self._link_in_doubt = asyncio.Event()
 
     def serve(self, connection: Connection) -> Parser[None]:
-        self._gate.enter(connection)
+        self._limiter.enter(connection)
         magic = bytes((yield from read(len(handshake.MAGIC))))
         if magic == flodl_frames.HELLO_MAGIC:
             flodl_rank = FlodlRank(connection, self._flodl)
             yield from flodl_rank.handshake()
-            self._gate.leave(connection)
-            self._flodl.gate.enter(connection)
+            self._limiter.leave(connection)
+            self._flodl.limiter.enter(connection)
             self._track(flodl_rank, connection)
             yield from flodl_rank.serve()
         connection.framing = yield from handshake.accept(
@@ -76,15 +76,15 @@ class _Daemon:
             loopback=connection.loopback,
         )
         first, _ = yield from connection.framing.read()
-        self._gate.leave(connection)
+        self._limiter.leave(connection)
         if isinstance(first, Hello):
             rank = NativeRank(connection, first, self.relay, self.driver)
             self._track(rank, connection)
             yield from self.driver.serve(connection, rank)
-        if isinstance(first, Vouch):
-            seat = self.relay.seats.get(first.seat)
-            if seat and isinstance(seat.peer, NativeRank):
-                yield from seat.peer.serve_voucher(connection)
+        if isinstance(first, ProxyHello):
+            session = self.relay.sessions.get(first.session)
+            if session and isinstance(session.peer, NativeRank):
+                yield from session.peer.serve_proxy(connection)
         if isinstance(first, Request):
             tunnel = Tunnel(connection, self._controller, self._salt, self._deadlines, self.log)
             yield from tunnel.serve(first)
@@ -93,7 +93,7 @@ class _Daemon:
     def facts(self) -> RelayFacts:
         relay = self.relay
         connected = not relay.uplink.wants_dial(self.driver.now())
-        return RelayFacts(connected, len(relay.seats), len(relay.peers.by_host))
+        return RelayFacts(connected, len(relay.sessions), len(relay.peers.by_host))
 
     def _track(self, rank: NativeRank | FlodlRank, connection: Connection) -> None:
         self._ranks.add(rank)
@@ -103,7 +103,7 @@ class _Daemon:
         if isinstance(action, Dial):
             self.port.dial(action)
         else:
-            assert isinstance(action, Share)
+            assert isinstance(action, ShareSegment)
             cast(NativeRank | FlodlRank, action.peer).share(action.segment)
 
     def _check(self) -> None:
@@ -116,7 +116,7 @@ class _Daemon:
     async def stay_linked(self) -> None:
         """Fails only if a controller that was never reached turns this relay away."""
         uplink, now = self.relay.uplink, self.driver.now
-        nagger = Nagger(self._deadlines.late_notice_s)
+        log_backoff = LogBackoff(self._deadlines.late_notice_s)
         while True:
             self._link_in_doubt.clear()
             if not uplink.wants_dial(now()):
@@ -130,7 +130,7 @@ class _Daemon:
                 passing = isinstance(error, ConnectionLostError | DeadlineError)
                 if not passing and not uplink.dials:
                     raise
-                if nagger.due(uplink.heard_at, now()):
+                if log_backoff.due(uplink.heard_at, now()):
                     where = str(self._controller)
                     self.log.warning("waiting for the controller", address=where, why=str(error))
                 # Quick at first, since a reset link has only moments to come back.

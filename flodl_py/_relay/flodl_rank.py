@@ -16,14 +16,14 @@ from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
-from flodl_py._net.handshake_limiter import Gate
+from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.process import owner_of_socket, state_of
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol import flodl_frames as frames
 from flodl_py._protocol.messages import Admitted, Done, Leave, Message, Missed, Refused
 from flodl_py._protocol.parsing import Buffer, Parser, read
-from flodl_py._protocol.rank_round import Inbox, Turn
-from flodl_py._protocol.records import Claim
+from flodl_py._protocol.rank_round import RankRound, ResultBuffer
+from flodl_py._protocol.records import JoinRequest
 from flodl_py._reduce.dtypes import Array, Bytes
 from flodl_py._relay.flodl_round import FlodlRound
 from flodl_py._relay.machine import Relay
@@ -42,7 +42,7 @@ class FlodlService:
     driver: Driver
     salt: Salt
     deadlines: Deadlines
-    gate: Gate  # holds them until a first frame verifies
+    limiter: HandshakeLimiter  # holds them until a first frame verifies
     unverified_room: int  # bytes that such first frames may still take
 
 
@@ -55,9 +55,9 @@ class FlodlRank:
         self._charged = 0
         self._last_number: int | None = None  # known once it is admitted
         self._round: FlodlRound | None = None
-        self._turn: Turn | None = None
+        self._rank_round: RankRound | None = None
         self._reply: Iterator[Buffer] | None = None
-        self._inbox = Inbox()
+        self._result_buffer = ResultBuffer()
         self._segment: Segment | None = None
         self._mid_frame = False
         self._moved_at = service.driver.now()
@@ -72,9 +72,9 @@ class FlodlRank:
         frames.check_rank(rank, size)
         if relay.welcome and relay.welcome.world_size != size:
             raise ConfigError(f"The world size is {relay.welcome.world_size}, not {size}.")
-        if any(rank in (seat.rank, seat.claim.rank) for seat in relay.seats.values()):
+        if any(rank in (session.rank, session.request.rank) for session in relay.sessions.values()):
             raise ConfigError(f"Rank {rank} is already taken.")
-        self._claim = Claim(rank, world_size=size)
+        self._request = JoinRequest(rank, world_size=size)
         self._connection.on_bytes = self._moved
         self._connection.on_drained = self._write_reply
         self._connection.on_closed.append(self._closed)
@@ -130,8 +130,8 @@ class FlodlRank:
         service = self._service
         self._attached = True
         self._refund()
-        service.gate.leave(self._connection)
-        self._seat = service.relay.attach(self, self._claim, True, service.driver.now())
+        service.limiter.leave(self._connection)
+        self._session = service.relay.attach(self, self._request, True, service.driver.now())
         service.driver.flush()
         # It sends no heartbeats and no process id, so its socket is looked up, off the loop.
         ends = (self._connection.address, self._connection.local_address)
@@ -140,11 +140,11 @@ class FlodlRank:
     def _offer(self) -> None:
         if self._round and self._last_number is not None:
             offer = self._round.offer(self._last_number + 1)
-            self._turn = Turn(offer, self._round.source, self._inbox, Sizing())
+            self._rank_round = RankRound(offer, self._round.source, self._result_buffer, Sizing())
             self._pass_on()
 
     def _pass_on(self) -> None:
-        for message, payload in self._turn.outgoing() if self._turn else ():
+        for message, payload in self._rank_round.outgoing() if self._rank_round else ():
             self._service.driver.receive(self, message, payload)
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:
@@ -169,8 +169,8 @@ class FlodlRank:
                     self._finish(message)
                 case Refused(failure):
                     raise failure.error()
-                case _ if self._turn:
-                    self._turn.receive(message, payload)
+                case _ if self._rank_round:
+                    self._rank_round.receive(message, payload)
                     self._pass_on()
         except FlodlError as error:  # the protocol cannot carry it, so the log must
             self._connection.refuse(error)
@@ -179,12 +179,14 @@ class FlodlRank:
         assert self._round
         if done.outcome.failure:
             raise done.outcome.failure.error()
-        result = self._segment.array if self._segment and done.segment else self._inbox.array
+        result = (
+            self._segment.array if self._segment and done.segment else self._result_buffer.array
+        )
         self._reply = self._round.reply(
             result if done.nbytes else None, done.outcome.mass, self._version, self._service.salt
         )
         self._last_number = done.outcome.number
-        self._round = self._turn = None
+        self._round = self._rank_round = None
         self._write_reply()
 
     def _write_reply(self) -> None:
@@ -209,9 +211,9 @@ class FlodlRank:
     def check(self, now: float) -> None:
         if self._process and self._process.done() and (process := self._process.result()):
             state = state_of(process)
-            if state != "stopped" or self._seat.lost_at is None:
+            if state != "stopped" or self._session.lost_at is None:
                 # A dead owner proves nothing: it may have been a forked child of the rank.
-                self._service.relay.watch(self._seat, state != "dead", now)
+                self._service.relay.watch(self._session, state != "dead", now)
         limit_s = self._service.deadlines.write_s
         if (self._mid_frame or self._reply) and now - self._moved_at >= limit_s:
             self._connection.refuse(DeadlineError(f"A frame stood still for {limit_s:g} s."))
@@ -221,7 +223,7 @@ class FlodlRank:
         between_frames = not (
             self._mid_frame or self._round or self._reply or self._connection.error
         )
-        self._round = self._turn = self._reply = self._segment = None
+        self._round = self._rank_round = self._reply = self._segment = None
         if between_frames:
             self._service.driver.receive(self, Leave())
         else:

@@ -15,7 +15,7 @@ from flodl_py._protocol.flodl_frames import (
 )
 from flodl_py._protocol.messages import Offer
 from flodl_py._protocol.parsing import Buffer
-from flodl_py._protocol.records import WORLD, Call, Stake
+from flodl_py._protocol.records import WORLD, Call, Contribution
 from flodl_py._reduce.codecs import convert
 from flodl_py._reduce.dtypes import BF16, F32, U8, Array, Bytes
 from flodl_py._reduce.layout import encode_schema, layout_of
@@ -49,8 +49,10 @@ class FlodlRound:
         )
 
     def offer(self, number: int) -> Offer:
-        stake = Stake(number, self._head.weight, contributes=not self._idle, premultiplied=True)
-        return Offer(WORLD, self._call, stake)
+        contribution = Contribution(
+            number, self._head.weight, contributes=not self._idle, premultiplied=True
+        )
+        return Offer(WORLD, self._call, contribution)
 
     def reply(
         self, result: Bytes | None, mass: float, version: int, salt: Salt

@@ -8,13 +8,13 @@ from flodl_py._base.limits import Sizing
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.messages import Add
-from flodl_py._protocol.records import HostShare, Plan
+from flodl_py._protocol.records import AttemptPlan, HostShare
 from flodl_py._reduce.dtypes import Array
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.ring import SumRing, slot_bytes
-from flodl_py._relay.block_queue import Feed
+from flodl_py._relay.block_queue import BlockQueue
 from flodl_py._relay.buffers import Buffer
-from flodl_py._relay.session import Seat, Share
+from flodl_py._relay.session import RankSession, ShareSegment
 
 _STRIPES = 3  # in the ring at once: more would leave the cache, and fewer would idle a core
 
@@ -22,9 +22,9 @@ _STRIPES = 3  # in the ring at once: more would leave the cache, and fewer would
 @dataclass
 class _Contributor:
     rank: int
-    seat: Seat
+    session: RankSession
     scale: float
-    feed: Feed | None  # None if it adds for itself
+    queue: BlockQueue | None  # None if it adds for itself
     done: int = 0  # chunks
     asked: deque[int] = field(default_factory=deque)  # where each unanswered `Add` stops
 
@@ -32,9 +32,9 @@ class _Contributor:
 class HostFold:
     def __init__(
         self,
-        plan: Plan,
+        plan: AttemptPlan,
         share: HostShare,
-        seats: Mapping[int, Seat],
+        sessions: Mapping[int, RankSession],
         buffer: Buffer,
         sizing: Sizing,
         outbox: Outbox,
@@ -44,22 +44,26 @@ class HostFold:
         self._chunks = plan.chunks()
         self._buffer = buffer
         self._outbox = outbox
-        feeds = {rank: pending.feed for rank in share.scales if (pending := seats[rank].pending)}
-        sharing = {rank for rank, feed in feeds.items() if seats[rank].can_map and not feed.started}
+        queues = {
+            rank: pending.queue for rank in share.scales if (pending := sessions[rank].pending)
+        }
+        sharing = {
+            rank for rank, queue in queues.items() if sessions[rank].can_map and not queue.started
+        }
         self._segment = _take_ring(buffer, sizing.ring_bytes, shared=bool(sharing))
         layout = layout_of(plan.call.schema)
-        slot = slot_bytes(plan.fold(), layout, plan.chunk_bytes, len(feeds))
+        slot = slot_bytes(plan.fold(), layout, plan.chunk_bytes, len(queues))
         self._ring = SumRing(self._segment.array, slot, plan.fold(), self._chunks)
         self._stripe = max(min(self._ring.slots, len(self._chunks)) // _STRIPES, 1)
         self._contributors: list[_Contributor] = []
-        for rank, feed in feeds.items():
+        for rank, queue in queues.items():
             streams = rank not in sharing or self._segment.key is None
             contributor = _Contributor(
-                rank, seats[rank], share.scales[rank], feed if streams else None
+                rank, sessions[rank], share.scales[rank], queue if streams else None
             )
             self._contributors.append(contributor)
-            if streams and (want := feed.start()):
-                outbox.send(contributor.seat.peer, want)
+            if streams and (want := queue.start()):
+                outbox.send(contributor.session.peer, want)
 
     @property
     def progress(self) -> int:
@@ -71,10 +75,10 @@ class HostFold:
         for position, contributor in enumerate(self._contributors):
             if self.rejected is not None:
                 return taken
-            if contributor.feed is None:
+            if contributor.queue is None:
                 self._ask(contributor, position, limit)
             else:
-                self._add_for(contributor, contributor.feed, position, limit)
+                self._add_for(contributor, contributor.queue, position, limit)
             limit = contributor.done
         return limit
 
@@ -82,46 +86,48 @@ class HostFold:
         """Good until the next `advance`."""
         return self._ring.part(index, len(self._contributors)) if self._contributors else None
 
-    def added(self, seat: Seat, finite: bool) -> None:
+    def added(self, session: RankSession, finite: bool) -> None:
         for contributor in self._contributors:
-            if contributor.seat is seat and contributor.asked:  # else it was an earlier attempt's
+            if contributor.session is session and contributor.asked:  # else an earlier attempt's
                 stop = contributor.asked.popleft()
                 if finite:
                     contributor.done = stop
                 else:
                     self.rejected = contributor.rank
 
-    def starved_by(self, taken: int) -> list[Seat]:
+    def starved_by(self, taken: int) -> list[RankSession]:
         """The ranks that could go on, and are all that holds this host back."""
         limit, late = min(taken + self._ring.slots, len(self._chunks)), []
         for contributor in self._contributors:
-            if contributor.seat.unanswered or (contributor.feed and contributor.done < limit):
-                late.append(contributor.seat)
+            if contributor.session.unanswered or (contributor.queue and contributor.done < limit):
+                late.append(contributor.session)
             limit = contributor.done
         return late
 
-    def _add_for(self, contributor: _Contributor, feed: Feed, position: int, limit: int) -> None:
+    def _add_for(
+        self, contributor: _Contributor, queue: BlockQueue, position: int, limit: int
+    ) -> None:
         while contributor.done < limit:
             start, stop, _ = self._chunks[contributor.done]
-            if (block := feed.view(start, stop)) is None:
+            if (block := queue.view(start, stop)) is None:
                 return
             if not self._ring.add(contributor.done, (block,), position, contributor.scale):
                 self.rejected = contributor.rank
                 return
             contributor.done += 1
-            if want := feed.release(stop):
-                self._outbox.send(contributor.seat.peer, want)
+            if want := queue.release(stop):
+                self._outbox.send(contributor.session.peer, want)
 
     def _ask(self, contributor: _Contributor, position: int, limit: int) -> None:
-        seat, key = contributor.seat, self._segment.key
+        session, key = contributor.session, self._segment.key
         assert key is not None
-        if seat.unanswered > len(contributor.asked):
+        if session.unanswered > len(contributor.asked):
             return  # it still owes answers to an earlier attempt
         start = contributor.asked[-1] if contributor.asked else contributor.done
         while start < (stop := min(start + self._stripe, len(self._chunks))) <= limit:
-            if seat.ring_key != key:
-                seat.ring_key = key
-                self._outbox.append(Share(seat.peer, self._segment))
+            if session.ring_key != key:
+                session.ring_key = key
+                self._outbox.append(ShareSegment(session.peer, self._segment))
             add = Add(
                 ring=key,
                 chunk_bytes=self._plan.chunk_bytes,
@@ -132,9 +138,9 @@ class HostFold:
                 start=start,
                 stop=stop,
             )
-            self._outbox.send(seat.peer, add)
-            self._buffer.users.add(seat.number)
-            seat.unanswered += 1
+            self._outbox.send(session.peer, add)
+            self._buffer.users.add(session.number)
+            session.unanswered += 1
             contributor.asked.append(stop)
             start = stop
 

@@ -5,15 +5,22 @@ from collections import defaultdict
 from flodl_py._base.limits import Sizing
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.messages import Done, Offers, Part, Reduced
-from flodl_py._protocol.records import CONTROLLER, AttemptId, Call, Outcome, Plan, Stake
+from flodl_py._protocol.records import (
+    CONTROLLER,
+    AttemptId,
+    AttemptPlan,
+    Call,
+    Contribution,
+    Outcome,
+)
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.feedback import Feedback
 from flodl_py._relay.all_to_all import AllToAll
-from flodl_py._relay.attempt import HostAttempt, Post, Site
+from flodl_py._relay.attempt import AttemptContext, HostAttempt, Post
 from flodl_py._relay.buffers import Buffer, SharedMemory
 from flodl_py._relay.host_fold import HostFold
 from flodl_py._relay.reduction import Reduction
-from flodl_py._relay.session import Seat, Share
+from flodl_py._relay.session import RankSession, ShareSegment
 from flodl_py.errors import ProtocolError
 
 
@@ -28,7 +35,7 @@ class HostGroup:
         sizing: Sizing,
     ) -> None:
         self.last = last
-        self.seats: dict[int, Seat] = {}  # by rank
+        self.sessions: dict[int, RankSession] = {}  # by rank
         self.attempt: HostAttempt | None = None
         self.results = Buffer(memory)
         self.feedback = Feedback()
@@ -39,57 +46,59 @@ class HostGroup:
         self._started: AttemptId | None = None
         self._early: list[tuple[Part, Bytes | None]] = []  # of one attempt, ahead of its plan
         self._outbox = outbox
-        self._site = Site(host, self.seats, self.results, self.feedback, outbox, post)
+        self._context = AttemptContext(
+            host, self.sessions, self.results, self.feedback, outbox, post
+        )
 
     def report_if_ready(self) -> None:
         """Hold offers back while a local rank's is still to come, to send them as one message."""
         awaited = False
-        for rank, seat in self.seats.items():
-            if seat.pending is None:
-                awaited |= not (seat.sitting_out or rank in self.last.absent)
-            elif not seat.pending.reported:
-                stake = seat.pending.offer.stake
-                if stake.grace_s is not None or stake.follows or stake.number <= self.last.number:
+        for rank, session in self.sessions.items():
+            if session.pending is None:
+                awaited |= not (session.sitting_out or rank in self.last.absent)
+            elif not session.pending.reported:
+                own = session.pending.offer.contribution
+                if own.grace_s is not None or own.follows or own.number <= self.last.number:
                     return self.report()
         return None if awaited else self.report()
 
     def report(self) -> None:
-        batches: dict[Call, dict[int, Stake]] = defaultdict(dict)
-        for seat in self.seats.values():
-            if seat.pending and not seat.pending.reported:
-                seat.pending.reported = True
-                batches[seat.pending.offer.call][seat.number] = seat.pending.offer.stake
-        for call, stakes in batches.items():
-            self._post(CONTROLLER, Offers(self.last.group, call, stakes), None)
+        batches: dict[Call, dict[int, Contribution]] = defaultdict(dict)
+        for session in self.sessions.values():
+            if (pending := session.pending) and not pending.reported:
+                pending.reported = True
+                batches[pending.offer.call][session.number] = pending.offer.contribution
+        for call, contributions in batches.items():
+            self._post(CONTROLLER, Offers(self.last.group, call, contributions), None)
 
     def remove(self, rank: int) -> None:
-        del self.seats[rank]
+        del self.sessions[rank]
         attempt = self.attempt
         if attempt and not attempt.held and attempt.plan.outcome.includes(rank):
             self.attempt = None  # a held result stays: another host may have heard its commit
         self.report_if_ready()
 
-    def relink(self) -> Plan | None:
+    def relink(self) -> AttemptPlan | None:
         """Forget what went over the old link. Returns the plan whose result is held, if any."""
-        for seat in self.seats.values():
-            if seat.pending:
-                seat.pending.reported = False
+        for session in self.sessions.values():
+            if session.pending:
+                session.pending.reported = False
         if self.attempt and not self.attempt.held:
             self.attempt = None
         return self.attempt.plan if self.attempt else None
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: AttemptPlan) -> None:
         """May raise MemoryError."""
         self.attempt, self._started = None, plan.id
         early, self._early = self._early, []
         share = next(share for share in plan.shares if share.host == self._host)
         # If a rank has just gone, the controller is about to hear of it and plan again.
-        if all(rank in self.seats for rank in share.ranks):
+        if all(rank in self.sessions for rank in share.ranks):
             fold = None
             if plan.chunks():
-                fold = HostFold(plan, share, self.seats, self._ring, self._sizing, self._outbox)
+                fold = HostFold(plan, share, self.sessions, self._ring, self._sizing, self._outbox)
             kind = AllToAll if plan.call.op == "all_to_all" else Reduction
-            self.attempt = kind(plan, share, self._site, fold)
+            self.attempt = kind(plan, share, self._context, fold)
             self.attempt.advance()
         for part, payload in early:
             self.take_chunk(part, payload)
@@ -108,39 +117,39 @@ class HostGroup:
         is_to_come = attempt_id.run == self.last.run and attempt_id.number > self.last.number
         return is_to_come and (self._started is None or attempt_id > self._started)
 
-    def added(self, seat: Seat, finite: bool) -> None:
-        seat.unanswered -= 1
-        if not seat.unanswered:
-            self._ring.users.discard(seat.number)
+    def added(self, session: RankSession, finite: bool) -> None:
+        session.unanswered -= 1
+        if not session.unanswered:
+            self._ring.users.discard(session.number)
         if self.attempt and self.attempt.host_fold:
-            self.attempt.host_fold.added(seat, finite)
+            self.attempt.host_fold.added(session, finite)
             self.attempt.advance()
 
     def decide(self, outcome: Outcome) -> None:
         if outcome.number < self.last.number:
             return
         attempt = self.attempt
-        for rank, seat in self.seats.items():
-            number = seat.pending.offer.stake.number if seat.pending else None
+        for rank, session in self.sessions.items():
+            number = session.pending.number if session.pending else None
             if number == outcome.number and outcome.includes(rank):
-                self._outbox.send(seat.peer, self._deliver(seat, outcome, attempt))
-                seat.pending = None
+                self._outbox.send(session.peer, self._deliver(session, outcome, attempt))
+                session.pending = None
         self.last = outcome
         if attempt and attempt.plan.id.number <= outcome.number:
-            if attempt.carry and attempt.plan.id == outcome.attempt and attempt.held:
-                self.feedback.commit(attempt.carry)
+            if attempt.residual and attempt.plan.id == outcome.attempt and attempt.held:
+                self.feedback.commit(attempt.residual)
             self.attempt = None
 
-    def _deliver(self, seat: Seat, outcome: Outcome, attempt: HostAttempt | None) -> Done:
+    def _deliver(self, session: RankSession, outcome: Outcome, attempt: HostAttempt | None) -> Done:
         if outcome.attempt is None:
             return Done(outcome)
         if not (attempt and attempt.held and attempt.plan.id == outcome.attempt):
             raise ProtocolError(f"Round {outcome.number} was committed without this host's word.")
-        if seat not in attempt.receivers:
+        if session not in attempt.receivers:
             return Done(outcome)
-        self.results.users.add(seat.number)
-        key = attempt.segment.key if seat.can_map else None
-        if key is not None and seat.result_key != key:
-            seat.result_key = key
-            self._outbox.append(Share(seat.peer, attempt.segment))
-        return attempt.done(seat, outcome, key)
+        self.results.users.add(session.number)
+        key = attempt.segment.key if session.can_map else None
+        if key is not None and session.result_key != key:
+            session.result_key = key
+            self._outbox.append(ShareSegment(session.peer, attempt.segment))
+        return attempt.done(session, outcome, key)

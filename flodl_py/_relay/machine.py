@@ -5,19 +5,27 @@ from collections.abc import Callable
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MAX_RANKS, MAX_SUBGROUPS, Sizing
-from flodl_py._base.log_backoff import Nagger
+from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
-from flodl_py._protocol.link_probe import Sounder
-from flodl_py._protocol.records import CONTROLLER, WORLD, Branch, Claim, Failure, Outcome, Plan
+from flodl_py._protocol.link_probe import LinkProber
+from flodl_py._protocol.records import (
+    CONTROLLER,
+    WORLD,
+    AttemptPlan,
+    Failure,
+    JoinRequest,
+    Outcome,
+    SubgroupRef,
+)
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.layout import layout_of
-from flodl_py._relay.block_queue import Feed
+from flodl_py._relay.block_queue import BlockQueue
 from flodl_py._relay.buffers import SharedMemory
 from flodl_py._relay.host_group import HostGroup
 from flodl_py._relay.peers import Peers
-from flodl_py._relay.session import Pending, Seat
+from flodl_py._relay.session import Pending, RankSession
 from flodl_py._relay.uplink import Uplink
 from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 
@@ -41,45 +49,49 @@ class Relay:
         self.peers = Peers(host, self.uplink, self.outbox, deadlines)
         self.memory = SharedMemory(create_shared, self.outbox)
         self.welcome: m.Welcome | None = None
-        self.seats: dict[int, Seat] = {}  # by number
+        self.sessions: dict[int, RankSession] = {}  # by number
         self.host = host
         self._listens = False
-        self._sounder = Sounder(self.outbox, deadlines, sizing)
+        self._prober = LinkProber(self.outbox, deadlines, sizing)
         self._name = name
         self._deadlines = deadlines
         self._sizing = sizing
-        self._by_peer: dict[Peer, Seat] = {}
+        self._by_peer: dict[Peer, RankSession] = {}
         self._groups: dict[int, HostGroup] = {}
-        self._seats_given = 0
+        self._sessions_given = 0
         self._left_cleanly: deque[int] = deque(maxlen=MAX_RANKS)
-        self._nagger = Nagger(deadlines.late_notice_s)
+        self._log_backoff = LogBackoff(deadlines.late_notice_s)
         self._starved: tuple[object, float] = (None, now)  # at which chunk, and since when
 
-    def attach(self, peer: Peer, claim: Claim, can_map: bool, now: float) -> Seat:
+    def attach(self, peer: Peer, request: JoinRequest, can_map: bool, now: float) -> RankSession:
         """A rank has proved the salt."""
-        self._seats_given += 1
-        seat = Seat(self._seats_given, peer, claim, can_map, now)
-        self.seats[seat.number] = self._by_peer[peer] = seat
-        self.uplink.send(m.Join(seat.number, claim))
-        return seat
+        self._sessions_given += 1
+        session = RankSession(self._sessions_given, peer, request, can_map, now)
+        self.sessions[session.number] = self._by_peer[peer] = session
+        self.uplink.send(m.Join(session.number, request))
+        return session
 
-    def attach_branch(self, peer: Peer, branch: Branch, can_map: bool, now: float) -> Seat:
+    def attach_subgroup(
+        self, peer: Peer, subgroup: SubgroupRef, can_map: bool, now: float
+    ) -> RankSession:
         """A member enters a subgroup. It need not wait for the others, or for the controller."""
-        parent, world = self.seats.get(branch.seat), self._groups.get(WORLD)
-        if not (parent and world and world.last.run == branch.run and parent.rank in branch.ranks):
+        parent, world = self.sessions.get(subgroup.session), self._groups.get(WORLD)
+        if not (
+            parent and world and world.last.run == subgroup.run and parent.rank in subgroup.ranks
+        ):
             raise ConnectionLostError("This rank is no longer in the run. Connect again.")
-        if branch.group in parent.branches or len(parent.branches) >= MAX_SUBGROUPS:
+        if subgroup.group in parent.subgroups or len(parent.subgroups) >= MAX_SUBGROUPS:
             raise ConfigError(f"A rank can have {MAX_SUBGROUPS} subgroups open. Close some.")
-        seat = Seat(parent.number, peer, parent.claim, can_map, now, branch=branch)
-        parent.branches[branch.group] = self._by_peer[peer] = seat
-        self.uplink.send(m.Enter(branch))
-        start = Outcome(branch.run, branch.group, 0, branch.ranks)
-        self._admit(seat, m.Admitted(seat.number, parent.rank, start))
-        return seat
+        session = RankSession(parent.number, peer, parent.request, can_map, now, subgroup=subgroup)
+        parent.subgroups[subgroup.group] = self._by_peer[peer] = session
+        self.uplink.send(m.Enter(subgroup))
+        start = Outcome(subgroup.run, subgroup.group, 0, subgroup.ranks)
+        self._admit(session, m.Admitted(session.number, parent.rank, start))
+        return session
 
-    def watch(self, seat: Seat, watched: bool, now: float) -> None:
-        """While a seat is watched, `heard` is called for as long as its process runs."""
-        seat.lost_at = now + self._deadlines.silence_s if watched else None
+    def watch(self, session: RankSession, watched: bool, now: float) -> None:
+        """While a session is watched, `heard` is called for as long as its process runs."""
+        session.lost_at = now + self._deadlines.silence_s if watched else None
 
     def link(self, peer: Peer, address: str | None, now: float) -> None:
         """The controller has proved the salt on a new connection. Relays can dial `address`."""
@@ -90,30 +102,30 @@ class Relay:
             self.host,
             self._name,
             self.uplink.dials,
-            {n: m.SeatReport(seat.claim, seat.rank is not None) for n, seat in self.seats.items()},
+            {n: m.SessionReport(s.request, s.rank is not None) for n, s in self.sessions.items()},
             tuple(self._left_cleanly),
             tuple(group.last for group in groups),
             tuple(plan for group in groups if (plan := group.relink())),
             address,
             tuple(self.peers.by_host),
-            self._sounder.found,
+            self._prober.found,
             (
-                *(m.Enter(seat.branch) for seat in self._by_peer.values() if seat.branch),
-                *(news for seat in self.seats.values() for news in seat.quits),
+                *(m.Enter(each.subgroup) for each in self._by_peer.values() if each.subgroup),
+                *(news for session in self.sessions.values() for news in session.quits),
             ),
         )
         self.uplink.send(hello)
-        for seat in self.seats.values():
-            if seat.sitting_out:
-                self.uplink.send(m.SitOut(WORLD, seat.number))
+        for session in self.sessions.values():
+            if session.sitting_out:
+                self.uplink.send(m.SitOut(WORLD, session.number))
         for group in groups:
             group.report()
 
     def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
         if peer == self.uplink.peer:
             self._from_controller(message, payload, now)
-        elif seat := self._by_peer.get(peer):
-            self._from_rank(seat, message, payload)
+        elif session := self._by_peer.get(peer):
+            self._from_rank(session, message, payload)
         elif peer in self.peers.by_peer:
             self._from_peer(peer, message, payload, now)
 
@@ -122,15 +134,15 @@ class Relay:
             self.uplink.heard(now)
         elif peer in self.peers.by_peer:
             self.peers.heard(peer)
-        elif (seat := self._by_peer.get(peer)) and seat.lost_at is not None:
-            self.watch(seat, True, now)
+        elif (session := self._by_peer.get(peer)) and session.lost_at is not None:
+            self.watch(session, True, now)
 
     def closed(self, peer: Peer, reason: str, now: float) -> None:
         if peer == self.uplink.peer:
             self.uplink.peer = None
             self.outbox.log("warning", "controller link lost", why=reason)
-        elif seat := self._by_peer.get(peer):
-            self._remove(seat, reason)
+        elif session := self._by_peer.get(peer):
+            self._remove(session, reason)
         elif peer in self.peers.by_peer:
             self.peers.closed(peer, reason, now)
 
@@ -145,20 +157,20 @@ class Relay:
         attempts = [g.attempt for g in self._groups.values() if g.attempt and not g.attempt.held]
         in_use = {host for attempt in attempts for host in attempt.plan.partners(self.host)}
         self.peers.tick(in_use, paused_s, now)
-        for seat in list(self.seats.values()):
-            if seat.lost_at is not None:
-                seat.lost_at = min(seat.lost_at + paused_s, now + deadlines.silence_s)
-            if seat.lost_at is not None and seat.lost_at <= now:
-                self._evict(seat, f"its process was stopped for {deadlines.silence_s:g} s")
-            elif now - max(self.uplink.heard_at, seat.attached_at) >= deadlines.patience_s:
+        for session in list(self.sessions.values()):
+            if session.lost_at is not None:
+                session.lost_at = min(session.lost_at + paused_s, now + deadlines.silence_s)
+            if session.lost_at is not None and session.lost_at <= now:
+                self._evict(session, f"its process was stopped for {deadlines.silence_s:g} s")
+            elif now - max(self.uplink.heard_at, session.attached_at) >= deadlines.patience_s:
                 text = (
                     f"The relay has had no controller for {deadlines.patience_s:g} s. Check that "
                     "`flodl controller` runs, and that this host can reach it."
                 )
-                self._dismiss(seat, Failure("deadline", text), "it gave up on the controller")
-        for seat in self._by_peer.values():
-            if seat.pending or seat.rank is None:
-                self.outbox.send(seat.peer, m.Heartbeat())
+                self._dismiss(session, Failure("deadline", text), "it gave up on the controller")
+        for session in self._by_peer.values():
+            if session.pending or session.rank is None:
+                self.outbox.send(session.peer, m.Heartbeat())
         for group in list(self._groups.values()):
             group.report()
             self._chase_the_late(group, now)
@@ -166,49 +178,51 @@ class Relay:
     def shut_down(self) -> None:
         self.uplink.send(m.Leave())
         self.uplink.peer = None
-        for seat in list(self.seats.values()):
+        for session in list(self.sessions.values()):
             failure = Failure("lost", "The relay was shut down. Start it, and connect again.")
-            self._dismiss(seat, failure, "its relay was shut down")
+            self._dismiss(session, failure, "its relay was shut down")
 
-    def _from_rank(self, seat: Seat, message: m.Message, payload: Bytes | None) -> None:
+    def _from_rank(self, session: RankSession, message: m.Message, payload: Bytes | None) -> None:
         match message:
             case m.Block():
-                if seat.pending:  # else the round was answered while the block was on its way
-                    seat.pending.feed.add(message, payload)
-                    if attempt := self._groups[seat.group].attempt:
+                if session.pending:  # else the round was answered while the block was on its way
+                    session.pending.queue.add(message, payload)
+                    if attempt := self._groups[session.group].attempt:
                         attempt.advance()
-            case m.Added(finite) if seat.unanswered:
-                self._groups[seat.group].added(seat, finite)
-            case m.Offer(group_id, call, stake, eager):
-                group = self._open_turn(seat, group_id, message)
+            case m.Added(finite) if session.unanswered:
+                self._groups[session.group].added(session, finite)
+            case m.Offer(group_id, call, contribution, eager):
+                group = self._open_round(session, group_id, message)
                 layout = layout_of(call.schema)
-                if stake.number > group.last.number + 1:
-                    raise ProtocolError(f"Round {stake.number} cannot follow {group.last.number}.")
-                nbytes = layout.nbytes if stake.contributes else 0
-                seat.pending = Pending(message, Feed(nbytes, self._sizing, started=eager))
+                if contribution.number > group.last.number + 1:
+                    raise ProtocolError(
+                        f"Round {contribution.number} cannot follow {group.last.number}."
+                    )
+                nbytes = layout.nbytes if contribution.contributes else 0
+                session.pending = Pending(message, BlockQueue(nbytes, self._sizing, started=eager))
                 if payload is not None:
-                    seat.pending.feed.add(m.Block(0, 0), payload)
-                seat.sitting_out = False
+                    session.pending.queue.add(m.Block(0, 0), payload)
+                session.sitting_out = False
                 group.report_if_ready()
             case m.SitOut(group_id, _, away):
-                group = self._open_turn(seat, group_id, message)
-                seat.sitting_out = away
-                self.uplink.send(m.SitOut(group_id, seat.number, away))
+                group = self._open_round(session, group_id, message)
+                session.sitting_out = away
+                self.uplink.send(m.SitOut(group_id, session.number, away))
                 group.report_if_ready()
             case m.Leave(clean):
-                if own := self._groups.get(seat.group):
-                    own.results.users.discard(seat.number)
-                self._remove(seat, "it left" if clean else "it left with an error", clean=clean)
-                self.outbox.append(Close(seat.peer))
+                if own := self._groups.get(session.group):
+                    own.results.users.discard(session.number)
+                self._remove(session, "it left" if clean else "it left with an error", clean=clean)
+                self.outbox.append(Close(session.peer))
             case _:
                 raise unexpected(message)
 
-    def _open_turn(self, seat: Seat, group_id: int, message: m.Message) -> HostGroup:
+    def _open_round(self, session: RankSession, group_id: int, message: m.Message) -> HostGroup:
         """The rank is between rounds, so it has finished reading the last result."""
-        if seat.rank is None or seat.pending or group_id != seat.group:
+        if session.rank is None or session.pending or group_id != session.group:
             raise unexpected(message)
         group = self._groups[group_id]
-        group.results.users.discard(seat.number)
+        group.results.users.discard(session.number)
         return group
 
     def _from_controller(self, message: m.Message, payload: Bytes | None, now: float) -> None:
@@ -219,17 +233,17 @@ class Relay:
                 if group := self._group_of(outcome):
                     group.decide(outcome)
             case m.Admitted(number):
-                if (seat := self.seats.get(number)) and seat.rank is None:
-                    self._admit(seat, message)
+                if (session := self.sessions.get(number)) and session.rank is None:
+                    self._admit(session, message)
             case m.Missed(number, last):
-                seat = self.seats.get(number)
-                seat = seat.branches.get(last.group) if seat and last.group != WORLD else seat
-                if seat and seat.pending and seat.pending.offer.stake.number <= last.number:
-                    seat.pending = None
-                    self.outbox.send(seat.peer, message)
+                if (session := self.sessions.get(number)) and last.group != WORLD:
+                    session = session.subgroups.get(last.group)
+                if session and session.pending and session.pending.number <= last.number:
+                    session.pending = None
+                    self.outbox.send(session.peer, message)
             case m.Dismiss(number, failure):
-                if seat := self.seats.get(number):
-                    self._dismiss(seat, failure, failure.text)
+                if session := self.sessions.get(number):
+                    self._dismiss(session, failure, failure.text)
             case m.Welcome():
                 self.welcome = message
                 self.outbox.log("info", "controller connected")
@@ -238,8 +252,8 @@ class Relay:
                 self.closed(self.uplink.peer, failure.text, now)
             case m.Directory():
                 self.peers.learn(message, self._listens, now)
-            case m.Sound(helpers):
-                self._sound(helpers, now)
+            case m.MeasureLink(helpers):
+                self._measure_link(helpers, now)
             case m.Heartbeat():
                 self.uplink.take_beat(message, now)
             case _:
@@ -262,19 +276,19 @@ class Relay:
                 if group := self._groups.get(attempt_id.group):
                     group.take_chunk(message, payload)
             case m.Probe():
-                self._sounder.answer(peer, message)
+                self._prober.answer(peer, message)
             case m.Echo():
-                if found := self._sounder.echoed(peer, message, now):
-                    self.uplink.send(m.Sounded(found))
+                if found := self._prober.echoed(peer, message, now):
+                    self.uplink.send(m.LinkMeasured(found))
             case _:
                 raise unexpected(message)
 
-    def _sound(self, helpers: tuple[str, ...], now: float) -> None:
+    def _measure_link(self, helpers: tuple[str, ...], now: float) -> None:
         links = self.peers.by_host | {CONTROLLER: [self.uplink.peer]}
         if all(host in links for host in helpers):
-            self._sounder.begin([links[host][-1] for host in helpers], now)
+            self._prober.begin([links[host][-1] for host in helpers], now)
         else:
-            self.uplink.send(m.Sounded(None))
+            self.uplink.send(m.LinkMeasured(None))
 
     def _post(self, host: str, message: m.Message, payload: Bytes | None) -> None:
         if host == CONTROLLER:
@@ -286,24 +300,24 @@ class Relay:
         group = self._groups.get(outcome.group)
         return group if group and group.last.run == outcome.run else None
 
-    def _admit(self, seat: Seat, admitted: m.Admitted) -> None:
+    def _admit(self, session: RankSession, admitted: m.Admitted) -> None:
         rank, last = admitted.rank, admitted.last
         group = self._group_of(last)
         if group is None:
             group = HostGroup(self.host, last, self._post, self.outbox, self.memory, self._sizing)
             self._groups[last.group] = group
         group.decide(last)
-        seat.rank = rank
-        group.seats[rank] = seat
-        self.outbox.send(seat.peer, admitted)
+        session.rank = rank
+        group.sessions[rank] = session
+        self.outbox.send(session.peer, admitted)
 
-    def _start(self, plan: Plan) -> None:
+    def _start(self, plan: AttemptPlan) -> None:
         if group := self._group_of(plan.outcome):
             try:
                 group.start(plan)
             except MemoryError:
-                for seat in [seat for seat in group.seats.values() if seat.pending]:
-                    self._evict(seat, "its relay has no memory for the result or error feedback")
+                for session in [session for session in group.sessions.values() if session.pending]:
+                    self._evict(session, "its relay has no memory for the result or error feedback")
 
     def _chase_the_late(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
@@ -316,47 +330,53 @@ class Relay:
         since = self._starved[1]
         limit_s = self.welcome.max_wait_s if self.welcome else None
         if limit_s is not None and now - since >= limit_s:
-            for seat in late:
-                self._evict(seat, f"it stalled a round for over {limit_s:g} s (--max-wait)")
-        elif self._nagger.due(since, now):
-            ranks = [seat.rank for seat in late]
+            for session in late:
+                self._evict(session, f"it stalled a round for over {limit_s:g} s (--max-wait)")
+        elif self._log_backoff.due(since, now):
+            ranks = [session.rank for session in late]
             self.outbox.log(
                 "warning", "waiting for late ranks", ranks=ranks, seconds=round(now - since)
             )
 
-    def _evict(self, seat: Seat, reason: str) -> None:
-        self.outbox.log("warning", "rank evicted", rank=seat.rank, why=reason)
-        self._dismiss(seat, Failure.evicted(reason), reason)
+    def _evict(self, session: RankSession, reason: str) -> None:
+        self.outbox.log("warning", "rank evicted", rank=session.rank, why=reason)
+        self._dismiss(session, Failure.evicted(reason), reason)
 
-    def _dismiss(self, seat: Seat, failure: Failure, reason: str) -> None:
-        self._remove(seat, reason, failure=failure)
-        self.outbox.send(seat.peer, m.Refused(failure))
-        self.outbox.append(Close(seat.peer))
+    def _dismiss(self, session: RankSession, failure: Failure, reason: str) -> None:
+        self._remove(session, reason, failure=failure)
+        self.outbox.send(session.peer, m.Refused(failure))
+        self.outbox.append(Close(session.peer))
 
     def _remove(
-        self, seat: Seat, reason: str, *, clean: bool = False, failure: Failure = _PARENT_CLOSED
+        self,
+        session: RankSession,
+        reason: str,
+        *,
+        clean: bool = False,
+        failure: Failure = _PARENT_CLOSED,
     ) -> None:
         """`failure` is for the rank's subgroups, which end with it."""
-        if seat.branch:
-            parent, news = self.seats[seat.number], m.Quit(seat.group, seat.number, clean)
-            del parent.branches[seat.group]
+        if session.subgroup:
+            parent = self.sessions[session.number]
+            news = m.Quit(session.group, session.number, clean)
+            del parent.subgroups[session.group]
             parent.quits.append(news)
             self.uplink.send(news)
         else:
-            del self.seats[seat.number]
+            del self.sessions[session.number]
             if clean:
-                self._left_cleanly.append(seat.number)
-            self.uplink.send(m.Left(seat.number, clean, reason))
-        self._unseat(seat)
-        for branch in seat.branches.values():
-            self._unseat(branch)
-            self.outbox.send(branch.peer, m.Refused(failure))
-            self.outbox.append(Close(branch.peer))
+                self._left_cleanly.append(session.number)
+            self.uplink.send(m.Left(session.number, clean, reason))
+        self._detach(session)
+        for subgroup in session.subgroups.values():
+            self._detach(subgroup)
+            self.outbox.send(subgroup.peer, m.Refused(failure))
+            self.outbox.append(Close(subgroup.peer))
 
-    def _unseat(self, seat: Seat) -> None:
-        del self._by_peer[seat.peer]
-        group = self._groups.get(seat.group)
-        if group and seat.rank is not None and group.seats.get(seat.rank) is seat:
-            group.remove(seat.rank)
-            if not group.seats:
-                del self._groups[seat.group]  # and its result buffer with it
+    def _detach(self, session: RankSession) -> None:
+        del self._by_peer[session.peer]
+        group = self._groups.get(session.group)
+        if group and session.rank is not None and group.sessions.get(session.rank) is session:
+            group.remove(session.rank)
+            if not group.sessions:
+                del self._groups[session.group]  # and its result buffer with it

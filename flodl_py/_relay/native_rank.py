@@ -3,7 +3,7 @@
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
 from flodl_py._net.process import find_process, state_of
-from flodl_py._net.shared_memory import Courier, Segment
+from flodl_py._net.shared_memory import FdSender, Segment
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.messages import Attached, Heartbeat, Hello, Leave, Message
 from flodl_py._protocol.parsing import Parser
@@ -16,25 +16,25 @@ class NativeRank:
         self._connection = connection
         self._relay = relay
         self._driver = driver
-        self._courier: Courier | None = None
+        self._fd_sender: FdSender | None = None
         self._process = find_process(hello.process)
-        if hello.mailbox is not None:
+        if hello.fd_receiver is not None:
             try:
-                courier = self._courier = Courier(hello.mailbox)
-                connection.on_closed.append(lambda _: courier.close())
+                fd_sender = self._fd_sender = FdSender(hello.fd_receiver)
+                connection.on_closed.append(lambda _: fd_sender.close())
             except OSError as error:
                 relay.memory.notice(error)
         connection.linger_s = None  # a stopped rank must still find out why, whenever it wakes
-        can_map, now = self._courier is not None, driver.now()
-        if hello.branch:  # its first connection is the one that is watched
-            seat = self._seat = relay.attach_branch(self, hello.branch, can_map, now)
+        can_map, now = self._fd_sender is not None, driver.now()
+        if hello.subgroup:  # its first connection is the one that is watched
+            session = self._session = relay.attach_subgroup(self, hello.subgroup, can_map, now)
         else:
-            seat = self._seat = relay.attach(self, hello.claim, can_map, now)
-            relay.watch(seat, self._process is not None, now)
+            session = self._session = relay.attach(self, hello.request, can_map, now)
+            relay.watch(session, self._process is not None, now)
         driver.watch(connection, self)
-        sender = self._courier.name if self._courier else None
+        sender = self._fd_sender.name if self._fd_sender else None
         connection.send(
-            Attached(seat.number, sender, needs_voucher=not (self._process or hello.branch))
+            Attached(session.number, sender, needs_proxy=not (self._process or hello.subgroup))
         )
         driver.flush()
 
@@ -42,11 +42,11 @@ class NativeRank:
         self._connection.send(message, payload)
 
     def share(self, segment: Segment) -> None:
-        assert self._courier
+        assert self._fd_sender
         try:
-            self._courier.deliver(segment)
+            self._fd_sender.send(segment)
         except OSError:
-            self._connection.abort("its mailbox for shared memory closed")
+            self._connection.abort("its socket for shared memory closed")
 
     def close(self) -> None:
         self._connection.close()
@@ -58,16 +58,16 @@ class NativeRank:
         elif state == "dead":  # though a child that it forked still holds the socket
             self._connection.abort("its process ended")
 
-    def serve_voucher(self, voucher: Connection) -> Parser[None]:
+    def serve_proxy(self, proxy: Connection) -> Parser[None]:
         """Take a helper's word for a process that cannot be seen from here."""
-        assert voucher.framing
+        assert proxy.framing
         relay, driver = self._relay, self._driver
-        relay.watch(self._seat, True, driver.now())
+        relay.watch(self._session, True, driver.now())
         # Losing the helper alone says nothing about the rank.
-        voucher.on_closed.append(lambda _: relay.watch(self._seat, False, driver.now()))
-        self._connection.on_closed.append(voucher.abort)
+        proxy.on_closed.append(lambda _: relay.watch(self._session, False, driver.now()))
+        self._connection.on_closed.append(proxy.abort)
         while True:
-            message, _ = yield from voucher.framing.read()
+            message, _ = yield from proxy.framing.read()
             match message:
                 case Heartbeat():
                     relay.heard(self, driver.now())

@@ -13,7 +13,7 @@ from flodl_py._net.address import Address, is_loopback, listen, local_address, p
 from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import dial_daemon
 from flodl_py._net.driver import Driver
-from flodl_py._net.handshake_limiter import Gate
+from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake
 from flodl_py._protocol.actions import unexpected
@@ -57,7 +57,7 @@ class PeerPort:
         self._salt = salt
         self._deadlines = deadlines
         self._log = log
-        self._gate = Gate(deadlines.handshake_s)
+        self._limiter = HandshakeLimiter(deadlines.handshake_s)
         self._tasks: set[asyncio.Task[None]] = set()
         self._dialled: set[Connection] = set()
         self._unreached: set[str] = set()  # addresses that have had their one notice
@@ -105,13 +105,13 @@ class PeerPort:
         self._spawn(asyncio.create_task(accept_forever()))
 
     def _accept(self, connection: Connection) -> Parser[None]:
-        self._gate.enter(connection)
+        self._limiter.enter(connection)
         magic = bytes((yield from read(len(handshake.MAGIC))))
         connection.framing = yield from handshake.accept(
             connection.write, self._salt, _PEER, magic, loopback=connection.loopback
         )
         host = yield from self._read_greeting(connection)
-        self._gate.leave(connection)
+        self._limiter.leave(connection)
         connection.send(Greet(self._relay.host, host))
         yield from self._serve(connection, host)
 

@@ -1,36 +1,40 @@
 """An attempt in which each chunk's parts meet at its owner, and every host gets the result."""
 
 from flodl_py._protocol.messages import Done, Part, Reduced, Result
-from flodl_py._protocol.records import CONTROLLER, HostShare, Outcome, Plan
+from flodl_py._protocol.records import CONTROLLER, AttemptPlan, HostShare, Outcome
 from flodl_py._reduce.codecs import convert_into
 from flodl_py._reduce.dtypes import Array, Bytes
 from flodl_py._reduce.layout import Chunk, layout_of
-from flodl_py._relay.attempt import HostAttempt, Site
+from flodl_py._relay.attempt import AttemptContext, HostAttempt
 from flodl_py._relay.host_fold import HostFold
-from flodl_py._relay.session import Seat
+from flodl_py._relay.session import RankSession
 from flodl_py.errors import ProtocolError
 
 
 class Reduction(HostAttempt):
     def __init__(
-        self, plan: Plan, share: HostShare, site: Site, host_fold: HostFold | None
+        self,
+        plan: AttemptPlan,
+        share: HostShare,
+        context: AttemptContext,
+        host_fold: HostFold | None,
     ) -> None:
-        super().__init__(plan, site, host_fold)
-        self._host = site.host
-        self._transit = plan.transit(site.feedback)
-        self._fold, self.carry = self._transit.fold, self._transit.carry
-        self._owner = plan.chunk_owner(self._transit)
-        self._is_detoured = site.host in plan.detoured
+        super().__init__(plan, context, host_fold)
+        self._host = context.host
+        self._chunk_codec = plan.chunk_codec(context.feedback)
+        self._fold, self.residual = self._chunk_codec.fold, self._chunk_codec.residual
+        self._owner = plan.chunk_owner(self._chunk_codec)
+        self._is_detoured = context.host in plan.detoured
         # Who is sent the chunks that this host owns. The controller passes them to the detoured.
-        self._audience = sorted(plan.partners(site.host)) + [CONTROLLER] * bool(plan.detoured)
+        self._audience = sorted(plan.partners(context.host)) + [CONTROLLER] * bool(plan.detoured)
         self._stride = layout_of(plan.call.schema).nbytes
         self._copies = len(plan.contributors) if self._fold.concatenates else 1
         if self._chunks:
             root = plan.call.root if plan.call.op == "broadcast" else None  # it has the result
-            receivers = [site.seats[rank] for rank in share.ranks if rank != root]
+            receivers = [context.sessions[rank] for rank in share.ranks if rank != root]
             self._make_room(self._stride * self._copies, receivers)
 
-    def done(self, seat: Seat, outcome: Outcome, segment: int | None) -> Done:
+    def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:
         order = tuple(self.plan.contributors) if self.plan.call.op == "all_gather" else ()
         return Done(outcome, order, self._nbytes, segment)
 
@@ -49,12 +53,12 @@ class Reduction(HostAttempt):
             assert part is not None
             self._finish(index, [part])
             return
-        owner, payload = self.plan.owner(index), self._transit.write_part(index, part)
+        owner, payload = self.plan.owner(index), self._chunk_codec.write_part(index, part)
         if owner == self._host:  # rounded like any other part, so the route changes no bits
             self._collect(owner, index, payload)
         else:
             target = CONTROLLER if self._is_detoured else owner
-            self._site.post(target, Part(self.plan.id, index, self._host), payload)
+            self._context.post(target, Part(self.plan.id, index, self._host), payload)
 
     def _collect(self, host: str, index: int, payload: Bytes | None) -> None:
         if parts := self._owner.add(host, index, payload):
@@ -71,10 +75,10 @@ class Reduction(HostAttempt):
             self._publish(index)
         if not self._aborted:
             for host in self._audience:
-                self._site.post(host, Reduced(self.plan.id, index), result)
+                self._context.post(host, Reduced(self.plan.id, index), result)
 
     def _accept(self, index: int, payload: Bytes | None) -> None:
-        values = self._transit.read_result(index, payload, self._copies)
+        values = self._chunk_codec.read_result(index, payload, self._copies)
         if self._reserve_chunk(chunk := self._chunks[index]):
             self._place(chunk, values)
             self._publish(index)
@@ -95,7 +99,7 @@ class Reduction(HostAttempt):
     def _publish(self, index: int) -> None:
         self._missing.remove(index)
         chunk = self._chunks[index]
-        for seat in self._streamed:
+        for session in self._streamed:
             for copy in range(self._copies):
                 piece = Result(copy * self._stride + chunk.start, self._nbytes)
-                self._site.outbox.send(seat.peer, piece, self._target(chunk, copy))
+                self._context.outbox.send(session.peer, piece, self._target(chunk, copy))

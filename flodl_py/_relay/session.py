@@ -7,8 +7,8 @@ from flodl_py._base.limits import MAX_SUBGROUPS
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Action, Peer
 from flodl_py._protocol.messages import Offer, Quit
-from flodl_py._protocol.records import WORLD, Branch, Claim
-from flodl_py._relay.block_queue import Feed
+from flodl_py._protocol.records import WORLD, JoinRequest, SubgroupRef
+from flodl_py._relay.block_queue import BlockQueue
 
 
 @dataclass
@@ -16,15 +16,19 @@ class Pending:
     """An offer that has had no answer yet."""
 
     offer: Offer
-    feed: Feed
+    queue: BlockQueue
     reported: bool = False  # to the controller, over the current link
+
+    @property
+    def number(self) -> int:
+        return self.offer.contribution.number
 
 
 @dataclass(eq=False)
-class Seat:
+class RankSession:
     number: int
     peer: Peer
-    claim: Claim
+    request: JoinRequest
     can_map: bool  # shared memory
     attached_at: float
     rank: int | None = None  # once it is admitted
@@ -34,17 +38,17 @@ class Seat:
     result_key: int | None = None
     unanswered: int = 0  # `Add` messages
     lost_at: float | None = None  # set while something watches its process
-    branch: Branch | None = None  # set on a seat in a subgroup, which has its parent's number
-    branches: dict[int, "Seat"] = field(default_factory=dict)  # by group
+    subgroup: SubgroupRef | None = None  # set on a subgroup's session, with its parent's number
+    subgroups: dict[int, "RankSession"] = field(default_factory=dict)  # by group
     quits: deque[Quit] = field(default_factory=lambda: deque(maxlen=MAX_SUBGROUPS))
 
     @property
     def group(self) -> int:
-        return self.branch.group if self.branch else WORLD
+        return self.subgroup.group if self.subgroup else WORLD
 
 
 @dataclass(slots=True)
-class Share(Action):
+class ShareSegment(Action):
     """Hand a rank the segment that a later message will name."""
 
     peer: Peer

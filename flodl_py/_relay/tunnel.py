@@ -1,4 +1,4 @@
-"""Carries a rank's requests to the controller's desk, on a connection of their own.
+"""Carries a rank's requests to the controller, on a connection of their own.
 
 So a rank needs to reach only its relay, and a checkpoint does not queue in front of a round.
 """
@@ -41,32 +41,32 @@ class Tunnel:
         self._rank.on_gone.append(opening.cancel)
         while True:
             message, payload = yield from self._rank.framing.read()
-            desk, self._idle = self._idle, None
-            if desk is None or not isinstance(message, Request):
+            upstream, self._idle = self._idle, None
+            if upstream is None or not isinstance(message, Request):
                 raise unexpected(message)
-            desk.send(message, payload)
+            upstream.send(message, payload)
 
     async def _open(self, first: Request) -> None:
         try:
-            await self._dial(lambda desk: self._answers(desk, first))
+            await self._dial(lambda upstream: self._answers(upstream, first))
         except FlodlError as error:
             self._give_up(str(error))
 
-    def _answers(self, desk: Connection, first: Request) -> Parser[None]:
-        assert desk.framing
-        desk.on_closed.append(self._give_up)
-        self._rank.on_closed.append(desk.abort)
-        desk.send(first)
+    def _answers(self, upstream: Connection, first: Request) -> Parser[None]:
+        assert upstream.framing
+        upstream.on_closed.append(self._give_up)
+        self._rank.on_closed.append(upstream.abort)
+        upstream.send(first)
         while not self._rank.closed:
-            message, payload = yield from desk.framing.read()
+            message, payload = yield from upstream.framing.read()
             self._rank.send(message, payload)
             if isinstance(message, Refused):
                 self._rank.close()
             elif not isinstance(message, Heartbeat):
-                self._idle = desk
-        desk.abort("its rank has gone")
+                self._idle = upstream
+        upstream.abort("its rank has gone")
         while True:
-            yield from desk.framing.read()
+            yield from upstream.framing.read()
 
     def _give_up(self, why: str) -> None:
         error = ConnectionLostError(f"The relay cannot reach the controller: {why}.")

@@ -1,4 +1,4 @@
-"""A rank's hold on its host's keeper, which ends when every hold is closed or has died."""
+"""A rank's handle on its host daemon, which ends when every handle is closed or has died."""
 
 import contextlib
 import socket
@@ -9,7 +9,7 @@ import msgspec
 
 from flodl_py._base.forks import disown_in_children
 from flodl_py._protocol.records import Failure
-from flodl_py._rendezvous.daemon_spec import Notice, Ready
+from flodl_py._rendezvous.daemon_spec import DaemonPorts, Notice
 from flodl_py.errors import FlodlError, ProtocolError
 
 _MAX_NOTICE_BYTES = 1 << 16
@@ -20,7 +20,7 @@ _VANISHED = Failure(
 
 
 def read_notice(sock: socket.socket) -> Notice:
-    """An empty one if the keeper has gone."""
+    """An empty one if the host daemon has gone."""
     try:
         data = sock.recv(_MAX_NOTICE_BYTES)
     except ConnectionError:
@@ -34,14 +34,14 @@ def read_notice(sock: socket.socket) -> Notice:
         ) from None
 
 
-class Lifeline:
-    def __init__(self, sock: socket.socket, ready: Ready) -> None:
+class DaemonHandle:
+    def __init__(self, sock: socket.socket, ready: DaemonPorts) -> None:
         self.ready = ready
         self._socket = sock
         self._failure = _VANISHED
         self._ended = threading.Event()
         self._interrupts: list[Callable[[], None]] = []
-        self._thread = threading.Thread(target=self._watch, name="flodl lifeline", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="flodl daemon handle", daemon=True)
         disown_in_children(self)
         self._thread.start()
 
@@ -58,7 +58,7 @@ class Lifeline:
 
     @contextlib.contextmanager
     def guarding(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """If the keeper ends meanwhile, the block is interrupted, and fails with its reason."""
+        """If the daemon ends meanwhile, the block is interrupted, and fails with its reason."""
         self._interrupts.append(interrupt)
         try:
             if not self.holds:

@@ -1,4 +1,4 @@
-"""What ranks and their host's keeper tell each other. None of it is secret."""
+"""What ranks and their host daemon tell each other. None of it is secret."""
 
 import os
 import socket
@@ -31,32 +31,32 @@ class Extras(Struct, frozen=True):
 
 
 class Lead(Struct, frozen=True):
-    """For the keeper that holds the controller too."""
+    """For the host daemon that holds the controller too."""
 
     world_size: int
     alone: bool  # there is no other host, so nothing listens beyond loopback
     extras: Extras
 
 
-class Plan(Struct, frozen=True):
-    label: str  # with the user and the salt, it says which ranks of a host share a keeper
+class HostDaemonSpec(Struct, frozen=True):
+    label: str  # with the user and the salt, it says which ranks of a host share a host daemon
     controller: Address  # where the relay dials it; a lead takes a free port for 0
     lead: Lead | None = None
 
 
-class Ready(Struct, frozen=True):
+class DaemonPorts(Struct, frozen=True):
     relay_port: int
     controller_port: int
 
 
 class Notice(Struct, frozen=True):
-    """From the keeper, down a lifeline. It holds one or the other."""
+    """From the host daemon, to a rank's handle. It holds one or the other."""
 
-    ready: Ready | None = None
+    ready: DaemonPorts | None = None
     failure: Failure | None = None
 
 
-def is_same_user(lifeline: socket.socket) -> bool:
+def is_same_user(handle: socket.socket) -> bool:
     """Abstract names have no permissions, so both ends check."""
-    peer = lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    peer = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())

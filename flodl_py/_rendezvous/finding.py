@@ -9,29 +9,29 @@ from flodl_py._net.address import parse_address
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import daemons_for_one
 from flodl_py._rendezvous.launchers import Launcher, default_group
-from flodl_py._rendezvous.relays import KeptRelay, RelayOfController
+from flodl_py._rendezvous.relays import ManagedRelay, RelayOfController
 from flodl_py._rendezvous.slurm import relay_of_step
 from flodl_py.errors import ConfigError
 
-_kept: dict[Hashable, KeptRelay] = {}
-_lock = threading.Lock()  # a cancelled `connect_async` may still be in its meeting
+_managed: dict[Hashable, ManagedRelay] = {}
+_lock = threading.Lock()  # a cancelled `connect_async` may still be in its rendezvous
 
 
-def _once(key: Hashable, make: Callable[[], KeptRelay]) -> KeptRelay:
+def _once(key: Hashable, make: Callable[[], ManagedRelay]) -> ManagedRelay:
     with _lock:
-        if key not in _kept:
-            _kept[key] = make()
-        return _kept[key]
+        if key not in _managed:
+            _managed[key] = make()
+        return _managed[key]
 
 
-def relay_of_controller(given_salt: str | bytes | None = None) -> KeptRelay | None:
+def relay_of_controller(given_salt: str | bytes | None = None) -> ManagedRelay | None:
     if not (text := variable("FLODL_CONTROLLER")):
         return None
     controller, salt = parse_address(text, "FLODL_CONTROLLER"), require_salt(given_salt)
     return _once((controller, salt), lambda: RelayOfController(controller, salt))
 
 
-def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> KeptRelay | None:
+def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> ManagedRelay | None:
     """With a controller of the ranks' own. None if one rank has no use for it."""
     extras = Extras.from_environment()
     if launcher.size <= 1 and extras == Extras():
@@ -40,7 +40,7 @@ def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> KeptR
         raise launcher.cannot_meet()
     salt = find_salt() if given_salt is None else parse_salt(given_salt, "salt")
 
-    def start() -> KeptRelay:
+    def start() -> ManagedRelay:
         if launcher.size <= 1:
             return daemons_for_one(salt, extras)
         if launcher.meets_by == "step":
@@ -50,14 +50,14 @@ def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> KeptR
     return _once((launcher.size, salt), start)
 
 
-def relay_of_replicas(*, speaks: bool) -> KeptRelay:
+def relay_of_replicas(*, speaks: bool) -> ManagedRelay:
     """Other processes may speak each time, so each call meets anew and ends the last daemons."""
     if (launcher := default_group()) is None:
         raise ConfigError(
             "Replicas meet through torch's default group, but there is none. Call "
             "torch.distributed.init_process_group first, or set FLODL_CONTROLLER."
         )
-    if last := _kept.pop("replicas", None):
+    if last := _managed.pop("replicas", None):
         last.close()
     salt, extras = find_salt(), Extras.from_environment()
     return _once("replicas", lambda: _meet(launcher, salt, extras, speaks=speaks))
@@ -65,12 +65,12 @@ def relay_of_replicas(*, speaks: bool) -> KeptRelay:
 
 def _meet(
     launcher: Launcher, salt: Salt | None, extras: Extras, *, speaks: bool = True
-) -> KeptRelay:
+) -> ManagedRelay:
     try:
-        from flodl_py._rendezvous.torch_store import meet_on_the_store
+        from flodl_py._rendezvous.torch_store import rendezvous_on_store
     except ImportError as error:
         raise ConfigError(
             f"The ranks would meet at MASTER_ADDR, on torch's store, but that fails: {error}. "
             "Install torch, or start `flodl controller` and set FLODL_CONTROLLER."
         ) from None
-    return meet_on_the_store(launcher, salt, extras, speaks=speaks)
+    return rendezvous_on_store(launcher, salt, extras, speaks=speaks)

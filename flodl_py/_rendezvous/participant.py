@@ -1,6 +1,6 @@
 """Ranks that share only a key-value store learn who is on which host, and agree on a salt.
 
-Rank 0 leads. The others hand in a card, and each gets its orders back.
+Rank 0 leads. The others post their `RankInfo`, and each gets a `RendezvousResult` back.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import Salt
 from flodl_py._protocol.records import Failure
-from flodl_py._rendezvous.typed_store import Board
+from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.errors import AuthenticationError, ConfigError, DeadlineError, FlodlError
 
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
@@ -28,7 +28,7 @@ _HPKE_INFO = b"flodl salt"
 _SEAL_VERSION = 2  # a note that names none is of version 1
 
 
-class Card(msgspec.Struct):
+class RankInfo(msgspec.Struct):
     host: str  # the same for ranks that can share a relay
     address: str | None  # from which it reaches the store
     public_key: bytes
@@ -37,7 +37,7 @@ class Card(msgspec.Struct):
     seal_version: int = 1
 
 
-class Site(msgspec.Struct):
+class ControllerEndpoint(msgspec.Struct):
     """Where the controller is."""
 
     host: str
@@ -47,9 +47,9 @@ class Site(msgspec.Struct):
     alone: bool
 
 
-class Orders(msgspec.Struct):
-    meeting: str
-    site: Site | None = None
+class RendezvousResult(msgspec.Struct, rename={"rendezvous_id": "meeting", "endpoint": "site"}):
+    rendezvous_id: str
+    endpoint: ControllerEndpoint | None = None
     beside_the_controller: bool = False
     sealed_salt: bytes = b""
     seal_version: int = 1
@@ -75,88 +75,93 @@ def host_identity() -> str:
     return hashlib.sha256(" ".join(parts).encode(errors="replace")).hexdigest()
 
 
-class Attendee:
+class Participant:
     def __init__(
-        self, board: Board, rank: int, address: str | None, salt: Salt | None, *, speaks: bool
+        self, store: TypedStore, rank: int, address: str | None, salt: Salt | None, *, speaks: bool
     ) -> None:
-        self._board = board
+        self._store = store
         self._rank = rank
         self._key = X25519PrivateKey.generate()
         self._own_salt = salt
         digest = hashlib.sha256(b"flodl meeting" + salt.secret).hexdigest()[:16] if salt else None
         public_key = self._key.public_key().public_bytes_raw()
-        self._card = Card(host_identity(), address, public_key, digest, speaks, _SEAL_VERSION)
-        self.meeting = ""
+        self._info = RankInfo(host_identity(), address, public_key, digest, speaks, _SEAL_VERSION)
+        self.rendezvous_id = ""
 
-    def collect_cards(self, size: int) -> list[Card]:
-        """For rank 0. A fresh name keeps out the cards of ranks from before a restart."""
-        self.meeting = secrets.token_hex(8)
-        self._board.post("meeting", self.meeting)
-        return [self._card, *(self._card_of(rank) for rank in range(1, size))]
+    def collect_infos(self, size: int) -> list[RankInfo]:
+        """For rank 0. A fresh name keeps out what ranks posted before a restart."""
+        self.rendezvous_id = secrets.token_hex(8)
+        self._store.post("meeting", self.rendezvous_id)
+        return [self._info, *(self._info_of(rank) for rank in range(1, size))]
 
-    def agree_on_salt(self, cards: list[Card]) -> Salt:
-        for rank, card in enumerate(cards):
-            if card.salt_digest != self._card.salt_digest:
-                if card.salt_digest and self._card.salt_digest:
+    def agree_on_salt(self, infos: list[RankInfo]) -> Salt:
+        for rank, info in enumerate(infos):
+            if info.salt_digest != self._info.salt_digest:
+                if info.salt_digest and self._info.salt_digest:
                     found = f"Ranks 0 and {rank} have different salts"
                 else:
                     found = f"Only one of ranks 0 and {rank} has a salt"
                 advice = "Set the same FLODL_SALT or FLODL_SALT_FILE on every host, or on none."
                 raise ConfigError(f"{found}. {advice}")
             if self._own_salt is None:
-                _check_seal_version(card.seal_version, rank, 0)
+                _check_seal_version(info.seal_version, rank, 0)
         return self._own_salt or Salt.generate()
 
-    def refuse(self, cards: list[Card], error: FlodlError) -> None:
+    def refuse(self, infos: list[RankInfo], error: FlodlError) -> None:
         """For rank 0, so that every rank raises the error and none waits."""
-        for card in cards[1:]:
-            self._board.post(card.public_key.hex(), Orders(self.meeting, refusal=Failure.of(error)))
-        self._see_off(cards)
+        for info in infos[1:]:
+            self._store.post(
+                info.public_key.hex(),
+                RendezvousResult(self.rendezvous_id, refusal=Failure.of(error)),
+            )
+        self._await_readers(infos)
 
-    def give_orders(self, cards: list[Card], site: Site, salt: Salt) -> None:
+    def post_results(self, infos: list[RankInfo], endpoint: ControllerEndpoint, salt: Salt) -> None:
         """For rank 0. A new salt is sealed for each rank, so reading the store does not show it."""
-        for card in cards[1:]:
-            orders = Orders(self.meeting, site, card.host == self._card.host)
+        for info in infos[1:]:
+            result = RendezvousResult(self.rendezvous_id, endpoint, info.host == self._info.host)
             if self._own_salt is None:
-                theirs = X25519PublicKey.from_public_bytes(card.public_key)
-                orders.sealed_salt = _HPKE.encrypt(salt.secret, theirs, _HPKE_INFO)
-                orders.seal_version = _SEAL_VERSION
-            self._board.post(card.public_key.hex(), orders)
-        self._see_off(cards)
+                theirs = X25519PublicKey.from_public_bytes(info.public_key)
+                result.sealed_salt = _HPKE.encrypt(salt.secret, theirs, _HPKE_INFO)
+                result.seal_version = _SEAL_VERSION
+            self._store.post(info.public_key.hex(), result)
+        self._await_readers(infos)
 
-    def _see_off(self, cards: list[Card]) -> None:
+    def _await_readers(self, infos: list[RankInfo]) -> None:
         """The store may be rank 0's own, and end as soon as it lets go."""
         until = time.monotonic() + Deadlines.from_environment().connect_s
         with contextlib.suppress(DeadlineError):
-            for rank in range(1, len(cards)):
-                look = partial(self._board.peek, f"{self.meeting}/left/{rank}", bool)
-                self._board.wait(rank, look, until)
+            for rank in range(1, len(infos)):
+                look = partial(self._store.peek, f"{self.rendezvous_id}/left/{rank}", bool)
+                self._store.wait(rank, look, until)
 
-    def await_orders(self) -> tuple[Orders, Site, Salt]:
-        orders = self._board.wait(0, self._hand_in_card)
-        self._board.post(f"{orders.meeting}/left/{self._rank}", True)
-        if orders.site is None:
-            raise (orders.refusal or Failure("protocol", "Rank 0's orders are empty.")).error()
+    def await_result(self) -> tuple[RendezvousResult, ControllerEndpoint, Salt]:
+        result = self._store.wait(0, self._post_info)
+        self._store.post(f"{result.rendezvous_id}/left/{self._rank}", True)
+        if result.endpoint is None:
+            raise (result.refusal or Failure("protocol", "Rank 0's answer is empty.")).error()
         if self._own_salt:
-            return orders, orders.site, self._own_salt
-        _check_seal_version(orders.seal_version, 0, self._rank)
+            return result, result.endpoint, self._own_salt
+        _check_seal_version(result.seal_version, 0, self._rank)
         try:
-            secret = _HPKE.decrypt(orders.sealed_salt, self._key, _HPKE_INFO)
+            secret = _HPKE.decrypt(result.sealed_salt, self._key, _HPKE_INFO)
         except InvalidTag:
             raise AuthenticationError(
                 "The salt from rank 0 was altered in the store. Set FLODL_SALT on every host."
             ) from None
-        return orders, orders.site, Salt(secret)
+        return result, result.endpoint, Salt(secret)
 
-    def _card_of(self, rank: int) -> Card:
-        return self._board.wait(rank, lambda: self._board.peek(f"{self.meeting}/{rank}", Card))
+    def _info_of(self, rank: int) -> RankInfo:
+        return self._store.wait(
+            rank, lambda: self._store.peek(f"{self.rendezvous_id}/{rank}", RankInfo)
+        )
 
-    def _hand_in_card(self) -> Orders | None:
-        """The store may still name an earlier meeting, so the card follows each new name."""
-        if orders := self._board.peek(self._card.public_key.hex(), Orders):
-            return orders
-        meeting = self._board.peek("meeting", str)
-        if meeting and meeting != self.meeting:
-            self.meeting = meeting
-            self._board.post(f"{meeting}/{self._rank}", self._card)
+    def _post_info(self) -> RendezvousResult | None:
+        """The store may still name an earlier rendezvous, so the info follows each new name."""
+        if result := self._store.peek(self._info.public_key.hex(), RendezvousResult):
+            return result
+        rendezvous_id = self._store.peek("meeting", str)
+        if rendezvous_id and rendezvous_id != self.rendezvous_id:
+            self.rendezvous_id = rendezvous_id
+            self._store.post(f"{rendezvous_id}/{self._rank}", self._info)
         return None

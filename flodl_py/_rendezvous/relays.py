@@ -10,17 +10,17 @@ import msgspec
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, default_relay_address
-from flodl_py._net.control_client import Visit
-from flodl_py._rendezvous.daemon_handle import Lifeline
-from flodl_py._rendezvous.daemon_spec import Plan
-from flodl_py._rendezvous.election import find_or_start_keeper
+from flodl_py._net.control_client import ControlClient
+from flodl_py._rendezvous.daemon_handle import DaemonHandle
+from flodl_py._rendezvous.daemon_spec import HostDaemonSpec
+from flodl_py._rendezvous.election import find_or_start_daemon
 from flodl_py._rendezvous.routes import LOOPBACK
 from flodl_py.errors import FlodlError
 
 
 class Located(NamedTuple):
     address: Address
-    lifeline: Lifeline | None = None  # if a keeper holds it
+    handle: DaemonHandle | None = None  # if a host daemon holds it
 
 
 class RelaySource(Protocol):
@@ -42,46 +42,46 @@ class GivenRelay:
         """Whoever started it ends it."""
 
 
-class KeptRelay:
-    """In a keeper, which is started whenever a rank finds none."""
+class ManagedRelay:
+    """In a host daemon, which is started whenever a rank finds none."""
 
-    def __init__(self, plan: Plan, salt: Salt) -> None:
-        self.plan = plan
+    def __init__(self, spec: HostDaemonSpec, salt: Salt) -> None:
+        self.spec = spec
         self.salt = salt
-        self._lifeline: Lifeline | None = None
+        self._handle: DaemonHandle | None = None
         self._lock = threading.Lock()  # a training stores its checkpoints from another thread
 
     def locate(self) -> Located:
         with self._lock:
-            if self._lifeline is None or not self._lifeline.holds:
+            if self._handle is None or not self._handle.holds:
                 self.close()
-                if standing := self._standing_relay():
-                    return Located(standing)
-                self._lifeline = find_or_start_keeper(self.plan, self.salt)
+                if existing := self._existing_relay():
+                    return Located(existing)
+                self._handle = find_or_start_daemon(self.spec, self.salt)
                 # Other hosts would not find a new controller at another port.
-                where = self.plan.controller._replace(port=self._lifeline.ready.controller_port)
-                self.plan = msgspec.structs.replace(self.plan, controller=where)
-            return Located(Address(LOOPBACK, self._lifeline.ready.relay_port), self._lifeline)
+                where = self.spec.controller._replace(port=self._handle.ready.controller_port)
+                self.spec = msgspec.structs.replace(self.spec, controller=where)
+            return Located(Address(LOOPBACK, self._handle.ready.relay_port), self._handle)
 
-    def _standing_relay(self) -> Address | None:
+    def _existing_relay(self) -> Address | None:
         return None
 
     def close(self) -> None:
-        lifeline, self._lifeline = self._lifeline, None
-        if lifeline:
-            lifeline.close()
+        handle, self._handle = self._handle, None
+        if handle:
+            handle.close()
 
 
-class RelayOfController(KeptRelay):
+class RelayOfController(ManagedRelay):
     """For a controller that the user runs, who may run a relay on the default port too."""
 
     def __init__(self, controller: Address, salt: Salt) -> None:
-        super().__init__(Plan(f"controller {controller}", controller), salt)
+        super().__init__(HostDaemonSpec(f"controller {controller}", controller), salt)
 
-    def _standing_relay(self) -> Address | None:
+    def _existing_relay(self) -> Address | None:
         one_try = replace(Deadlines.from_environment(), connect_s=0)
         with contextlib.suppress(FlodlError):  # nothing is there, or not this run's relay
-            address = default_relay_address(self.plan.controller)
-            with Visit(address, self.salt, one_try):
+            address = default_relay_address(self.spec.controller)
+            with ControlClient(address, self.salt, one_try):
                 return address
         return None

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from flodl_py._base.salt import Salt
 from flodl_py._base.variables import integer, variable
 from flodl_py._net.address import Address
-from flodl_py._rendezvous.daemon_spec import Extras, Lead, Plan
-from flodl_py._rendezvous.relays import KeptRelay
+from flodl_py._rendezvous.daemon_spec import Extras, HostDaemonSpec, Lead
+from flodl_py._rendezvous.relays import ManagedRelay
 from flodl_py._rendezvous.routes import LOOPBACK, address_towards, is_here
 from flodl_py.errors import ConfigError
 
@@ -46,7 +46,7 @@ def controller_port(job: int, step: int) -> int:
     return _FIRST_PORT + (job * _JOB_STRIDE + step) % _PORTS
 
 
-def relay_of_step(size: int, salt: Salt | None, extras: Extras) -> KeptRelay:
+def relay_of_step(size: int, salt: Salt | None, extras: Extras) -> ManagedRelay:
     if salt is None:
         raise ConfigError(
             f"The {size} tasks of this Slurm step need one salt, but none is set. Put "
@@ -61,10 +61,12 @@ def relay_of_step(size: int, salt: Salt | None, extras: Extras) -> KeptRelay:
     first, *second = itertools.islice(hosts_in(variable("SLURM_STEP_NODELIST")), 2)
     label, port = f"step {job}.{step}", controller_port(job, step)
     if second and not _is_this_node(first):
-        return KeptRelay(Plan(label, Address(first, port)), salt)
+        return ManagedRelay(HostDaemonSpec(label, Address(first, port)), salt)
     # Other relays dial this one at the address from which it reaches the controller.
     own = (address_towards(second[0]) if second else None) or LOOPBACK
-    return KeptRelay(Plan(label, Address(own, port), Lead(size, not second, extras)), salt)
+    return ManagedRelay(
+        HostDaemonSpec(label, Address(own, port), Lead(size, not second, extras)), salt
+    )
 
 
 def _is_this_node(name: str) -> bool:

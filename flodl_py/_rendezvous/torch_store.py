@@ -1,4 +1,4 @@
-"""A meeting on torch's store. This is the one module of the package that imports torch."""
+"""A rendezvous on torch's store. This is the one module of the package that imports torch."""
 
 from datetime import timedelta
 
@@ -10,8 +10,8 @@ from flodl_py._base.variables import integer, variable
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import start_daemons
 from flodl_py._rendezvous.launchers import Launcher, default_group
-from flodl_py._rendezvous.relays import KeptRelay
-from flodl_py._rendezvous.typed_store import Board
+from flodl_py._rendezvous.relays import ManagedRelay
+from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.errors import ConfigError, ConnectionLostError
 
 _TIMEOUT = timedelta(minutes=30)  # as torch's own ranks wait for each other
@@ -26,17 +26,17 @@ def host_of(store: Store) -> str | None:
     return variable("MASTER_ADDR") or None
 
 
-def meet_on_the_store(
+def rendezvous_on_store(
     launcher: Launcher, salt: Salt | None, extras: Extras, *, speaks: bool = True
-) -> KeptRelay:
+) -> ManagedRelay:
     rank, size = launcher.rank, launcher.size
     if rank is None or not 0 <= rank < size:
         raise ConfigError(f"RANK must be from 0 to {size - 1}, as WORLD_SIZE is, but is {rank}.")
     try:
-        # The prefix keeps it apart from a meeting of the backend.
+        # The prefix keeps it apart from a rendezvous of the backend.
         store = PrefixStore("flodl connect", _store(launcher))
-        board = Board(store, host_of(store), _TIMEOUT.total_seconds())
-        return start_daemons(board, rank, size, salt, extras, speaks=speaks)
+        typed_store = TypedStore(store, host_of(store), _TIMEOUT.total_seconds())
+        return start_daemons(typed_store, rank, size, salt, extras, speaks=speaks)
     except dist.DistError as error:
         cause = str(error).partition("\n")[0]
         raise ConnectionLostError(

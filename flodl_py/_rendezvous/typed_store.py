@@ -14,16 +14,16 @@ T = TypeVar("T")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.002, 0.25
 
 
-class Store(Protocol):
+class KeyValueStore(Protocol):
     def set(self, key: str, value: Any) -> None: ...
     def get(self, key: str) -> bytes: ...
     def check(self, keys: list[str]) -> bool: ...
 
 
-class Board:
+class TypedStore:
     """A store that holds typed notes, and the time that there is to meet on it."""
 
-    def __init__(self, store: Store, host: str | None, timeout_s: float) -> None:
+    def __init__(self, store: KeyValueStore, host: str | None, timeout_s: float) -> None:
         self.host = host  # where this rank reaches the store, if that is over the network
         self.timeout_s = timeout_s
         self.give_up = time.monotonic() + timeout_s

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import finished_error
-from flodl_py._net.control_client import Visit, describe_files
+from flodl_py._net.control_client import ControlClient, describe_files
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.records import Manifest
 from flodl_py._training.link import Link, RunOverError
@@ -82,41 +82,43 @@ class Archive:
             return
         self._asked_at = time.monotonic()
         try:
-            with self._link.visit() as visit:
-                shelved = visit.ask(m.Inquire(self._state.terms.run), m.Shelved)
+            with self._link.control() as control:
+                info = control.ask(m.Inquire(self._state.terms.run), m.CheckpointInfo)
         except (ConnectionLostError, DeadlineError):
             return  # the controller may not be up yet
-        if shelved.finished:
-            raise finished_error(self._state.terms.run, shelved.path)
+        if info.finished:
+            raise finished_error(self._state.terms.run, info.path)
 
     def resume(self) -> None:
         """Load the run's checkpoint if it is ahead of this rank."""
         state = self._state
-        shelved, files = self._persistently(self._fetch_if_ahead)
+        info, files = self._persistently(self._fetch_if_ahead)
         if files is None:
-            if shelved.finished and not state.progress.finished:
+            if info.finished and not state.progress.finished:
                 raise RunOverError("The run finished while this rank was out of it.")
             return
-        parcel = decode(files, shelved.path)
+        parcel = decode(files, info.path)
         advice = "Run the same script as before, or start another run with --run."
-        check_terms(state.terms, parcel.header.terms, f"the checkpoint {shelved.path}", advice)
+        check_terms(state.terms, parcel.header.terms, f"the checkpoint {info.path}", advice)
         state.lacks_optimizer = True
         state.unpack(parcel)
         ledger = state.progress.ledger
         self._log.info(
-            "resumed from a checkpoint", path=shelved.path, epoch=ledger.epoch, samples=ledger.done
+            "resumed from a checkpoint", path=info.path, epoch=ledger.epoch, samples=ledger.done
         )
 
-    def _fetch_if_ahead(self, visit: Visit) -> tuple[m.Shelved, dict[str, bytes] | None]:
+    def _fetch_if_ahead(
+        self, control: ControlClient
+    ) -> tuple[m.CheckpointInfo, dict[str, bytes] | None]:
         state, progress = self._state, self._state.progress
-        shelved = visit.ask(m.Inquire(state.terms.run, progress.lineage), m.Shelved)
-        if (manifest := shelved.manifest) is None:
-            return shelved, None
+        info = control.ask(m.Inquire(state.terms.run, progress.lineage), m.CheckpointInfo)
+        if (manifest := info.manifest) is None:
+            return info, None
         ours = manifest.lineage == progress.lineage
         if manifest.finished and not ours:
-            raise finished_error(state.terms.run, shelved.path)
+            raise finished_error(state.terms.run, info.path)
         ahead = state.is_fresh or (ours and manifest.step > progress.windows)
-        return shelved, visit.fetch(manifest) if ahead else None
+        return info, control.fetch(manifest) if ahead else None
 
     @property
     def is_storing(self) -> bool:
@@ -134,13 +136,13 @@ class Archive:
         self.wait()
         progress, run = self._state.progress, self._state.terms.run
 
-        def store(visit: Visit) -> None:
+        def store(control: ControlClient) -> None:
             if progress.finished:
-                visit.ask(m.Finish(progress.lineage), m.Receipt)
-            if visit.ask(m.Inquire(run), m.Shelved).keeps_checkpoints:
+                control.ask(m.Finish(progress.lineage), m.Receipt)
+            if control.ask(m.Inquire(run), m.CheckpointInfo).keeps_checkpoints:
                 if (deposit := self._prepare()) is None:
                     raise ConfigError("It could not be made.")
-                deposit(visit)
+                deposit(control)
 
         return self._try(store, None if insists else 0.0)
 
@@ -148,7 +150,7 @@ class Archive:
         if self._upload:
             self._upload.join()
 
-    def _prepare(self) -> Callable[[Visit], object] | None:
+    def _prepare(self) -> Callable[[ControlClient], object] | None:
         progress, run = self._state.progress, self._state.terms.run
         lineage, step, finished = progress.lineage, progress.windows, progress.finished
         try:
@@ -156,11 +158,11 @@ class Archive:
         except (ConfigError, KeyError, RuntimeError) as error:  # the last two are safetensors'
             self._log.error("cannot make a checkpoint", why=repr(error))
             return None
-        return lambda visit: visit.deposit(
+        return lambda control: control.deposit(
             Manifest(run, lineage, step, finished, describe_files(files)), files
         )
 
-    def _try(self, errand: Callable[[Visit], object], patience_s: float | None) -> bool:
+    def _try(self, errand: Callable[[ControlClient], object], patience_s: float | None) -> bool:
         try:
             self._persistently(errand, patience_s)
         except FlodlError as error:
@@ -168,13 +170,15 @@ class Archive:
             return False
         return True
 
-    def _persistently(self, errand: Callable[[Visit], T], patience_s: float | None = None) -> T:
+    def _persistently(
+        self, errand: Callable[[ControlClient], T], patience_s: float | None = None
+    ) -> T:
         deadlines = self._link.deadlines
         give_up = time.monotonic() + (deadlines.patience_s if patience_s is None else patience_s)
         while True:
             try:
-                with self._link.visit() as visit:
-                    return errand(visit)
+                with self._link.control() as control:
+                    return errand(control)
             except (ConnectionLostError, DeadlineError):
                 if time.monotonic() >= give_up:
                     raise

@@ -12,8 +12,8 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._client.connecting import Destination
 from flodl_py._client.group import Group
 from flodl_py._client.session import MissedRoundsError, closed_error
-from flodl_py._net.control_client import Visit
-from flodl_py._protocol.records import DrainedError, Outcome, Stake
+from flodl_py._net.control_client import ControlClient
+from flodl_py._protocol.records import Contribution, DrainedError, Outcome
 from flodl_py._reduce.dtypes import Array
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.wires import Wire
@@ -55,8 +55,8 @@ class Link:
         if self.rank < 0:
             self._connect(self._destination, waiting)
             return
-        claim = msgspec.structs.replace(
-            self._destination.claim,
+        request = msgspec.structs.replace(
+            self._destination.request,
             rank=self.rank,
             restarted=False,
             carries_on=True,
@@ -65,16 +65,16 @@ class Link:
         began, deadlines = time.monotonic(), self.deadlines
         while not self.is_open:
             try:
-                self._connect(replace(self._destination, claim=claim), waiting)
+                self._connect(replace(self._destination, request=request), waiting)
             except (ConnectionLostError, DeadlineError):
                 if time.monotonic() - began > deadlines.patience_s:
                     raise
                 time.sleep(deadlines.reset_s)
             except ConfigError:  # its number is taken, perhaps only by its own ghost
-                if claim.rank is None:
+                if request.rank is None:
                     raise
                 if time.monotonic() - began > 2 * deadlines.silence_s:
-                    claim = msgspec.structs.replace(claim, rank=None)
+                    request = msgspec.structs.replace(request, rank=None)
                 time.sleep(deadlines.reset_s)
 
     def _connect(self, destination: Destination, waiting: Callable[[], None]) -> None:
@@ -101,7 +101,7 @@ class Link:
         """A lossy wire's errors are carried for as long as the arrays' `names` stay the same."""
         if (group := self._group) is None:
             raise closed_error()
-        stake = Stake(
+        contribution = Contribution(
             0,
             weight,
             contributes=root == self.rank if op == "broadcast" else weight > 0,
@@ -113,7 +113,7 @@ class Link:
         if wire != "f32":
             feedback, contents = "window", xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(names))
         try:
-            group._in_place(op, arrays, stake, wire, root, feedback, contents)
+            group._in_place(op, arrays, contribution, wire, root, feedback, contents)
         except LOST:
             self.close()
             raise
@@ -130,8 +130,8 @@ class Link:
             with contextlib.suppress(FlodlError):  # the next round raises it again
                 self._group._sit_out(away)
 
-    def visit(self) -> Visit:
-        return Visit(self._destination.relay, self._destination.salt, self.deadlines)
+    def control(self) -> ControlClient:
+        return ControlClient(self._destination.relay, self._destination.salt, self.deadlines)
 
     def close(self) -> None:
         group, self._group = self._group, None

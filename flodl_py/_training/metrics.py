@@ -5,15 +5,14 @@ import numbers
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from flodl_py._base.logs import get_logger
+from flodl_py._protocol.overview import Logged
 from flodl_py.errors import ConfigError
-
-Values: TypeAlias = dict[str, float | str]
 
 _NOTE_BYTES = 1400  # the rest of a note is the window's own
 _LONGEST_TEXT = 100
@@ -53,9 +52,9 @@ class Metrics:
             else:
                 self._sums[name] = ((total if count else 0.0) + _summable(name, value), count + 1)
 
-    def drain(self) -> Values:
+    def drain(self) -> Logged:
         """Each number's mean since the last call, and each string's last value."""
-        values: Values = {}
+        values: Logged = {}
         room = _NOTE_BYTES
         for name, (total, count) in self._sums.items():
             room -= len((name if count else name + total).encode()) + _BYTES_A_VALUE
@@ -67,14 +66,14 @@ class Metrics:
         self._sums = {}
         return values
 
-    def put_back(self, values: Values) -> None:
+    def put_back(self, values: Logged) -> None:
         """They did not get through, and a busy rank's are often its only validation loss."""
         self.add({name: value for name, value in values.items() if name not in self._sums})
 
     def is_due(self) -> bool:
         return time.monotonic() - self._shown_at >= _LINE_EVERY_S
 
-    def show(self, by_rank: Iterable[Values], **fields: object) -> None:
+    def show(self, by_rank: Iterable[Logged], **fields: object) -> None:
         self._shown_at = time.monotonic()
         gathered: dict[str, list[Any]] = defaultdict(list)
         for values in by_rank:

@@ -22,7 +22,7 @@ Tensors: TypeAlias = Tensor | Sequence[Tensor]
 Sizes: TypeAlias = Sequence[int] | None
 
 
-class Plan(NamedTuple):
+class CollectiveCall(NamedTuple):
     name: str
     options: Options
     call: Callable[[], None]
@@ -31,13 +31,15 @@ class Plan(NamedTuple):
     allows_sparse: bool = False
 
 
-def _together(name: str, options: Options, plans: Sequence[Plan]) -> Plan:
+def _together(name: str, options: Options, calls: Sequence[CollectiveCall]) -> CollectiveCall:
     def call() -> None:
-        for plan in plans:
-            plan.call()
+        for each in calls:
+            each.call()
 
-    outputs = [tensor for plan in plans for tensor in plan.outputs]
-    return Plan(name, options, call, outputs, [tensor for plan in plans for tensor in plan.inputs])
+    outputs = [tensor for each in calls for tensor in each.outputs]
+    return CollectiveCall(
+        name, options, call, outputs, [tensor for each in calls for tensor in each.inputs]
+    )
 
 
 def _pairs(name: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -46,64 +48,72 @@ def _pairs(name: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[tup
     return list(zip(outputs, inputs, strict=True))
 
 
-class Planner:
+class CallBuilder:
     def __init__(self, run: Collectives, place: int, size: int) -> None:
         self._run = run
         self._place = place
         self._size = size
 
-    def barrier(self, options: Options) -> Plan:
-        return Plan("barrier", options, self._run.barrier)
+    def barrier(self, options: Options) -> CollectiveCall:
+        return CollectiveCall("barrier", options, self._run.barrier)
 
-    def broadcast(self, tensors: Tensors, options: Options) -> Plan:
+    def broadcast(self, tensors: Tensors, options: Options) -> CollectiveCall:
         name = "broadcast"
         tensor = only_tensor(name, tensors)
         check_rank(name, options.root, self._size)
-        return Plan(name, options, lambda: self._run.broadcast(tensor, options.root), [tensor])
+        return CollectiveCall(
+            name, options, lambda: self._run.broadcast(tensor, options.root), [tensor]
+        )
 
-    def all_reduce(self, tensors: Tensors, options: Options) -> Plan:
+    def all_reduce(self, tensors: Tensors, options: Options) -> CollectiveCall:
         name = "all_reduce"
         tensor = only_tensor(name, tensors)
         if not tensor.is_sparse:
             return self.all_reduce_coalesced([tensor], options)
         if options.op != "sum":
             raise unsupported(f"{name} of a sparse tensor with {options.op}", "It has only SUM.")
-        plan = Plan(name, options, lambda: self._run.all_reduce_sparse(tensor), [tensor])
-        return plan._replace(allows_sparse=True)
+        each = CollectiveCall(name, options, lambda: self._run.all_reduce_sparse(tensor), [tensor])
+        return each._replace(allows_sparse=True)
 
-    def all_reduce_coalesced(self, tensors: Sequence[Tensor], options: Options) -> Plan:
+    def all_reduce_coalesced(self, tensors: Sequence[Tensor], options: Options) -> CollectiveCall:
         name, tensors = "all_reduce", list(tensors)
         check_reducible(name, tensors, options.op)
-        return Plan(name, options, lambda: self._run.all_reduce(tensors, options.op), tensors)
+        return CollectiveCall(
+            name, options, lambda: self._run.all_reduce(tensors, options.op), tensors
+        )
 
-    def reduce(self, tensors: Tensors, options: Options) -> Plan:
+    def reduce(self, tensors: Tensors, options: Options) -> CollectiveCall:
         name, op, root = "reduce", options.op, options.root
         tensor = only_tensor(name, tensors)
         check_rank(name, root, self._size)
         check_reducible(name, [tensor], op)
-        return Plan(name, options, lambda: self._run.reduce(tensor, op, root), [tensor])
+        return CollectiveCall(name, options, lambda: self._run.reduce(tensor, op, root), [tensor])
 
-    def all_gather(self, lists: Sequence[Any], tensors: Tensors, options: Options) -> Plan:
+    def all_gather(
+        self, lists: Sequence[Any], tensors: Tensors, options: Options
+    ) -> CollectiveCall:
         name = "all_gather"
         outputs, tensor = one_for_each_rank(name, lists, self._size), only_tensor(name, tensors)
         check_fits(name, outputs[self._place], tensor)
         check_one_dtype(name, [tensor, *outputs])
-        return Plan(name, options, lambda: self._run.all_gather(outputs, tensor), outputs, [tensor])
+        return CollectiveCall(
+            name, options, lambda: self._run.all_gather(outputs, tensor), outputs, [tensor]
+        )
 
     def all_gather_coalesced(
         self, lists: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         name = "all_gather_coalesced"
         columns = zip(*(_pairs(name, outputs, inputs) for outputs in lists), strict=True)
-        plans = [
+        calls = [
             self.all_gather([output for output, _ in column], column[0][1], options)
             for column in columns
         ]
-        return _together(name, options, plans)
+        return _together(name, options, calls)
 
     def all_gather_single(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         name = "all_gather_into_tensor"
         pairs = _pairs(name, outputs, inputs)
         for output, tensor in pairs:
@@ -113,21 +123,23 @@ class Planner:
             for output, tensor in pairs:
                 self._run.all_gather_single(output, tensor)
 
-        return Plan(name, options, call, outputs, inputs)
+        return CollectiveCall(name, options, call, outputs, inputs)
 
-    def reduce_scatter(self, tensors: Tensors, lists: Sequence[Any], options: Options) -> Plan:
+    def reduce_scatter(
+        self, tensors: Tensors, lists: Sequence[Any], options: Options
+    ) -> CollectiveCall:
         name, op = "reduce_scatter", options.op
         output, inputs = only_tensor(name, tensors), one_for_each_rank(name, lists, self._size)
         check_fits(name, output, inputs[self._place])
         check_one_dtype(name, inputs)
         check_reducible(name, [output], op)
-        return Plan(
+        return CollectiveCall(
             name, options, lambda: self._run.reduce_scatter(output, inputs, op), [output], inputs
         )
 
     def reduce_scatter_single(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         name = "reduce_scatter_tensor"
         pairs = _pairs(name, outputs, inputs)
         check_reducible(name, outputs, options.op)
@@ -138,28 +150,28 @@ class Planner:
             for output, tensor in pairs:
                 self._run.reduce_scatter_single(output, tensor, options.op)
 
-        return Plan(name, options, call, outputs, inputs)
+        return CollectiveCall(name, options, call, outputs, inputs)
 
-    def gather(self, lists: Sequence[Any], tensors: Tensors, options: Options) -> Plan:
+    def gather(self, lists: Sequence[Any], tensors: Tensors, options: Options) -> CollectiveCall:
         name = "gather"
         inputs = {options.root: only_tensor(name, tensors)}
         return self._route(name, self._on_root(name, lists, options), inputs, options)
 
-    def scatter(self, tensors: Tensors, lists: Sequence[Any], options: Options) -> Plan:
+    def scatter(self, tensors: Tensors, lists: Sequence[Any], options: Options) -> CollectiveCall:
         name = "scatter"
         outputs = {options.root: only_tensor(name, tensors)}
         return self._route(name, outputs, self._on_root(name, lists, options), options)
 
     def all_to_all(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         name = "all_to_all"
         outputs, inputs = (one_for_each_rank(name, each, self._size) for each in (outputs, inputs))
         return self._route(name, dict(enumerate(outputs)), dict(enumerate(inputs)), options)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, out_sizes: Sizes, in_sizes: Sizes, options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         name = "all_to_all_single"
         outputs = dict(enumerate(split_rows(name, output, out_sizes, self._size)))
         inputs = dict(enumerate(split_rows(name, tensor, in_sizes, self._size)))
@@ -173,7 +185,9 @@ class Planner:
 
     def _route(
         self, name: str, outputs: dict[int, Tensor], inputs: dict[int, Tensor], options: Options
-    ) -> Plan:
+    ) -> CollectiveCall:
         written, read = list(outputs.values()), list(inputs.values())
         check_one_dtype(name, written + read)
-        return Plan(name, options, lambda: self._run.all_to_all(outputs, inputs), written, read)
+        return CollectiveCall(
+            name, options, lambda: self._run.all_to_all(outputs, inputs), written, read
+        )

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from flodl_py._rendezvous.torch_store import host_of
-from flodl_py._rendezvous.typed_store import Board
+from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.distributed._errors import for_torch, unsupported
 from flodl_py.distributed._process_group import ProcessGroup
 from flodl_py.distributed._world import World
@@ -19,9 +19,9 @@ def create_process_group(options: Any, pg_options: object) -> ProcessGroup:
     ranks, default = options.global_ranks_in_group, dist.group.WORLD
     try:
         if ranks and isinstance(default, ProcessGroup):
-            return ProcessGroup(store, default.world, default.world.branch(ranks), timeout_s)
-        board = Board(store, host_of(store), timeout_s)
-        world = World(board, options.group_rank, options.group_size, is_default=not ranks)
+            return ProcessGroup(store, default.world, default.world.subgroup(ranks), timeout_s)
+        typed_store = TypedStore(store, host_of(store), timeout_s)
+        world = World(typed_store, options.group_rank, options.group_size, is_default=not ranks)
         return ProcessGroup(store, world, world.links, timeout_s)
     except FlodlError as error:
         raise for_torch(error) from None

@@ -15,11 +15,11 @@ from flodl_py.distributed._work import Work
 from flodl_py.errors import PeerFailedError
 
 
-def branch(root: Group, ranks: Sequence[int], label: str) -> Group:
+def subgroup(root: Group, ranks: Sequence[int], label: str) -> Group:
     """`ranks` holds this one, and only ranks that the run formed with."""
     if lost := set(ranks).difference(root.members):
         raise PeerFailedError(f"This call needs rank {min(lost)}, which is gone.", min(lost))
-    group = root._branch(ranks, label)
+    group = root._subgroup(ranks, label)
     assert group is not None
     return group
 
@@ -73,4 +73,4 @@ class Links:
         if source == target:
             return None
         ends = [self.ranks[source], self.ranks[target]]
-        return branch(self._root, ends, f"{self._label} from {ends[0]}")
+        return subgroup(self._root, ends, f"{self._label} from {ends[0]}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from flodl_py.distributed._arguments import check_dense, check_rank, only_tensor, read_options
-from flodl_py.distributed._calls import Plan, Planner, Sizes, Tensors
+from flodl_py.distributed._calls import CallBuilder, CollectiveCall, Sizes, Tensors
 from flodl_py.distributed._collectives import Collectives
 from flodl_py.distributed._errors import mistake, unsupported
 from flodl_py.distributed._lane import Job, for_any_thread
@@ -34,30 +34,32 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._timeout_s = timeout_s
         self._name = self._description = ""
         self._submitted = 0
-        self._plan = Planner(Collectives(links.lane.group, links.ranks), links.place, self.size())
+        self._calls = CallBuilder(
+            Collectives(links.lane.group, links.ranks), links.place, self.size()
+        )
 
     def barrier(self, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.barrier(read_options(*rest, **named)))
+        return self._submit(self._calls.barrier(read_options(*rest, **named)))
 
     def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.broadcast(tensors, read_options(*rest, **named)))
+        return self._submit(self._calls.broadcast(tensors, read_options(*rest, **named)))
 
     def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.all_reduce(tensors, read_options(*rest, **named)))
+        return self._submit(self._calls.all_reduce(tensors, read_options(*rest, **named)))
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(self._plan.all_reduce_coalesced(tensors, read_options(opts)))
+        return self._submit(self._calls.all_reduce_coalesced(tensors, read_options(opts)))
 
     def reduce(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.reduce(tensors, read_options(*rest, **named)))
+        return self._submit(self._calls.reduce(tensors, read_options(*rest, **named)))
 
     def allgather(self, outputs: list[Any], inputs: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.all_gather(outputs, inputs, read_options(*rest, **named)))
+        return self._submit(self._calls.all_gather(outputs, inputs, read_options(*rest, **named)))
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._submit(self._plan.all_gather_coalesced(outputs, inputs, read_options(opts)))
+        return self._submit(self._calls.all_gather_coalesced(outputs, inputs, read_options(opts)))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -65,11 +67,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._submit(self._plan.all_gather_single(outputs, inputs, read_options(opts)))
+        return self._submit(self._calls.all_gather_single(outputs, inputs, read_options(opts)))
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Any], *rest: Any, **named: Any) -> Work:
         options = read_options(*rest, **named)
-        return self._submit(self._plan.reduce_scatter(outputs, inputs, options))
+        return self._submit(self._calls.reduce_scatter(outputs, inputs, options))
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -77,24 +79,24 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._submit(self._plan.reduce_scatter_single(outputs, inputs, read_options(opts)))
+        return self._submit(self._calls.reduce_scatter_single(outputs, inputs, read_options(opts)))
 
     def gather(self, outputs: list[Any], inputs: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.gather(outputs, inputs, read_options(*rest, **named)))
+        return self._submit(self._calls.gather(outputs, inputs, read_options(*rest, **named)))
 
     def scatter(self, outputs: Tensors, inputs: list[Any], *rest: Any, **named: Any) -> Work:
-        return self._submit(self._plan.scatter(outputs, inputs, read_options(*rest, **named)))
+        return self._submit(self._calls.scatter(outputs, inputs, read_options(*rest, **named)))
 
     def alltoall(
         self, outputs: list[Tensor], inputs: list[Tensor], *rest: Any, **named: Any
     ) -> Work:
-        return self._submit(self._plan.all_to_all(outputs, inputs, read_options(*rest, **named)))
+        return self._submit(self._calls.all_to_all(outputs, inputs, read_options(*rest, **named)))
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, out: Sizes, into: Sizes, *rest: Any, **named: Any
     ) -> Work:
         options = read_options(*rest, **named)
-        return self._submit(self._plan.all_to_all_single(output, tensor, out, into, options))
+        return self._submit(self._calls.all_to_all_single(output, tensor, out, into, options))
 
     # What earlier releases of torch call them.
     _allgather_base = all_gather_single
@@ -179,15 +181,15 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _register_on_completion_hook(self, hook: object) -> NoReturn:
         raise unsupported("completion hooks", "Add a callback to the work's future.")
 
-    def _submit(self, plan: Plan) -> Work:
-        tensors = [*plan.outputs, *plan.inputs]
-        if not plan.allows_sparse:
-            check_dense(plan.name, tensors)
-        work = Work(plan.name, list(plan.outputs))
-        timeout_s = plan.options.timeout_s or self._timeout_s
-        job = Job(for_any_thread(plan.call, tensors), work, timeout_s)
+    def _submit(self, collective: CollectiveCall) -> Work:
+        tensors = [*collective.outputs, *collective.inputs]
+        if not collective.allows_sparse:
+            check_dense(collective.name, tensors)
+        work = Work(collective.name, list(collective.outputs))
+        timeout_s = collective.options.timeout_s or self._timeout_s
+        job = Job(for_any_thread(collective.call, tensors), work, timeout_s)
         self._submitted += 1
-        self._links.lane.submit(job, blocking=plan.options.blocking)
+        self._links.lane.submit(job, blocking=collective.options.blocking)
         return work
 
     def _receive(self, name: str, tensors: Sequence[Tensor], sources: set[int], tag: int) -> Work:

@@ -18,8 +18,8 @@ from flodl_py._net.address import parse_address
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import start_daemons
 from flodl_py._rendezvous.relays import GivenRelay, RelayOfController, RelaySource
-from flodl_py._rendezvous.typed_store import Board
-from flodl_py.distributed._links import Links, branch
+from flodl_py._rendezvous.typed_store import TypedStore
+from flodl_py.distributed._links import Links, subgroup
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.errors import ConfigError, DeadlineError
 
@@ -34,8 +34,8 @@ def _configured_relay() -> RelaySource | None:
 
 
 class World:
-    def __init__(self, board: Board, rank: int, size: int, *, is_default: bool) -> None:
-        """With no relay for them, the ranks meet on `board` and start daemons of their own."""
+    def __init__(self, store: TypedStore, rank: int, size: int, *, is_default: bool) -> None:
+        """With no relay for them, the ranks meet on `store` and start daemons of their own."""
         self._drain_s = Deadlines.from_environment().write_s
         with contextlib.ExitStack() as stack:
             if size == 1:
@@ -43,9 +43,9 @@ class World:
             else:
                 # A configured relay serves one run, which is the default group's.
                 relay = _configured_relay() if is_default else None
-                relay = relay or start_daemons(board, rank, size, find_salt(), Extras())
+                relay = relay or start_daemons(store, rank, size, find_salt(), Extras())
                 stack.callback(relay.close)
-                self._root = root = stack.enter_context(_join(relay, rank, board))
+                self._root = root = stack.enter_context(_join(relay, rank, store))
                 if root.members != tuple(range(size)):
                     raise ConfigError(
                         f"torch's world size is {size}, but the run at {relay.locate().address} "
@@ -55,21 +55,21 @@ class World:
             stack.callback(self._watchdog.stop)
             self._held = stack.pop_all()
         self.links = Links(root, root, range(size), "torch", self._watchdog)
-        self._branches: list[Links] = []
+        self._subgroups: list[Links] = []
         self._made: Counter[tuple[int, ...]] = Counter()
         self._pid = os.getpid()
         # A thread that is inside torch when the interpreter ends would abort the process.
         atexit.register(self._close_at_exit)
 
-    def branch(self, ranks: Sequence[int]) -> Links:
+    def subgroup(self, ranks: Sequence[int]) -> Links:
         """torch has every member make its groups in the same order, so a count names one."""
         members = tuple(sorted(ranks))
         self._made[members] += 1
         label = f"torch group {self._made[members]} of {members}"
-        group = branch(self._root, members, label)
-        self._branches = [links for links in self._branches if not links.closed]
-        self._branches.append(Links(self._root, group, ranks, label, self._watchdog))
-        return self._branches[-1]
+        group = subgroup(self._root, members, label)
+        self._subgroups = [links for links in self._subgroups if not links.closed]
+        self._subgroups.append(Links(self._root, group, ranks, label, self._watchdog))
+        return self._subgroups[-1]
 
     def close(self, links: Links, *, drain: bool) -> None:
         """The world's own links take all others with them."""
@@ -81,20 +81,20 @@ class World:
             return
         atexit.unregister(self._close_at_exit)
         with self._held:
-            for each in (*self._branches, links):
+            for each in (*self._subgroups, links):
                 each.close(give_up)
 
     def _close_at_exit(self) -> None:
         self.close(self.links, drain=not hasattr(sys, "last_value"))  # set by an uncaught exception
 
 
-def _join(source: RelaySource, rank: int, board: Board) -> Group:
+def _join(source: RelaySource, rank: int, store: TypedStore) -> Group:
     relay = source.locate().address
 
     def check_the_time() -> None:
-        if time.monotonic() > board.give_up:
+        if time.monotonic() > store.give_up:
             raise DeadlineError(
-                f"The run at {relay} did not form within the timeout of {board.timeout_s:g} s. "
+                f"The run at {relay} did not form within the timeout of {store.timeout_s:g} s. "
                 "Check that every rank has started, and that each host reaches the controller."
             )
 

@@ -17,7 +17,7 @@ from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import Loop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
-from flodl_py.huggingface._steps import plan_of
+from flodl_py.huggingface._steps import layout_of
 
 # The ends of names in the Trainer's logs that say nothing of the model.
 _BOOKKEEPING = ("epoch", "_flos", "_runtime", "_per_second", "_preparation_time", "_tokens_seen")
@@ -47,7 +47,7 @@ class FlodlCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if destination := find_training_destination():
-            trainer, rank = trainer_of(self), destination.claim.rank or 0
+            trainer, rank = trainer_of(self), destination.request.rank or 0
             check_trainer(trainer)
             cast_as(trainer, rank, leads=not rank)  # until the run has a leader
 
@@ -74,14 +74,14 @@ class FlodlCallback(TrainerCallback):
     def _train(self, trainer: Any, **arguments: Any) -> None:
         """All of the training, which the Trainer takes for its first and last epoch."""
         del trainer._run_epoch
-        plan = plan_of(arguments["train_dataloader"], trainer.args, trainer.state.max_steps)
+        layout = layout_of(arguments["train_dataloader"], trainer.args, trainer.state.max_steps)
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        loop = Loop(trainer, plan, arguments)
+        loop = Loop(trainer, layout, arguments)
         extra = {"script": self._extra_state, "best": Best(trainer.state)}
         self._run = self._join(
-            trainer.model, optimizer, plan.loader, trainer.lr_scheduler, extra_state=extra
+            trainer.model, optimizer, layout.loader, trainer.lr_scheduler, extra_state=extra
         )
         try:
             loop.train(self._run)

@@ -13,7 +13,7 @@ from flodl_py._training.run import Run
 from flodl_py.huggingface._flow import Flow
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal
-from flodl_py.huggingface._steps import Plan
+from flodl_py.huggingface._steps import EpochLayout
 
 
 def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
@@ -25,12 +25,12 @@ def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
 
 
 class Loop:
-    def __init__(self, trainer: Any, plan: Plan, arguments: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, layout: EpochLayout, arguments: dict[str, Any]) -> None:
         """`arguments` are what the Trainer passed to its `_run_epoch`."""
         self._trainer = trainer
-        self._plan = plan
+        self._layout = layout
         self._arguments = arguments
-        self._flow = Flow(plan.steps_an_epoch)
+        self._flow = Flow(layout.steps_an_epoch)
         scheduler = trainer.lr_scheduler
         self._clock = scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
         self._origin = self._clock.last_epoch
@@ -43,7 +43,7 @@ class Loop:
         callbacks = [
             self._flow if type(each) is DefaultFlowCallback else each for each in handler.callbacks
         ]
-        epochs: Any = run.epochs(self._plan.epochs)
+        epochs: Any = run.epochs(self._layout.epochs)
         with (
             replaced(handler, callbacks=callbacks),
             replaced(trainer, _maybe_log_save_evaluate=self._report_as_leader),
@@ -67,22 +67,22 @@ class Loop:
         return int(self._clock.last_epoch - self._origin)
 
     def _train_epoch(self, epoch: int) -> None:
-        trainer, plan = self._trainer, self._plan
-        if hasattr(plan.loader.dataset, "set_epoch"):
-            plan.loader.dataset.set_epoch(epoch)
+        trainer, layout = self._trainer, self._layout
+        if hasattr(layout.loader.dataset, "set_epoch"):
+            layout.loader.dataset.set_epoch(epoch)
         for batches in self._run.loader:
             before = trainer.state.global_step
             self._step(batches)
             step = trainer.state.global_step
-            if plan.is_unbroken and trainer.control.should_epoch_stop:
+            if layout.is_unbroken and trainer.control.should_epoch_stop:
                 raise refusal("should_epoch_stop", "It needs a whole number of epochs.")
-            is_new_pass = step // plan.steps_an_epoch > before // plan.steps_an_epoch
-            if plan.is_unbroken and is_new_pass and step < trainer.state.max_steps:
+            is_new_pass = step // layout.steps_an_epoch > before // layout.steps_an_epoch
+            if layout.is_unbroken and is_new_pass and step < trainer.state.max_steps:
                 self._end_epoch()
             if trainer.control.should_training_stop or trainer.control.should_epoch_stop:
                 break
         else:
-            self._move_to((epoch + 1) * len(plan.loader))
+            self._move_to((epoch + 1) * len(layout.loader))
         self._end_epoch()
         if trainer.control.should_training_stop:
             self._run._give_up()
@@ -143,7 +143,7 @@ class Loop:
         # Losses are divided by the steps since these two, which must stay this rank's own.
         trainer._globalstep_last_logged += step - state.global_step
         trainer._initial_global_step += step - state.global_step
-        state.global_step, state.epoch = step, step / self._plan.steps_an_epoch
+        state.global_step, state.epoch = step, step / self._layout.steps_an_epoch
 
     def _report_between_steps(self) -> None:
         trainer, given = self._trainer, self._arguments

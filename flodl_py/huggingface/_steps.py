@@ -29,7 +29,7 @@ _KEPT_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class EpochLayout:
     loader: data.DataLoader[Any]
     epochs: int  # of the run
     steps_an_epoch: int  # of the Trainer
@@ -47,7 +47,7 @@ class _InBatches:
         return [self.collate(samples[start : start + self.size]) for start in starts]
 
 
-def plan_of(prepared: Any, args: TrainingArguments, max_steps: int) -> Plan:
+def layout_of(prepared: Any, args: TrainingArguments, max_steps: int) -> EpochLayout:
     theirs = getattr(prepared, "base_dataloader", prepared)
     if type(theirs).__iter__ is not data.DataLoader.__iter__:
         raise refusal(f"a {type(theirs).__name__}", "get_train_dataloader must give a DataLoader.")
@@ -73,7 +73,7 @@ def plan_of(prepared: Any, args: TrainingArguments, max_steps: int) -> Plan:
         collate_fn=_InBatches(theirs.collate_fn, batcher.batch_size),
         **{name: getattr(theirs, name) for name in _KEPT_OPTIONS},
     )
-    return Plan(loader, epochs, steps, is_unbroken=bool(rest))
+    return EpochLayout(loader, epochs, steps, is_unbroken=bool(rest))
 
 
 def _plain(sampler: Any, seed: int) -> Any:

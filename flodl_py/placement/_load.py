@@ -5,7 +5,7 @@ from flodl_py.placement._errors import PlacementError, about
 from flodl_py.placement._files import PathLike
 from flodl_py.placement._placements import Omit, Selection, positions
 from flodl_py.placement._plan import PlacementPlan
-from flodl_py.placement._reader import Array, Part, read_parts
+from flodl_py.placement._reader import Array, TensorPart, read_parts
 
 
 def load(path: PathLike | Checkpoint, plan: PlacementPlan) -> dict[str, Array]:
@@ -20,7 +20,7 @@ def load(path: PathLike | Checkpoint, plan: PlacementPlan) -> dict[str, Array]:
     return dict(zip(parts, read_parts(list(parts.values())), strict=True))
 
 
-def locate(checkpoint: Checkpoint, plan: PlacementPlan) -> dict[str, Part]:
+def locate(checkpoint: Checkpoint, plan: PlacementPlan) -> dict[str, TensorPart]:
     """What `load` would read, from headers alone."""
     with about(checkpoint.path):
         plan.check_coverage(checkpoint)
@@ -35,6 +35,6 @@ def locate(checkpoint: Checkpoint, plan: PlacementPlan) -> dict[str, Part]:
             held = plan.resolve(name, tensor.shape)
         if isinstance(held, Omit):
             continue
-        part = Part.whole(tensor)
+        part = TensorPart.whole(tensor)
         parts[name] = part.take(held.axis, positions(held)) if isinstance(held, Selection) else part
     return parts

@@ -33,7 +33,7 @@ Picks: TypeAlias = tuple[Sequence[int], ...]  # per axis, a range of step 1 or a
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorPart:
     """The positions to take along each axis of a stored tensor."""
 
     tensor: StoredTensor
@@ -65,7 +65,7 @@ class Part:
         return read_parts([self])[0]
 
 
-def read_parts(parts: Sequence[Part]) -> list[Array]:
+def read_parts(parts: Sequence[TensorPart]) -> list[Array]:
     """Large reads run on a few threads, which spend their time outside the GIL."""
     arrays = [_allocate(part) for part in parts]
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1), "flodl-read")
@@ -83,7 +83,7 @@ def read_parts(parts: Sequence[Part]) -> list[Array]:
     return arrays
 
 
-def _allocate(part: Part) -> Array:
+def _allocate(part: TensorPart) -> Array:
     if not part.nbytes or part.nbytes % HUGE_PAGE_BYTES:
         return np.empty(part.shape, part.dtype)
     # Unaligned ends would be faulted in 4 KiB at a time, which takes a quarter of a load. This
@@ -93,13 +93,13 @@ def _allocate(part: Part) -> Array:
     return memory[start : start + part.nbytes].view(part.dtype).reshape(part.shape)
 
 
-def _pieces(part: Part, out: Array) -> Iterator[tuple[Part, Array]]:
+def _pieces(part: TensorPart, out: Array) -> Iterator[tuple[TensorPart, Array]]:
     rows = max(1, PIECE_BYTES // out[0].nbytes)
     for start in range(0, len(out), rows):
         yield part.take(0, range(start, start + rows)), out[start : start + rows]
 
 
-def _fill(part: Part, out: Array) -> None:
+def _fill(part: TensorPart, out: Array) -> None:
     tensor = part.tensor
     # As plain integers, since numpy copies those fastest and never alters a NaN's bits.
     words = out.view(f"u{out.itemsize}")

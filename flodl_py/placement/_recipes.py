@@ -14,7 +14,7 @@ from flodl_py.placement._checkpoint import Checkpoint, as_checkpoint
 from flodl_py.placement._errors import PlacementError
 from flodl_py.placement._files import PathLike
 from flodl_py.placement._placements import Cut, Shape, as_shape, natural, positions, resolve_cut
-from flodl_py.placement._reader import Part
+from flodl_py.placement._reader import TensorPart
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def lower(recipe: Recipe, checkpoint: Checkpoint) -> _views.View:
         case _Source(str(key)):
             if key not in checkpoint:
                 raise PlacementError(f"tensor {key!r} is not in the checkpoint")
-            return Part.whole(checkpoint[key])
+            return TensorPart.whole(checkpoint[key])
         case _Select(inner, cut):
             view = lower(inner, checkpoint)
             return view.take(cut.axis, positions(resolve_cut(cut, view.shape)))

@@ -12,12 +12,12 @@ from flodl_py.placement._load import locate
 from flodl_py.placement._placements import Shape
 from flodl_py.placement._plan import PlacementPlan
 from flodl_py.placement._plan_file import read_plans
-from flodl_py.placement._reader import Part
+from flodl_py.placement._reader import TensorPart
 
 _POSITIONS_SHOWN = 4
 
 
-class Row(msgspec.Struct, omit_defaults=True):
+class TensorRow(msgspec.Struct, omit_defaults=True):
     name: str
     dtype: str
     shape: Shape
@@ -25,31 +25,35 @@ class Row(msgspec.Struct, omit_defaults=True):
     part: str = ""
 
 
-class Share(msgspec.Struct):
+class RankShare(msgspec.Struct):
     rank: int
     bytes: int
-    tensors: list[Row]
+    tensors: list[TensorRow]
 
 
-class Report(msgspec.Struct):
+class InspectReport(msgspec.Struct):
     checkpoint: str
     bytes: int
-    tensors: list[Row]
-    ranks: list[Share]
+    tensors: list[TensorRow]
+    ranks: list[RankShare]
 
 
-def build_report(path: Path, plan_file: Path | None, world_size: int) -> Report:
+def build_report(path: Path, plan_file: Path | None, world_size: int) -> InspectReport:
     checkpoint = Checkpoint(path)
     stored = [checkpoint[name] for name in sorted(checkpoint, key=_natural_order)]
-    rows = [Row(tensor.name, tensor.dtype_code, tensor.shape, tensor.nbytes) for tensor in stored]
+    rows = [
+        TensorRow(tensor.name, tensor.dtype_code, tensor.shape, tensor.nbytes) for tensor in stored
+    ]
     shares = []
     if plan_file is not None:
         plans = read_plans(plan_file, range(world_size), world_size)
         shares = [_share(checkpoint, plan, rows) for plan in plans]
-    return Report(printable(str(checkpoint.path)), sum(row.bytes for row in rows), rows, shares)
+    return InspectReport(
+        printable(str(checkpoint.path)), sum(row.bytes for row in rows), rows, shares
+    )
 
 
-def render(report: Report) -> Iterator[str]:
+def render(report: InspectReport) -> Iterator[str]:
     """Plain lines, never wrapped or shortened, so that names can be copied and searched for."""
     if not report.ranks:
         yield from _table(report.tensors)
@@ -64,17 +68,17 @@ def render(report: Report) -> Iterator[str]:
         yield f"rank {share.rank}: {_total(share.tensors, share.bytes)}{fraction}"
 
 
-def _share(checkpoint: Checkpoint, plan: PlacementPlan, stored: list[Row]) -> Share:
+def _share(checkpoint: Checkpoint, plan: PlacementPlan, stored: list[TensorRow]) -> RankShare:
     parts = locate(checkpoint, plan)
     rows = [
-        Row(row.name, row.dtype, part.shape, part.nbytes, _describe(part))
+        TensorRow(row.name, row.dtype, part.shape, part.nbytes, _describe(part))
         for row in stored
         if (part := parts.get(row.name))
     ]
-    return Share(plan.rank, sum(row.bytes for row in rows), rows)
+    return RankShare(plan.rank, sum(row.bytes for row in rows), rows)
 
 
-def _describe(part: Part) -> str:
+def _describe(part: TensorPart) -> str:
     for axis, (pick, length) in enumerate(zip(part.picks, part.tensor.shape, strict=True)):
         if pick != range(length):
             return f"{_positions(pick)} of {length} on axis {axis}"
@@ -88,7 +92,7 @@ def _positions(pick: Sequence[int]) -> str:
     return f"[{shown}, ...]" if len(pick) > _POSITIONS_SHOWN else f"[{shown}]"
 
 
-def _table(rows: list[Row]) -> Iterator[str]:
+def _table(rows: list[TensorRow]) -> Iterator[str]:
     cells = [("tensor", "dtype", "shape", "bytes", "part" if rows and rows[0].part else "")]
     cells += [
         (
@@ -106,7 +110,7 @@ def _table(rows: list[Row]) -> Iterator[str]:
         yield f"  {'  '.join(padded)}".rstrip()
 
 
-def _total(rows: list[Row], nbytes: int) -> str:
+def _total(rows: list[TensorRow], nbytes: int) -> str:
     total = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}, {nbytes:,} bytes"
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if nbytes >> shift:

@@ -34,7 +34,7 @@ def require_all(expected: Ranks, present: Collection[int]) -> None:
         )
 
 
-class Agreement:
+class ProgramCheck:
     """Each method is a collective of the whole group, and takes one round if the ranks concur."""
 
     def __init__(self, group: Group) -> None:

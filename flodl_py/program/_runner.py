@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from flodl_py._client.group import Group
 from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError, FlodlError
-from flodl_py.program._check import Agreement, require_all
+from flodl_py.program._check import ProgramCheck, require_all
 from flodl_py.program._fit import Fit, Ranks
 from flodl_py.program._lowering import lower_single_rank
 from flodl_py.program._nodes import (
@@ -35,24 +35,24 @@ def run(
         raise ConfigError(
             f"A program runs on a Group from flodl_py.connect(), not on {type(group).__name__}."
         )
-    agreement = Agreement(group)
-    fit = Fit(group.rank, agreement.ranks, buffers)
+    check = ProgramCheck(group)
+    fit = Fit(group.rank, check.ranks, buffers)
     runnable, problem = program, None
     try:
         # A lone rank with another number is not the root 0 that lowering takes it for.
-        if agreement.ranks == (0,):
+        if check.ranks == (0,):
             runnable = lower_single_rank(program)
         fit.check(program, subgroups)
         originals = _copies(fit)
     except ConfigError as error:
         problem = error  # raising it now would leave the others waiting
     # Also when alone: the group may be closed, or strict and short of a rank.
-    agreement.on_start(program, fit, problem)
+    check.on_start(program, fit, problem)
 
     try:
         with ExitStack() as cleanup:
             groups = _open_groups(group, fit, cleanup)
-            _Runner(agreement, groups, fit.groups, buffers).run(runnable.body)
+            _Runner(check, groups, fit.groups, buffers).run(runnable.body)
     except BaseException:
         for tensor, original in originals:
             fill(tensor, [original])
@@ -83,12 +83,12 @@ def _open_groups(world: Group, fit: Fit, cleanup: ExitStack) -> dict[int, Group]
 class _Runner:
     def __init__(
         self,
-        agreement: Agreement,
+        check: ProgramCheck,
         groups: Mapping[int, Group],
         ranks: Mapping[int, Ranks],
         buffers: Mapping[str, Tensor],
     ) -> None:
-        self._agreement = agreement
+        self._check = check
         self._groups = groups
         self._ranks = ranks
         self._buffers = buffers
@@ -121,7 +121,7 @@ class _Runner:
         value = bool(element) if isinstance(node, If) else max(int(element), 0)
         if node._communicates:
             self._meet()
-            self._agreement.on_value(setting, value)
+            self._check.on_value(setting, value)
         return value
 
     def _communicate(self, node: Collective) -> None:
@@ -140,7 +140,7 @@ class _Runner:
     def _meet(self) -> None:
         if self._apart:
             self._apart = False
-            self._agreement.on_success(self._problem)
+            self._check.on_success(self._problem)
 
     def _call(self, node: Collective) -> None:
         group, ranks, buffers = self._groups[node.group], self._ranks[node.group], self._buffers

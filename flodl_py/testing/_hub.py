@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from flodl_py._client.fault_injector import Point, Tripwire
+from flodl_py._client.fault_injector import FaultInjector, Point
 from flodl_py._client.session import Reply, closed_error
-from flodl_py._client.votes import Sizes, ballots_of
-from flodl_py._controller.roster import Departure, Member, Roster, SeatId
+from flodl_py._client.votes import Sizes, votes_of
+from flodl_py._controller.roster import Departure, Member, Roster, SessionId
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
-from flodl_py._controller.validation import find_bad_sends, find_objection
-from flodl_py._protocol.records import WORLD, Call, Outcome, Stake
+from flodl_py._controller.validation import find_bad_calls, find_bad_sends
+from flodl_py._protocol.records import WORLD, Call, Contribution, Outcome
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConfigError, DeadlineError
-from flodl_py.testing._results import Offer, replies
+from flodl_py.testing._results import LocalOffer, replies
 
 _RUN = "local"
 
@@ -34,23 +34,23 @@ class _Rounds:
     membership: Subgroup
     last: Outcome
     sessions: dict[int, "LocalSession"] = field(default_factory=dict)
-    offers: dict[int, Offer] = field(default_factory=dict)
+    offers: dict[int, LocalOffer] = field(default_factory=dict)
     replies: dict[int, Reply] = field(default_factory=dict)
 
 
 class Hub:
     def __init__(self, size: int, strict: bool) -> None:
-        members = {rank: Member(SeatId(_RUN, rank), strict) for rank in range(size)}
+        members = {rank: Member(SessionId(_RUN, rank), strict) for rank in range(size)}
         self.changed = threading.Condition()
         self.traffic: list[Traffic] = []
         self.idle: set[int] = set()  # ranks whose function has ended, so they will offer nothing
         self._roster = Roster(size, members, {})
         self._groups: dict[int, _Rounds] = {}
         self.sessions = [
-            LocalSession(self, rank, WORLD, tuple(members), Tripwire()) for rank in members
+            LocalSession(self, rank, WORLD, tuple(members), FaultInjector()) for rank in members
         ]
 
-    def seat(self, session: "LocalSession") -> None:
+    def register(self, session: "LocalSession") -> None:
         with self.changed:
             last = session.last
             if last.group not in self._groups:
@@ -58,7 +58,7 @@ class Hub:
                 self._groups[last.group] = _Rounds(membership, last)
             self._groups[last.group].sessions[session.rank] = session
 
-    def run(self, session: "LocalSession", offer: Offer) -> Reply:
+    def run(self, session: "LocalSession", offer: LocalOffer) -> Reply:
         rounds, rank = self._groups[session.last.group], session.rank
         with self.changed:
             rounds.offers[rank] = offer
@@ -91,10 +91,11 @@ class Hub:
     def _decide(self, rounds: _Rounds) -> None:
         offers, rounds.offers = dict(sorted(rounds.offers.items())), {}
         calls = {rank: offer.call for rank, offer in offers.items()}
-        stakes = {rank: offer.stake for rank, offer in offers.items()}
+        contributions = {rank: offer.contribution for rank, offer in offers.items()}
         call, last = calls[min(calls)], rounds.last
-        failure = find_objection(calls, rounds.membership, last) or find_bad_sends(call, stakes)
-        notes = {rank: stake.note for rank, stake in stakes.items() if stake.note}
+        failure = find_bad_calls(calls, rounds.membership, last)
+        failure = failure or find_bad_sends(call, contributions)
+        notes = {rank: each.note for rank, each in contributions.items() if each.note}
         ranks = tuple(offers)
         outcome = Outcome(_RUN, last.group, last.number + 1, ranks, ranks, float(len(ranks)))
         rounds.last = outcome = replace(outcome, notes=notes, failure=failure)
@@ -107,8 +108,8 @@ class Hub:
 
 
 def _kind(call: Call, outcome: Outcome) -> str:
-    if ballots := ballots_of(outcome).values():
-        return "sizes" if any(isinstance(ballot, Sizes) for ballot in ballots) else "vote"
+    if votes := votes_of(outcome).values():
+        return "sizes" if any(isinstance(vote, Sizes) for vote in votes) else "vote"
     return "chunk" if call.op == "all_to_all" else call.op
 
 
@@ -119,17 +120,17 @@ class LocalSession:
         rank: int,
         group: int,
         members: tuple[int, ...],
-        tripwire: Tripwire,
+        faults: FaultInjector,
         parent: "LocalSession | None" = None,
     ) -> None:
         self.rank = rank
         self.last = Outcome(_RUN, group, 0, members)
-        self.tripwire = tripwire
+        self.faults = faults
         self.left_cleanly = False
         self._hub = hub
         self._parent = parent
         self._ended: Exception | None = None
-        hub.seat(self)
+        hub.register(self)
 
     @property
     def ended(self) -> Exception | None:
@@ -138,20 +139,20 @@ class LocalSession:
     def open(self) -> None:
         """A local world has formed already."""
 
-    def run(self, call: Call, stake: Stake, source: Packed) -> Reply:
+    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
         self._cross(call, "send")
         if error := self.ended:
             raise error
-        reply = self._hub.run(self, Offer(call, stake, source))
+        reply = self._hub.run(self, LocalOffer(call, contribution, source))
         self._cross(call, "receive")
         self.last = reply.outcome
         return reply
 
-    def branch(self, group_id: int, ranks: tuple[int, ...]) -> "LocalSession":
+    def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> "LocalSession":
         if error := self.ended:
             raise error
         group = hash((self.last.group, group_id))
-        return LocalSession(self._hub, self.rank, group, ranks, self.tripwire, self)
+        return LocalSession(self._hub, self.rank, group, ranks, self.faults, self)
 
     def sit_out(self, away: bool) -> None:
         raise ConfigError("A rank of a LocalWorld cannot sit rounds out. Use `flodl run`.")
@@ -172,7 +173,7 @@ class LocalSession:
     def _cross(self, call: Call, point: Point) -> None:
         try:
             if call.op == "all_to_all":
-                self.tripwire.cross(point)
+                self.faults.check(point)
         except Exception as error:
             self._hub.sessions[self.rank].end(error)  # the link of all the rank's groups
             raise

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from flodl_py._base.limits import MIB
 from flodl_py._client.session import Reply
-from flodl_py._protocol.records import Call, Outcome, Stake
+from flodl_py._protocol.records import Call, Contribution, Outcome
 from flodl_py._reduce.dtypes import U8, Bytes
 from flodl_py._reduce.fold import Fold, all_finite
 from flodl_py._reduce.layout import layout_of
@@ -18,19 +18,19 @@ from flodl_py._reduce.packing import Packed
 from flodl_py._reduce.scaling import scale_weights
 
 
-class Offer(NamedTuple):
+class LocalOffer(NamedTuple):
     call: Call
-    stake: Stake
+    contribution: Contribution
     source: Packed
 
 
-def replies(offers: Mapping[int, Offer], outcome: Outcome) -> dict[int, Reply]:
+def replies(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, Reply]:
     """`offers` are sorted by rank, and nobody objects to them."""
     call = next(iter(offers.values())).call
     nbytes = layout_of(call.schema).nbytes
     if call.op == "average":
         outcome = _screened(offers, outcome)
-    givers = {rank: offers[rank] for rank in outcome.ranks if offers[rank].stake.contributes}
+    givers = {rank: offers[rank] for rank in outcome.ranks if offers[rank].contribution.contributes}
     if not (nbytes and givers):
         return dict.fromkeys(offers, Reply(outcome))
     if call.op == "all_to_all":
@@ -42,23 +42,23 @@ def replies(offers: Mapping[int, Offer], outcome: Outcome) -> dict[int, Reply]:
     return dict.fromkeys(offers, Reply(outcome, whole, tuple(givers))) | root
 
 
-def _screened(offers: Mapping[int, Offer], outcome: Outcome) -> Outcome:
+def _screened(offers: Mapping[int, LocalOffer], outcome: Outcome) -> Outcome:
     ranks = tuple(
         rank
-        for rank, (_, stake, source) in offers.items()
-        if not stake.contributes
+        for rank, (_, contribution, source) in offers.items()
+        if not contribution.contributes
         or all(all_finite(source.read(a, b).view(kind)) for a, b, kind in source.layout.chunks(MIB))
     )
-    mass = min(sum((offers[rank].stake.weight for rank in ranks), 0.0), sys.float_info.max)
+    mass = min(sum((offers[rank].contribution.weight for rank in ranks), 0.0), sys.float_info.max)
     rejected = tuple(rank for rank in offers if rank not in ranks)
     return replace(outcome, ranks=ranks, mass=mass, rejected=rejected)
 
 
 @np.errstate(all="ignore")
-def _reduced(call: Call, givers: Mapping[int, Offer]) -> Bytes:
+def _reduced(call: Call, givers: Mapping[int, LocalOffer]) -> Bytes:
     scales, divisor = dict.fromkeys(givers, 1.0), 1.0
     if call.op == "average":
-        weights = {rank: offer.stake.weight for rank, offer in givers.items()}
+        weights = {rank: offer.contribution.weight for rank, offer in givers.items()}
         scales, divisor = scale_weights(weights, (), headroom=True)
     fold, layout = Fold(call.op, divisor=divisor), layout_of(call.schema)
     result = np.empty(layout.nbytes, U8)
@@ -72,11 +72,11 @@ def _reduced(call: Call, givers: Mapping[int, Offer]) -> Bytes:
     return result
 
 
-def _delivered(offers: Mapping[int, Offer], outcome: Outcome) -> dict[int, Reply]:
+def _delivered(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, Reply]:
     inboxes: dict[int, dict[int, Bytes]] = defaultdict(dict)
-    for rank, (_, stake, source) in offers.items():
+    for rank, (_, contribution, source) in offers.items():
         start = 0
-        for target, nbytes in stake.sends:
+        for target, nbytes in contribution.sends:
             if nbytes:
                 inboxes[target][rank] = source.read(start, start + nbytes)
                 start += nbytes

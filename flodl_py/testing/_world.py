@@ -30,7 +30,7 @@ class LocalWorld:
         self._hub = Hub(size, strict)
         self._groups = [Group(session) for session in self._hub.sessions]
         for group, session in zip(self._groups, self._hub.sessions, strict=True):
-            group._tripwire = session.tripwire
+            group._faults = session.faults
 
     @property
     def traffic(self) -> list[Traffic]:
@@ -70,7 +70,7 @@ class LocalWorld:
             error = kind(f"A fault was injected at {at!r} on rank {rank}.")
         if not isinstance(error, Exception):
             raise ConfigError(f"error must be an exception, but is {error!r}.")
-        self._hub.sessions[self._checked(rank)].tripwire.arm(at, error, skip)
+        self._hub.sessions[self._checked(rank)].faults.arm(at, error, skip)
 
     def cut(self, rank: int) -> None:
         """Kill this rank's link now. Its calls raise `ConnectionLostError`, and it is lost."""

@@ -24,7 +24,7 @@ SPIKES: Dtypes = (*BITS, torch.float32, torch.uint32, *INDICES)
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """A kernel with checked arguments, to be run as `kernel(*reads, *updates, *outputs)`.
 
     The kernel gets contiguous tensors on one device. It overwrites `outputs` without reading them.

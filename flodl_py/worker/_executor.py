@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import torch
 from torch import Tensor
 
-from flodl_py.worker._arguments import Call
+from flodl_py.worker._arguments import KernelCall
 from flodl_py.worker._errors import KernelError, as_kernel_error
 from flodl_py.worker._streams import on_side_stream
 
@@ -17,7 +17,7 @@ class Executor:
         self.device = device
         self.stream = stream
 
-    def run(self, call: Call, non_blocking: bool = False) -> tuple[Tensor, ...]:
+    def run(self, call: KernelCall, non_blocking: bool = False) -> tuple[Tensor, ...]:
         """Return the call's outputs, which are complete unless `non_blocking`."""
         try:
             with as_kernel_error(call.name):
@@ -36,7 +36,7 @@ class Executor:
             with as_kernel_error(name):
                 self.stream.synchronize()
 
-    def _enqueue(self, call: Call) -> None:
+    def _enqueue(self, call: KernelCall) -> None:
         reads, updates = call.reads.values(), call.updates.values()
         targets = [*updates, *call.outputs.values()]
         with (

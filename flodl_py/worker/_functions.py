@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from flodl_py.worker._arguments import Array, Call
+from flodl_py.worker._arguments import Array, KernelCall
 from flodl_py.worker._executor import Executor
 from flodl_py.worker._packing import pack_call, quantize_call, unpack_call
 
@@ -27,6 +27,6 @@ def quantize_ternary(weights: Array, group_size: int = 128) -> tuple[Tensor, Ten
     return packed, scales
 
 
-def _run(call: Call) -> tuple[Tensor, ...]:
+def _run(call: KernelCall) -> tuple[Tensor, ...]:
     (source,) = call.reads.values()
     return Executor(source.device).run(call)

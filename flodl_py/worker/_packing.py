@@ -17,8 +17,8 @@ from flodl_py.worker._arguments import (
     FLOATS,
     INDICES,
     Array,
-    Call,
     Dtypes,
+    KernelCall,
     integer,
     output,
     output_buffers,
@@ -61,7 +61,7 @@ def checked_words(packed: Array, columns: int, source: str) -> Tensor:
     return packed.view(torch.int32)
 
 
-def pack_call(trits: Array, out: Array | None, device: torch.device | None) -> Call:
+def pack_call(trits: Array, out: Array | None, device: torch.device | None) -> KernelCall:
     trits = _rows("trits", trits, TRITS)
     packed = output("out", out, WORDS, _per_row(trits, TRITS_PER_WORD), device or trits.device)
     invalid = (trits != 0) & (trits != 1) & (trits != -1)
@@ -70,7 +70,7 @@ def pack_call(trits: Array, out: Array | None, device: torch.device | None) -> C
             f"trits must be -1, 0 or 1, got {_first(trits, invalid)}. "
             "Use quantize_ternary for real weights."
         )
-    return Call("pack_ternary", _pack, {"trits": trits}, updates={}, outputs={"out": packed})
+    return KernelCall("pack_ternary", _pack, {"trits": trits}, updates={}, outputs={"out": packed})
 
 
 def _pack(trits: Tensor, packed: Tensor) -> None:
@@ -89,11 +89,13 @@ def _encode(positive: Tensor, negative: Tensor, codes: Tensor) -> None:
         codes.add_(pairs[:, position::TRITS_PER_BYTE], alpha=4**position)
 
 
-def unpack_call(packed: Array, columns: int) -> Call:
+def unpack_call(packed: Array, columns: int) -> KernelCall:
     columns = integer("columns", columns, minimum=0)
     packed = checked_words(packed, columns, f"columns={columns}")
     trits = output("out", None, TRITS, (*packed.shape[:-1], columns), packed.device)
-    return Call("unpack_ternary", _unpack, {"packed": packed}, updates={}, outputs={"out": trits})
+    return KernelCall(
+        "unpack_ternary", _unpack, {"packed": packed}, updates={}, outputs={"out": trits}
+    )
 
 
 def _unpack(packed: Tensor, trits: Tensor) -> None:
@@ -107,7 +109,7 @@ def _unpack(packed: Tensor, trits: Tensor) -> None:
 
 def quantize_call(
     weights: Array, group_size: int, out: object, device: torch.device | None
-) -> Call:
+) -> KernelCall:
     group_size = integer("group_size", group_size, minimum=1)
     weights = _rows("weights", weights, FLOATS)
     device = device or weights.device
@@ -120,7 +122,7 @@ def quantize_call(
         culprit = _first(weights, ~weights.float().isfinite())
         raise ConfigError(f"weights must be finite in float32, got {culprit}")
     kernel = partial(_quantize, group_size=min(group_size, weights.shape[-1]))
-    return Call("quantize_ternary", kernel, {"weights": weights}, updates={}, outputs=outputs)
+    return KernelCall("quantize_ternary", kernel, {"weights": weights}, updates={}, outputs=outputs)
 
 
 def _quantize(weights: Tensor, packed: Tensor, scales: Tensor, group_size: int) -> None:

@@ -8,7 +8,7 @@ from flodl_py.worker._arguments import (
     BITS,
     INDICES,
     Array,
-    Call,
+    KernelCall,
     integer,
     output,
     output_buffers,
@@ -19,12 +19,12 @@ from flodl_py.worker._tiles import row_tiles
 
 def best_call(
     assignment: Array, scores: Array, clauses: Array, out: object, device: torch.device
-) -> Call:
+) -> KernelCall:
     assignment = _assignment(assignment)
     scores = readable("scores", scores, INDICES, (len(assignment),))
     clauses = readable("clauses", clauses, INDICES, ("clauses", "literals"))
     flags, best_score, best_walker = output_buffers(out, "flags", "best_score", "best_walker")
-    return Call(
+    return KernelCall(
         "sat_best",
         _best,
         reads={"assignment": assignment, "scores": scores, "clauses": clauses},
@@ -70,7 +70,7 @@ def _clause_flags(assignment: Tensor, clauses: Tensor, flags: Tensor) -> None:
 
 def extract_call(
     assignment: Array, best_walker: int | Array, out: Array | None, device: torch.device
-) -> Call:
+) -> KernelCall:
     assignment = _assignment(assignment)
     if getattr(best_walker, "ndim", 0) or isinstance(best_walker, Tensor):
         # It stays a tensor: `sat_best` may not have produced it yet.
@@ -80,7 +80,7 @@ def extract_call(
     else:
         number = integer("best_walker", best_walker)
         walker = torch.full((), number if 0 <= number < len(assignment) else 0, device=device)
-    return Call(
+    return KernelCall(
         "sat_extract",
         _extract,
         reads={"assignment": assignment, "best_walker": walker},

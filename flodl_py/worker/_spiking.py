@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from flodl_py.errors import ConfigError
-from flodl_py.worker._arguments import F32, SPIKES, Array, Call, integer, output, readable, writable
+from flodl_py.worker._arguments import (
+    F32,
+    SPIKES,
+    Array,
+    KernelCall,
+    integer,
+    output,
+    readable,
+    writable,
+)
 from flodl_py.worker._tiles import row_tiles
 
 TRACE_TAU_MS = 20.0
@@ -29,12 +38,12 @@ def stdp_call(
     pre_traces: Array,
     post_traces: Array,
     dt_ms: object,
-) -> Call:
+) -> KernelCall:
     if not isinstance(dt_ms, Real) or isinstance(dt_ms, bool) or not 0 <= float(dt_ms) < math.inf:
         raise ConfigError(f"dt_ms must be a finite number that is not negative, got {dt_ms!r}")
     weights = writable("weights", weights, F32, ("n_post", "n_pre"))
     n_post, n_pre = weights.shape
-    return Call(
+    return KernelCall(
         "stdp_update",
         partial(_stdp, decay=math.exp(-float(dt_ms) / TRACE_TAU_MS)),
         reads={
@@ -64,7 +73,7 @@ def _stdp(
         tile.clamp_(0.0, MAX_WEIGHT)
 
 
-def poisson_call(stimuli: Array, seed: int, out: Array | None, device: torch.device) -> Call:
+def poisson_call(stimuli: Array, seed: int, out: Array | None, device: torch.device) -> KernelCall:
     seed = integer("seed", seed)
     if not 0 <= seed <= U32_MASK:
         raise ConfigError(f"seed must be between 0 and {U32_MASK}, got {seed}")
@@ -74,7 +83,7 @@ def poisson_call(stimuli: Array, seed: int, out: Array | None, device: torch.dev
             f"stimuli has {stimuli.numel()} elements, and draws repeat after {2**32}. "
             "Encode it in parts, with a seed for each."
         )
-    return Call(
+    return KernelCall(
         "poisson_encode",
         partial(_poisson, seed=seed),
         reads={"stimuli": stimuli},

@@ -14,7 +14,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from flodl_py._reduce.wires import TRITS_PER_BYTE
 from flodl_py.errors import ConfigError
-from flodl_py.worker._arguments import F32, Array, Call, integer, output, readable
+from flodl_py.worker._arguments import F32, Array, KernelCall, integer, output, readable
 from flodl_py.worker._packing import (
     all_finite,
     as_bytes,
@@ -38,7 +38,7 @@ def product_call(
     skip_zeros: bool,
     out: Array | None,
     device: torch.device,
-) -> Call:
+) -> KernelCall:
     label, axes = ("x", ("K",)) if name == "ternary_gemv" else ("b", ("K", "N"))
     group_size = integer("group_size", group_size, minimum=1)
     operand = readable(label, operand, F32, axes)
@@ -53,7 +53,7 @@ def product_call(
             f"scales must have shape {expected} for K={columns} and group_size={group_size}, "
             f"got {list(scales.shape)}. Pass the group_size that the weights were quantised with."
         )
-    return Call(
+    return KernelCall(
         name,
         partial(_product, group_size=group_size, skip_zeros=skip_zeros),
         reads={"packed": packed, "scales": scales, label: operand},

@@ -6,7 +6,7 @@ import pytest
 
 from flodl_py import ConfigError
 from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.log_backoff import Nagger
+from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._base.salt import find_salt, parse_salt, read_or_create_salt, read_salt
 from flodl_py._base.textfile import read_text
 from flodl_py._net.address import Address, parse_address
@@ -100,5 +100,5 @@ def test_a_bad_scale_is_refused(monkeypatch, text):
 
 
 def test_a_long_wait_is_logged_ever_less_often():
-    nagger = Nagger(10)
-    assert [now for now in range(270) if nagger.due(0, now)] == [10, 20, 40, 80, 140, 200, 260]
+    log_backoff = LogBackoff(10)
+    assert [now for now in range(270) if log_backoff.due(0, now)] == [10, 20, 40, 80, 140, 200, 260]

@@ -22,7 +22,7 @@ def crash(started, group):
 
 def test_ranks_without_a_number_take_the_lowest_that_nobody_asked_for(cluster):
     started = cluster([2, 1])
-    groups = each([(None, 0), (None, 1), (0, 0)], lambda claim: started.connect(*claim))
+    groups = each([(None, 0), (None, 1), (0, 0)], lambda request: started.connect(*request))
     assert sorted(group.rank for group in groups) == [0, 1, 2]
     assert (groups[2].rank, groups[2].members) == (0, (0, 1, 2))
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from flodl_py import ConfigError
-from flodl_py._controller.roster import Departure, Member, SeatId
+from flodl_py._controller.roster import Departure, Member, SessionId
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._protocol.records import AttemptId, Failure, Outcome
@@ -16,7 +16,7 @@ VERSION_1 = SAMPLES / "state_version_1.json"
 SNAPSHOT = Snapshot(
     incarnation=3,
     host_names={"a1": "north", "b2": "süd"},
-    members={0: Member(SeatId("a1", 1), False), 2: Member(SeatId("b2", 4), True)},
+    members={0: Member(SessionId("a1", 1), False), 2: Member(SessionId("b2", 4), True)},
     departed={1: Departure(False, "its connection closed")},
     outcomes=(
         Outcome(

@@ -48,12 +48,14 @@ def test_destroy_ends_daemons_and_threads_and_the_same_store_serves_again(ranks,
     for _ in range(2):
         world.run(start_on_a_lasting_store, path=tmp_path / "store")
         world.run(use_every_thread)
-        (keeper,) = world.daemons()
-        assert not any("libtorch" in region.path for region in keeper.memory_maps())
-        listening = [x.laddr.ip for x in keeper.net_connections() if x.status == psutil.CONN_LISTEN]
+        (daemon,) = world.daemons()
+        assert not any("libtorch" in region.path for region in daemon.memory_maps())
+        listening = [x.laddr.ip for x in daemon.net_connections() if x.status == psutil.CONN_LISTEN]
         assert set(listening) == {"127.0.0.1"}
-        assert set().union(*world.run(stop)) <= {"flodl keeper"}  # which waits for that process
-        wait_until_gone([keeper])
+        assert set().union(*world.run(stop)) <= {
+            "flodl host daemon"
+        }  # which waits for that process
+        wait_until_gone([daemon])
 
 
 def fail_without(rank):
@@ -96,10 +98,10 @@ def test_the_salt_shows_neither_in_the_store_nor_on_a_command_line(ranks, tmp_pa
     own = secrets.token_hex(16)
     world = ranks(2, lambda rank: {"FLODL_SALT": own} if given else {})
     world.run(start, store=tmp_path / "store")
-    (keeper,) = world.daemons()
-    salt = bytes.fromhex(keeper.environ()["FLODL_SALT"])
+    (daemon,) = world.daemons()
+    salt = bytes.fromhex(daemon.environ()["FLODL_SALT"])
     assert (salt.hex() == own) == given and world.run(count_ranks) == [2, 2]
-    public = (tmp_path / "store").read_bytes() + " ".join(keeper.cmdline()).encode()
+    public = (tmp_path / "store").read_bytes() + " ".join(daemon.cmdline()).encode()
     for form in (salt, salt.hex().encode(), base64.b64encode(salt)[:20]):
         assert form not in public
 

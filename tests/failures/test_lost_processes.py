@@ -126,7 +126,7 @@ def test_a_rank_that_holds_the_gil_past_every_deadline_is_late_and_not_dead(clus
 
 
 @needs_unshare
-def test_a_stopped_rank_that_the_relay_cannot_see_is_evicted_on_its_vouchers_silence(cluster):
+def test_a_stopped_rank_that_the_relay_cannot_see_is_evicted_on_its_proxys_silence(cluster):
     started = cluster([2], scale=QUICK)
     survivor, unseen = connect_pair(started, UNSEEN)
     unseen.begin("os.kill(os.getpid(), signal.SIGSTOP)")

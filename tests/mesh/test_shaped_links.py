@@ -1,4 +1,4 @@
-"""Soundings and routes on links that are slow, far or walled in."""
+"""Link probes and routes on links that are slow, far or walled in."""
 
 import shutil
 import subprocess

@@ -44,10 +44,10 @@ def test_segments_have_no_name_and_go_when_the_ranks_do(cluster):
     assert segments() == []
 
 
-def test_stray_datagrams_cannot_reach_a_ranks_mailbox(cluster):
+def test_stray_datagrams_cannot_reach_a_ranks_receiver(cluster):
     group = cluster([1]).connect(0)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stray, pytest.raises(PermissionError):
-        stray.sendto(b"x", "\0" + group._session._mailbox.name)
+        stray.sendto(b"x", "\0" + group._session._fd_receiver.name)
     assert group.average([np.ones(1 << 20)]).ranks == (0,)
 
 

@@ -13,21 +13,21 @@ from flodl_py._protocol import messages as m
 from flodl_py._protocol.frames import Framing
 from flodl_py._protocol.parsing import Feeder
 from flodl_py._protocol.record_protection import Encrypted, Signed
-from flodl_py._protocol.records import AttemptId, Call, Outcome, Stake
+from flodl_py._protocol.records import AttemptId, Call, Contribution, Outcome
 from tests.harness.parsing import Parsed, mutations
 
 KEY = bytes(32)
 ATTEMPT = AttemptId("run", 0, 1, 1, 1)
 SAMPLES = [
-    m.Offer(0, Call("average", b"\x90"), Stake(1, 2.0, note=b"note")),
+    m.Offer(0, Call("average", b"\x90"), Contribution(1, 2.0, note=b"note")),
     m.Part(ATTEMPT, 3, "host"),
     m.Decided(Outcome("run", 0, 1, (0, 1), (1,), 2.0, notes={1: b"x"}, attempt=ATTEMPT)),
 ]
-both_seals = pytest.mark.parametrize("seal", [Signed, Encrypted])
+both_protections = pytest.mark.parametrize("protection", [Signed, Encrypted])
 
 
-def framing(seal):
-    return Framing(seal(KEY), seal(KEY))
+def framing(protection):
+    return Framing(protection(KEY), protection(KEY))
 
 
 def receiver(link):
@@ -45,10 +45,10 @@ def encode(link, message, payload=b""):
     return b"".join(link.encode(message, np.frombuffer(payload, np.uint8)))
 
 
-@both_seals
+@both_protections
 @given(st.lists(st.sampled_from([0, 1, 4095, 4096, 8192, 70_000]), max_size=4), st.integers(0, 99))
-def test_frames_survive_reads_of_any_size(seal, sizes, seed):
-    rng, link = random.Random(seed), framing(seal)
+def test_frames_survive_reads_of_any_size(protection, sizes, seed):
+    rng, link = random.Random(seed), framing(protection)
     sent = [(rng.choice(SAMPLES), rng.randbytes(size)) for size in sizes]
     stream = memoryview(b"".join(encode(link, *frame) for frame in sent))
     feeder, frames = receiver(link)
@@ -60,22 +60,22 @@ def test_frames_survive_reads_of_any_size(seal, sizes, seed):
     assert frames == sent
 
 
-@both_seals
-def test_a_change_to_any_byte_is_caught_without_waiting_for_more(seal):
-    frame = encode(framing(seal), SAMPLES[1], b"payload")
+@both_protections
+def test_a_change_to_any_byte_is_caught_without_waiting_for_more(protection):
+    frame = encode(framing(protection), SAMPLES[1], b"payload")
     for position in range(len(frame)):
         altered = bytearray(frame)
         altered[position] ^= 0x80
         with pytest.raises(AuthenticationError):
-            Parsed(framing(seal).read()).feed(altered)
+            Parsed(framing(protection).read()).feed(altered)
 
 
-@both_seals
+@both_protections
 @pytest.mark.parametrize(
     "order", [(0, 0), (1, 0), (0, 2)], ids=["replayed", "reordered", "dropped"]
 )
-def test_a_frame_is_good_only_in_its_place(seal, order):
-    link = framing(seal)
+def test_a_frame_is_good_only_in_its_place(protection, order):
+    link = framing(protection)
     sent = [encode(link, m.Heartbeat()) for _ in range(3)]
     feeder, frames = receiver(link)
     with pytest.raises(AuthenticationError):

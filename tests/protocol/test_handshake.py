@@ -45,17 +45,17 @@ def meet(dialer, listener):
 
 
 @pytest.mark.parametrize(
-    ("service", "loopback", "seal"),
+    ("service", "loopback", "protection"),
     [
         (Service.RELAY, True, Signed),
         (Service.RELAY, False, Encrypted),
         (Service.CONTROLLER, True, Encrypted),
     ],
 )
-def test_only_a_rank_on_loopback_goes_unencrypted(service, loopback, seal):
+def test_only_a_rank_on_loopback_goes_unencrypted(service, loopback, protection):
     dialer, listener = meet(Side(False, service=service), Side(True, SALT, service, loopback))
     ours, theirs = dialer.parsed.value, listener.parsed.value
-    assert isinstance(ours.outgoing, seal)
+    assert isinstance(ours.outgoing, protection)
     record = memoryview(b"".join(ours.outgoing.wrap(b"hello")))
     with pytest.raises(AuthenticationError):  # each direction has its own key
         ours.incoming.unwrap(record)

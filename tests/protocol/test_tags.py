@@ -6,7 +6,7 @@ version: only that makes hosts of two releases refuse each other by naming both 
 
 from typing import get_args
 
-from flodl_py._client.votes import Ballot
+from flodl_py._client.votes import Vote
 from flodl_py._protocol.handshake import VERSION
 from flodl_py._protocol.messages import AnyMessage
 
@@ -19,7 +19,7 @@ MESSAGES = {
         Welcome
     """
 }
-BALLOTS = {1: "Beginning Ending Ready Sizes"}
+VOTES = {1: "Beginning Ending Ready Sizes"}
 
 
 def tags(kinds):
@@ -30,5 +30,5 @@ def test_the_messages_have_the_tags_of_this_protocol_version():
     assert tags(get_args(AnyMessage)) == MESSAGES[VERSION].split()
 
 
-def test_the_ballots_have_the_tags_of_this_protocol_version():
-    assert tags(Ballot.__subclasses__()) == BALLOTS[VERSION].split()
+def test_the_votes_have_the_tags_of_this_protocol_version():
+    assert tags(Vote.__subclasses__()) == VOTES[VERSION].split()

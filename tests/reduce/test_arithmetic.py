@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from flodl_py import ProtocolError
-from flodl_py._reduce.chunk_codec import Transit
+from flodl_py._reduce.chunk_codec import ChunkCodec
 from flodl_py._reduce.codecs import SumOverflowError, convert
 from flodl_py._reduce.dtypes import BF16, F32, FLOATS, U8
 from flodl_py._reduce.fold import Fold
@@ -42,16 +42,16 @@ def attempt(inputs, weights, hosts, wire, headroom):
     fold = Fold("average", wire, divisor, wire != "f32", screens_ranks=True)
     chunks = [Chunk(0, inputs[0].nbytes, dtype)]
     ranks_on = {str(host): range(host, len(inputs), hosts) for host in range(hosts)}
-    transit = Transit(fold, chunks)
-    owner = ChunkOwner(transit, {host: len(ranks) for host, ranks in ranks_on.items()})
+    chunk_codec = ChunkCodec(fold, chunks)
+    owner = ChunkOwner(chunk_codec, {host: len(ranks) for host, ranks in ranks_on.items()})
     for host, ranks in reversed(ranks_on.items()):
         ring = SumRing(np.empty(1024, U8), 1024, fold, chunks)
         for position, rank in enumerate(ranks):
             assert ring.add(0, np.array_split(inputs[rank].view(U8), 2), position, scales[rank])
         parts = owner.add(
-            host, 0, transit.write_part(0, ring.part(0, len(ranks)) if ranks else None)
+            host, 0, chunk_codec.write_part(0, ring.part(0, len(ranks)) if ranks else None)
         )
-    return transit.read_result(0, owner.finish(0, parts), 1).astype(dtype)
+    return chunk_codec.read_result(0, owner.finish(0, parts), 1).astype(dtype)
 
 
 @pytest.mark.parametrize("wire", ["f32", "bf16", "int8", "ternary"])
@@ -89,7 +89,7 @@ def test_the_screen_tells_large_values_from_bad_ones(bad):
 def test_the_order_of_arrival_does_not_change_the_bits():
     parts = {"a": 1e8, "b": 1.0, "c": -1e8}
     for arrival in ("abc", "cab", "bca"):
-        owner = ChunkOwner(Transit(Fold("sum"), [Chunk(0, 4, F32)]), dict.fromkeys(parts, 1))
+        owner = ChunkOwner(ChunkCodec(Fold("sum"), [Chunk(0, 4, F32)]), dict.fromkeys(parts, 1))
         *_, ordered = (owner.add(h, 0, np.array([parts[h]], F32).view(U8)) for h in arrival)
         assert (
             owner.finish(0, ordered).view(F32)[0] == 0
@@ -98,6 +98,6 @@ def test_the_order_of_arrival_does_not_change_the_bits():
 
 @pytest.mark.parametrize(("host", "index", "size"), [("x", 0, 4), ("a", 1, 4), ("a", 0, 8)])
 def test_an_owner_refuses_a_part_that_is_not_in_the_plan(host, index, size):
-    owner = ChunkOwner(Transit(Fold("sum"), [Chunk(0, 4, F32)]), {"a": 1})
+    owner = ChunkOwner(ChunkCodec(Fold("sum"), [Chunk(0, 4, F32)]), {"a": 1})
     with pytest.raises(ProtocolError):
         owner.add(host, index, np.zeros(size, U8))

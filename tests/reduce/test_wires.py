@@ -65,5 +65,5 @@ def test_the_least_recently_used_errors_go_first(monkeypatch, limit, value):
     monkeypatch.setattr(feedback, limit, value)
     store = feedback.Feedback()
     for key in "abcad":
-        store.commit(store.carry(key, [Chunk(0, 16, F32)]))
+        store.commit(store.residual(key, [Chunk(0, 16, F32)]))
     assert list(store.errors) == ["c", "a", "d"]

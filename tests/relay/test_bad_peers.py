@@ -16,7 +16,7 @@ from flodl_py._base.salt import parse_salt
 from flodl_py._net.address import parse_address
 from flodl_py._net.blocking import BlockingChannel
 from flodl_py._protocol import messages as m
-from flodl_py._protocol.records import WORLD, Call, Claim, Stake
+from flodl_py._protocol.records import WORLD, Call, Contribution, JoinRequest
 from tests.harness.cluster import Cluster, each, in_background
 from tests.harness.processes import flodl, wait_until
 from tests.harness.proxy import Proxy, split_address
@@ -111,8 +111,8 @@ def test_idle_strangers_are_capped_and_cannot_lock_a_peer_out(run):
 
 def test_a_message_out_of_place_is_refused_with_the_reason(run):
     channel = proved_channel(run)
-    channel.send(m.Hello(Claim()))
-    channel.send(m.Offer(WORLD, Call("barrier", b"\x90"), Stake(1)))
+    channel.send(m.Hello(JoinRequest()))
+    channel.send(m.Offer(WORLD, Call("barrier", b"\x90"), Contribution(1)))
     with pytest.raises(ProtocolError, match="Offer message is out of place"):
         while True:
             channel.receive()
@@ -127,11 +127,11 @@ def test_a_stranger_is_dropped_at_the_handshake_deadline(cluster):
 
 def test_a_round_past_the_limit_is_refused_from_its_offer(cluster):
     channel = proved_channel(cluster([1]))
-    channel.send(m.Hello(Claim()))
+    channel.send(m.Hello(JoinRequest()))
     while not isinstance(channel.receive()[0], m.Admitted):
         pass
     schema = b"\x91\x92\xa5uint8\x91\xcf" + (1 << 50).to_bytes(8)
-    channel.send(m.Offer(WORLD, Call("sum", schema), Stake(1)))
+    channel.send(m.Offer(WORLD, Call("sum", schema), Contribution(1)))
     with pytest.raises(ConfigError, match="at most 64 GiB"):
         channel.receive()
 

@@ -155,8 +155,9 @@ def test_an_idle_flodl_rank_costs_a_tiny_weight_no_precision(cluster):
 
 
 def test_unverified_bytes_are_capped_and_their_room_comes_back(cluster):
-    shrink = "import sys, flodl_py._base.limits as l; l.MAX_UNVERIFIED_BYTES = 1 << 20; del sys.argv[1:4]"
-    prefix = [sys.executable, "-c", f"{shrink}; from flodl_py._cli.commands import main; main()"]
+    shrink = "import sys, flodl_py._base.limits as l; l.MAX_UNVERIFIED_BYTES = 2**20"
+    start = "from flodl_py._cli.commands import main; main()"
+    prefix = [sys.executable, "-c", f"{shrink}; del sys.argv[1:4]; {start}"]
     started = cluster([1], relay_prefix=prefix)
     large = [np.ones(200_000, "f4")] * 2
     (error,) = errors_of([started.flodl_client(0)], lambda c: c.all_reduce_tensors(large))

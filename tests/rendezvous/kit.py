@@ -63,7 +63,7 @@ class Launch:
         process = self.start([*prefix, *FLODL, "controller", *flags], self.salt)
         return self.salt | {"FLODL_CONTROLLER": process.wait_for("listening")["address"]}
 
-    def keepers(self):
+    def host_daemons(self):
         found = []
         for process in processes_of(self._folder):
             with contextlib.suppress(psutil.Error):

@@ -7,8 +7,8 @@ import pytest
 from cryptography.hazmat.primitives import hpke
 
 from flodl_py import AuthenticationError, ConfigError
-from flodl_py._rendezvous.participant import Attendee, Site
-from flodl_py._rendezvous.typed_store import Board
+from flodl_py._rendezvous.participant import ControllerEndpoint, Participant
+from flodl_py._rendezvous.typed_store import TypedStore
 from tests.harness.cluster import in_background
 
 
@@ -29,15 +29,17 @@ class Store(dict):
 
 def meet(store):
     """Rank 0's salt, rank 1, and what it gets."""
-    first, second = (Attendee(Board(store, None, 30), r, None, None, speaks=True) for r in (0, 1))
-    waiting = in_background(second.await_orders)
-    cards = first.collect_cards(2)
+    first, second = (
+        Participant(TypedStore(store, None, 30), r, None, None, speaks=True) for r in (0, 1)
+    )
+    waiting = in_background(second.await_result)
+    infos = first.collect_infos(2)
     try:
-        salt = first.agree_on_salt(cards)
+        salt = first.agree_on_salt(infos)
     except ConfigError as error:
-        first.refuse(cards, error)
+        first.refuse(infos, error)
         return None, second, waiting
-    first.give_orders(cards, Site("127.0.0.1", 1, False, 2, True), salt)
+    first.post_results(infos, ControllerEndpoint("127.0.0.1", 1, False, 2, True), salt)
     return salt, second, waiting
 
 

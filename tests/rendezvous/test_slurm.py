@@ -42,15 +42,15 @@ def test_a_step_on_one_node_needs_no_torch_and_connects_twice(launch):
     ranks = step(launch, 3, {})
     everywhere(ranks, "g = flodl_py.connect()")
     assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]]
-    (keeper,) = launch.keepers()
-    assert {address.ip for address in listening(keeper)} == {"127.0.0.1"}
-    assert launch.salt["FLODL_SALT"] not in " ".join(keeper.cmdline())
+    (daemon,) = launch.host_daemons()
+    assert {address.ip for address in listening(daemon)} == {"127.0.0.1"}
+    assert launch.salt["FLODL_SALT"] not in " ".join(daemon.cmdline())
 
-    keeper.send_signal(signal.SIGTERM)  # as Slurm sends it to all, while ranks finish their window
+    daemon.send_signal(signal.SIGTERM)  # as Slurm sends it to all, while ranks finish their window
     wait_until(lambda: any("stopping after" in x for r in ranks for x in r.lines), "it is heard")
     everywhere(ranks, "g.close()")
     everywhere(ranks, "g = flodl_py.connect()")
-    assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]] and launch.keepers() == [keeper]
+    assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]] and launch.host_daemons() == [daemon]
     assert everywhere(ranks, "import sys; 'torch' in sys.modules") == [False] * 3
 
 
@@ -61,13 +61,13 @@ def test_a_step_on_two_nodes_outlives_the_first_nodes_tasks(launch, network):
         for rank, node in enumerate([0, 1, 1])
     ]
     everywhere(ranks, "g = flodl_py.connect()")
-    assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]] and len(launch.keepers()) == 2
+    assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]] and len(launch.host_daemons()) == 2
     ranks[0].kill()
     assert everywhere(ranks[1:], SUM) == [[1, 5], [2, 5]]
 
 
 @pytest.mark.slow
-def test_a_keeper_whose_log_nobody_reads_goes_on(launch):
+def test_a_host_daemon_whose_log_nobody_reads_goes_on(launch):
     ranks = step(launch, 2, {"FLODL_LOG_LEVEL": "info"})
     everywhere(ranks, "out, into = os.pipe(); os.dup2(into, 2); os.close(out)")
     everywhere(ranks, "g = flodl_py.connect()")
@@ -101,18 +101,18 @@ def test_one_task_gets_a_controller_for_its_status_and_a_taken_address_is_named(
 
 
 @pytest.mark.slow
-def test_a_folder_is_waited_for_while_the_last_keeper_ends_but_not_for_ever(launch, tmp_path):
+def test_a_folder_is_waited_for_while_the_last_host_daemon_ends_but_not_for_ever(launch, tmp_path):
     state = {"FLODL_STATE": str(tmp_path / "state")}
     (old,) = step(launch, 1, state)
     old.do("g = flodl_py.connect()")
-    (keeper,) = launch.keepers()
+    (daemon,) = launch.host_daemons()
     (text,) = errors_of(step(launch, 1, state | QUICK))
     assert "another controller is using it" in text
-    wait_until(lambda: launch.keepers() == [keeper], "the refused keeper has ended")
+    wait_until(lambda: launch.host_daemons() == [daemon], "the refused host daemon has ended")
 
     (new,) = step(launch, 1, state)
     new.begin("flodl_py.connect().members")
-    (waiting,) = wait_until(lambda: set(launch.keepers()) - {keeper}, "the next has started")
+    (waiting,) = wait_until(lambda: set(launch.host_daemons()) - {daemon}, "the next has started")
     wait_until(lambda: catches_sigterm(waiting), "it is about to ask for the folder")
     old.kill()
     assert new.finish() == [0]
@@ -120,7 +120,7 @@ def test_a_folder_is_waited_for_while_the_last_keeper_ends_but_not_for_ever(laun
 
 @pytest.mark.slow
 @needs_namespaces
-def test_a_training_survives_the_keeper_that_holds_its_controller(launch, network, tmp_path):
+def test_a_training_survives_the_host_daemon_that_holds_its_controller(launch, network, tmp_path):
     env = launch.salt | {"GATE": str(tmp_path / "gate"), "FLODL_STATE": str(tmp_path / "state")}
     tasks = [
         launch.start(
@@ -131,8 +131,8 @@ def test_a_training_survives_the_keeper_that_holds_its_controller(launch, networ
     ]
     for each in tasks:
         each.wait_for("at the gate")
-    (keeper,) = [keeper for keeper in launch.keepers() if keeper.ppid() == tasks[0].pid]
-    keeper.kill()
+    (daemon,) = [daemon for daemon in launch.host_daemons() if daemon.ppid() == tasks[0].pid]
+    daemon.kill()
     (tmp_path / "gate").touch()
     succeed(*tasks)
     assert results(*tasks)[0]["epochs"][-1] == 4

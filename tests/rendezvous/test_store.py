@@ -1,4 +1,4 @@
-"""Meeting on torch's store, before, during and after the script's own default group."""
+"""Rendezvous on torch's store, before, during and after the script's own default group."""
 
 import pytest
 
@@ -52,9 +52,9 @@ def test_a_default_group_is_enough_with_no_variables(launch, network, tmp_path, 
 def test_the_backend_holds_a_relay_for_a_given_controller_while_its_group_lasts(launch, network):
     ranks = ranks_on(launch, network, [0, 0], launch.controller(2, prefix=network.on(0)))
     everywhere(ranks, START.format("flodl"))
-    assert everywhere(ranks, COUNT) == [[2], [2]] and len(launch.keepers()) == 1
+    assert everywhere(ranks, COUNT) == [[2], [2]] and len(launch.host_daemons()) == 1
     everywhere(ranks, "dist.destroy_process_group()")
-    wait_until(lambda: not launch.keepers(), "the keeper has ended")
+    wait_until(lambda: not launch.host_daemons(), "the host daemon has ended")
 
 
 def test_only_speakers_count_in_the_world_size(launch, network, tmp_path):
@@ -66,14 +66,14 @@ def test_only_speakers_count_in_the_world_size(launch, network, tmp_path):
     assert everywhere(ranks, COUNT) == [[3]] * 3
 
 
-def test_the_keepers_error_reaches_the_other_host(launch, network, tmp_path):
+def test_the_host_daemons_error_reaches_the_other_host(launch, network, tmp_path):
     (tmp_path / "file").touch()
     ranks = ranks_on(launch, network, [0, 1], {"FLODL_STATE": str(tmp_path / "file")})
     for text in errors_of(ranks):
         assert text.startswith("ConfigError: Cannot use") and "FLODL_STATE" in text
 
 
-def test_connect_async_keeps_the_loop_running_and_can_be_cancelled_in_the_meeting(launch, network):
+def test_connect_async_keeps_the_loop_running_and_can_be_cancelled_in_a_rendezvous(launch, network):
     ranks = ranks_on(launch, network, [0, 0])
     code = "import asyncio; asyncio.run(asyncio.wait_for(flodl_py.connect_async(), {})).members"
     assert errors_of(ranks[:1], code.format(0.2))[0].startswith("TimeoutError")

@@ -24,7 +24,7 @@ STEP = task(7, 2, 4)
 
 @pytest.fixture(autouse=True)
 def _set(monkeypatch, request):
-    monkeypatch.setattr("flodl_py._rendezvous.finding._kept", {})
+    monkeypatch.setattr("flodl_py._rendezvous.finding._managed", {})
     for name, value in request.node.callspec.params.get("env", {}).items():
         monkeypatch.setenv(name, value)
 
@@ -69,18 +69,18 @@ def test_neighbouring_steps_have_their_own_ports(job):
     ],
 )
 def test_the_innermost_launcher_gives_the_rank(env, rank, flexible, flexible_in_training):
-    claim = find_destination().claim
-    assert (claim.rank, claim.flexible, claim.trains) == (rank, flexible, False)
-    claim = find_training_destination().claim
-    assert (claim.rank, claim.flexible, claim.trains) == (rank, flexible_in_training, True)
-    claim = find_destination(rank=5).claim
-    assert (claim.rank, claim.flexible) == (5, False)
+    request = find_destination().request
+    assert (request.rank, request.flexible, request.trains) == (rank, flexible, False)
+    request = find_training_destination().request
+    assert (request.rank, request.flexible, request.trains) == (rank, flexible_in_training, True)
+    request = find_destination(rank=5).request
+    assert (request.rank, request.flexible) == (5, False)
 
 
 @pytest.mark.parametrize("env", [CONTROLLER, CONTROLLER | TORCHRUN, RELAY | STORE])
-def test_a_replica_claims_no_number_and_only_its_speaker_connects(env):
-    claim = find_replica_destination(speaks=True).claim
-    assert (claim.rank, claim.trains) == (None, True)
+def test_a_replica_requests_no_number_and_only_its_speaker_connects(env):
+    request = find_replica_destination(speaks=True).request
+    assert (request.rank, request.trains) == (None, True)
     assert find_replica_destination(speaks=False) is None
 
 

@@ -7,19 +7,19 @@ import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._controller.machine import Controller, Rules
-from flodl_py._controller.snapshot import Store
+from flodl_py._controller.machine import Controller, ControllerConfig
+from flodl_py._controller.snapshot import SaveSnapshot
 from flodl_py._net.shared_memory import Segment
-from flodl_py._protocol.actions import Close, Event, Send
+from flodl_py._protocol.actions import Close, Log, Send
 from flodl_py._protocol.messages import Greet, Hello, Result, Start
 from flodl_py._relay.machine import Relay
 from flodl_py._relay.peers import Dial
-from flodl_py._relay.session import Share
+from flodl_py._relay.session import ShareSegment
 from tests.simulation.network import Process, connect
 
 SIZING = Sizing(
     block_bytes=32,
-    feed_blocks=2,
+    queue_blocks=2,
     eager_bytes=16,
     ring_bytes=96,
     chunk_bytes=32,
@@ -82,20 +82,22 @@ class Daemon(Process):
                 peer.send(message, payload)
             case Close(peer):
                 peer.close()
-            case Event(_, name, fields):
+            case Log(_, name, fields):
                 self.world.reach(name, fields.get("why"))
-            case Store(snapshot):
+            case SaveSnapshot(snapshot):
                 self.world.disk = snapshot
-            case Share(peer, segment):
-                peer.other.process.mailbox[segment.key] = segment
+            case ShareSegment(peer, segment):
+                peer.other.process.fd_receiver[segment.key] = segment
 
 
 class ControllerProcess(Daemon):
     def __init__(self, world):
         super().__init__(world)
-        rules = Rules(len(world.slots), world.max_wait_s, DEADLINES, SIZING, world.route)
+        config = ControllerConfig(
+            len(world.slots), world.max_wait_s, DEADLINES, SIZING, world.route
+        )
         self.machine = Controller(
-            rules,
+            config,
             world.disk,
             world.clock.now,
             lambda: world.new_id("run"),
@@ -143,8 +145,10 @@ class RelayProcess(Daemon):
             super().on_message(end, message, payload)
             return
         now = self.world.clock.now
-        seat = self.machine.attach(end, message.claim, end.other.process.slot.shares_memory, now)
-        self.machine.watch(seat, True, now)
+        session = self.machine.attach(
+            end, message.request, end.other.process.slot.shares_memory, now
+        )
+        self.machine.watch(session, True, now)
         self.flush()
 
     def on_close(self, end):
@@ -170,9 +174,9 @@ class RelayProcess(Daemon):
         self.flush()
 
     def before_tick(self):
-        for seat in self.machine.seats.values():
-            if not seat.peer.other.process.frozen:
-                self.machine.heard(seat.peer, self.world.clock.now)
+        for session in self.machine.sessions.values():
+            if not session.peer.other.process.frozen:
+                self.machine.heard(session.peer, self.world.clock.now)
         self._dial()
 
     def _dial(self):

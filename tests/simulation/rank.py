@@ -1,11 +1,11 @@
-"""A rank that runs one round after another, through the client's own `Turn`."""
+"""A rank that runs one round after another, through the client's own `RankRound`."""
 
 import numpy as np
 from msgspec.structs import replace
 
 from flodl_py._protocol import messages as m
-from flodl_py._protocol.rank_round import Inbox, Turn
-from flodl_py._protocol.records import WORLD, Call, Claim, Stake
+from flodl_py._protocol.rank_round import RankRound, ResultBuffer
+from flodl_py._protocol.records import WORLD, Call, Contribution, JoinRequest
 from flodl_py._reduce.layout import encode_schema, layout_of
 from flodl_py._reduce.packing import Packed
 from tests.simulation.daemons import LOOPBACK_LATENCY_S, SIZING
@@ -17,14 +17,14 @@ class RankProcess(Process):
         super().__init__(world)
         self.slot = slot
         self.rank = slot.rank
-        self.mailbox = {}
+        self.fd_receiver = {}
         self.last = None
         self.next_whim = None  # "leave", "sit out" or "dawdle", at the end of this round
-        self._inbox = Inbox()
+        self._result_buffer = ResultBuffer()
         self._follows = False  # it missed rounds, and takes no part until the next admit
-        self._turn = None
+        self._rank_round = None
         self._link = connect(self, slot.host.relay, LOOPBACK_LATENCY_S)
-        self._link.send(m.Hello(Claim(self.rank)))
+        self._link.send(m.Hello(JoinRequest(self.rank)))
 
     def on_message(self, _, message, payload):
         if isinstance(message, m.Refused):
@@ -33,7 +33,7 @@ class RankProcess(Process):
             self.kill()
         elif isinstance(message, m.Admitted):
             assert self.last is None
-            self.last, self._seat = message.last, message.seat
+            self.last, self._session = message.last, message.session
             self._offer()
         elif not isinstance(message, m.Heartbeat):
             self._take(message, payload)
@@ -47,21 +47,23 @@ class RankProcess(Process):
         self.world.on_death(self)
 
     def _offer(self):
-        call, stake, values = self.world.workload.offer(self.rank, self.last.number + 1)
+        call, contribution, values = self.world.workload.offer(self.rank, self.last.number + 1)
         if call.op == "all_to_all":
-            sends = self.world.workload.sends(self.rank, stake.number, self.last.members)
-            stake = replace(stake, sends=sends)
+            sends = self.world.workload.sends(self.rank, contribution.number, self.last.members)
+            contribution = replace(contribution, sends=sends)
         if self._follows:
             call, values = Call("admit", encode_schema([("float32", (0,))])), values[:0]
-            stake = Stake(stake.number, follows=True)
+            contribution = Contribution(contribution.number, follows=True)
         eager = not self.slot.shares_memory or values.nbytes <= SIZING.eager_bytes
-        offer = m.Offer(WORLD, call, stake, eager)
+        offer = m.Offer(WORLD, call, contribution, eager)
         source = Packed([values], layout_of(call.schema))
-        self._turn = Turn(offer, source, self._inbox, SIZING, lambda key: self.mailbox[key].array)
+        self._rank_round = RankRound(
+            offer, source, self._result_buffer, SIZING, lambda key: self.fd_receiver[key].array
+        )
         self._send()
 
     def _send(self):
-        for message, payload in self._turn.outgoing():
+        for message, payload in self._rank_round.outgoing():
             if isinstance(message, m.Block) and message.sweep:
                 self.world.reach("payload sent again")
             self._link.send(message, payload)
@@ -70,7 +72,7 @@ class RankProcess(Process):
         if payload is not None:
             payload, as_signed = payload
             assert np.array_equal(payload, as_signed), "a buffer was reused while it was being sent"
-        self._turn.receive(message, payload)
+        self._rank_round.receive(message, payload)
         self._send()
         if isinstance(message, m.Missed):
             assert message.last.number > self.last.number
@@ -87,7 +89,7 @@ class RankProcess(Process):
         assert outcome.includes(self.rank)
         result = None
         if done.nbytes:
-            memory = self._inbox if done.segment is None else self.mailbox[done.segment]
+            memory = self._result_buffer if done.segment is None else self.fd_receiver[done.segment]
             result = memory.array[done.offset * bool(done.segment) :][: done.nbytes].tobytes()
         if outcome.attempt and self.world.workload.op(outcome.number) == "all_to_all":
             self.world.workload.check_all_to_all(self.rank, outcome, done, result or b"")
@@ -100,7 +102,7 @@ class RankProcess(Process):
         self._go_on(outcome)
 
     def _go_on(self, last):
-        self.last, self._turn = last, None
+        self.last, self._rank_round = last, None
         whim, self.next_whim = self.next_whim, None
         random = self.world.random
         if whim == "leave":
@@ -109,6 +111,6 @@ class RankProcess(Process):
             self.kill()
             return
         if whim == "sit out":
-            self._link.send(m.SitOut(WORLD, self._seat))
+            self._link.send(m.SitOut(WORLD, self._session))
         pause_s = {None: 0.0, "sit out": 0.8, "dawdle": 8.0}[whim]
         self.later(self.world.think_s + 0.01 * random.random() + pause_s, self._offer)

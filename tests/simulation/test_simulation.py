@@ -54,13 +54,13 @@ def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
 
 
 def test_it_catches_errors_that_advance_without_a_commit(monkeypatch):
-    carry = Feedback.carry
+    residual = Feedback.residual
 
     def carry_and_commit(self, key, chunks):
-        self.commit(made := carry(self, key, chunks))
+        self.commit(made := residual(self, key, chunks))
         return made
 
-    monkeypatch.setattr(Feedback, "carry", carry_and_commit)
+    monkeypatch.setattr(Feedback, "residual", carry_and_commit)
     with pytest.raises(AssertionError, match="errors were lost"):
         run_seeds(range(1000))
 

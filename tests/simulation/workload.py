@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 
-from flodl_py._protocol.records import Call, Stake
+from flodl_py._protocol.records import Call, Contribution
 from flodl_py._reduce.layout import encode_schema
 
 _OPS = ("average",) * 5 + ("sum", "broadcast", "all_gather", "barrier", "all_to_all")
@@ -64,7 +64,11 @@ class Workload:
         call = Call(op, schema, wire, root, None if wire == "f32" else "key")
         contributes = rank == root if op == "broadcast" else weight > 0
         grace_s = 0.3 if self._with_grace and op == "average" else None
-        return call, Stake(number, weight, contributes, note=b"%d" % rank, grace_s=grace_s), values
+        return (
+            call,
+            Contribution(number, weight, contributes, note=b"%d" % rank, grace_s=grace_s),
+            values,
+        )
 
     def sends(self, rank, number, members):
         """Uneven numbers of bytes, which may leave some of the payload unsent."""

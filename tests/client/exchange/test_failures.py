@@ -156,9 +156,9 @@ def test_any_message_fits_a_vote(message):
 
 
 def test_an_interrupt_between_rounds_takes_the_rank_out(monkeypatch):
-    def interrupt(cargo, rank, *_):
+    def interrupt(buffers, rank, *_):
         if rank == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("flodl_py._client.exchange_buffers.Cargo.reserve", interrupt)
+    monkeypatch.setattr("flodl_py._client.exchange_buffers.ExchangeBuffers.reserve", interrupt)
     assert_agreed(LocalWorld(3).errors(swap), 1, KeyboardInterrupt)

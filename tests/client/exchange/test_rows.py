@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flodl_py
-from flodl_py._client.chunk_schedule import Timetable
+from flodl_py._client.chunk_schedule import ChunkSchedule
 from flodl_py.testing import LocalWorld
 from tests.client.exchange.kit import kinds, rows, swap
 
@@ -110,9 +110,9 @@ RANKS = st.integers(0, 5)
 
 @given(st.dictionaries(RANKS, st.dictionaries(RANKS, st.integers(0, 40))), st.integers(1, 200))
 def test_the_chunks_cover_every_byte_once_within_the_cap(table, cap):
-    timetable = Timetable(table, row_bytes=3)
+    schedule = ChunkSchedule(table, row_bytes=3)
     moved = {}
-    for parts in timetable.chunks(max(timetable.halvings_for(rank, cap) for rank in range(6))):
+    for parts in schedule.chunks(max(schedule.halvings_for(rank, cap) for rank in range(6))):
         for rank in range(6):
             assert sum(part.stop - part.start for part in parts if part.target == rank) <= cap
         for source, target, start, stop in parts:
