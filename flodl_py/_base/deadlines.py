@@ -1,9 +1,9 @@
 """How long each kind of silence may last. None of them limits the length of a round."""
 
 import math
-import os
 from dataclasses import astuple, dataclass
 
+from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
 _MIN_SCALE = 0.1
@@ -30,7 +30,7 @@ class Deadlines:
 
     @staticmethod
     def from_environment() -> "Deadlines":
-        text = os.environ.get("FLODL_NET_TIMEOUT_SCALE", "").strip() or "1"
+        text = variable("FLODL_NET_TIMEOUT_SCALE") or "1"
         try:
             scale = float(text)
         except ValueError:

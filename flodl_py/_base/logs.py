@@ -1,34 +1,27 @@
 """Structured logs on stderr, without touching the host program's own structlog settings."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from flodl_py.errors import ConfigError
+from flodl_py._base.variables import choice
 
 if TYPE_CHECKING:
     from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+Logger: TypeAlias = "FilteringBoundLogger"
 Tap: TypeAlias = Callable[[str, str, Mapping[str, object]], None]  # the level, event and fields
 
 _LEVELS = ("debug", "info", "warning", "error")
 _FORMATS = ("console", "json")
 
 
-def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
-    value = os.environ.get(variable, "").strip().lower() or default
-    if value not in choices:
-        raise ConfigError(f"{variable} must be one of {', '.join(choices)}, but is {value!r}.")
-    return value
-
-
 def log_level() -> int:
-    return logging.getLevelNamesMapping()[_choice("FLODL_LOG_LEVEL", _LEVELS, "info").upper()]
+    return logging.getLevelNamesMapping()[choice("FLODL_LOG_LEVEL", _LEVELS, "info").upper()]
 
 
-def get_logger(component: str, tap: Tap | None = None) -> "FilteringBoundLogger":
+def get_logger(component: str, tap: Tap | None = None) -> Logger:
     """`tap` is given everything from `info` up, whatever the level of the log."""
     import structlog  # most ranks never log, so they skip its import time
 
@@ -43,7 +36,7 @@ def get_logger(component: str, tap: Tap | None = None) -> "FilteringBoundLogger"
         return record
 
     renderers: list[Processor]
-    if _choice("FLODL_LOG_FORMAT", _FORMATS, "console") == "json":
+    if choice("FLODL_LOG_FORMAT", _FORMATS, "console") == "json":
         renderers = [
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,

@@ -1,8 +1,8 @@
 """A run's name, which is also the name of a folder on the controller."""
 
-import os
 import re
 
+from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
 _DEFAULT = "default"
@@ -20,7 +20,7 @@ def check_run_name(name: str) -> str:
 
 def find_run_name(given: str | None = None) -> str:
     if given is None:
-        given = os.environ.get("FLODL_RUN", "").strip() or _DEFAULT
+        given = variable("FLODL_RUN") or _DEFAULT
     return check_run_name(given)
 
 

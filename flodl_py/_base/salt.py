@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flodl_py._base.textfile import read_text
+from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
 SALT_BYTES = 16
@@ -46,19 +47,15 @@ def read_salt(path: Path) -> Salt:
 def find_salt(configured_file: Path | None = None) -> Salt | None:
     if path := find_salt_file(configured_file):
         return read_salt(path)
-    return parse_salt(digits, "FLODL_SALT") if (digits := _digits()) else None
+    return parse_salt(digits, "FLODL_SALT") if (digits := variable("FLODL_SALT")) else None
 
 
 def find_salt_file(configured_file: Path | None) -> Path | None:
     """The file that the salt comes from, which is none if FLODL_SALT holds it."""
-    if _digits():
+    if variable("FLODL_SALT"):
         return None
-    name = os.environ.get("FLODL_SALT_FILE", "").strip()
+    name = variable("FLODL_SALT_FILE")
     return Path(name) if name else configured_file
-
-
-def _digits() -> str:
-    return os.environ.get("FLODL_SALT", "").strip()
 
 
 def require_salt(given: str | bytes | None = None, configured_file: Path | None = None) -> Salt:

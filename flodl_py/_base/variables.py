@@ -2,11 +2,17 @@
 
 import os
 
+from flodl_py._base.arguments import check_choice
 from flodl_py.errors import ConfigError
 
 
 def variable(name: str) -> str:
     return os.environ.get(name, "").strip()
+
+
+def choice(name: str, choices: tuple[str, ...], default: str) -> str:
+    check_choice(name, value := variable(name).lower() or default, choices)
+    return value
 
 
 def integer(name: str) -> int | None:

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from flodl_py._base.limits import MIB
 from flodl_py._base.run_name import find_run_name
+from flodl_py._base.variables import variable
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py.errors import ConfigError
 
@@ -20,7 +21,7 @@ def export_weights(state: Path, given_name: str | None, target: Path) -> str:
     """Returns a line that says what was written."""
     store, name = CheckpointStore(state), find_run_name(given_name)
     names = store.names()
-    if len(names) == 1 and not (given_name or os.environ.get("FLODL_RUN")):
+    if len(names) == 1 and not (given_name or variable("FLODL_RUN")):
         name = names[0]
     checkpoint = store.newest(name)
     if checkpoint is None:

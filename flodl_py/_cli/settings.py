@@ -1,7 +1,6 @@
 """Each command's settings, checked. A flag beats the environment, which beats the file."""
 
 import math
-import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, cast, get_args
 from flodl_py._base.arguments import check_choice
 from flodl_py._base.limits import MAX_RANKS
 from flodl_py._base.run_name import find_run_name
+from flodl_py._base.variables import variable
 from flodl_py._cli.config_file import ControllerFile, RelayFile, load_config, path_in
 from flodl_py._controller.routing import RouteChoice
 from flodl_py._net.address import (
@@ -19,6 +19,7 @@ from flodl_py._net.address import (
     default_relay_address,
     host_name,
     parse_address,
+    parse_status,
 )
 from flodl_py._net.address import listen as listen_on
 from flodl_py._relay.peer_port import Peering
@@ -205,9 +206,10 @@ def relay_address(controller: Address) -> tuple[Address, bool]:
 def _status(
     flag: str | None, file: dict[str, str | None], default: Address | None
 ) -> Address | None:
-    sources = {"--status": flag} | _variable("FLODL_STATUS") | file
-    text = next((text for text in sources.values() if text is not None), "")
-    return None if text.strip().lower() == "off" else _address(sources, listening=True) or default
+    for source, text in ({"--status": flag} | _variable("FLODL_STATUS") | file).items():
+        if text is not None:
+            return parse_status(text, source)
+    return default
 
 
 def _peering(
@@ -222,7 +224,7 @@ def _peering(
 
 
 def _variable(name: str) -> dict[str, str | None]:
-    return {name: os.environ.get(name, "").strip() or None}
+    return {name: variable(name) or None}
 
 
 def _address(sources: dict[str, str | None], *, listening: bool = False) -> Address | None:

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from io import BufferedReader
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MAX_PAYLOAD_BYTES
+from flodl_py._base.logs import Logger
 from flodl_py._controller.checkpoints import CheckpointStore, Draft, StoredCheckpoint
 from flodl_py._controller.machine import Controller
 from flodl_py._controller.operations import Operations
@@ -23,9 +24,6 @@ from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Manifest
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ConfigError, DeadlineError, FlodlError
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
 _Frame: TypeAlias = tuple[m.Message, Bytes | None]
@@ -69,7 +67,7 @@ class ControlService:
         operations: Operations,
         interval_s: float | None,
         deadlines: Deadlines,
-        log: "FilteringBoundLogger",
+        log: Logger,
     ) -> None:
         self._store = store
         self._machine = machine

@@ -5,9 +5,9 @@ import contextlib
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from flodl_py._base.logs import get_logger
+from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
@@ -29,16 +29,13 @@ from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py.errors import ConfigError
 
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
-
 _SAVE_RETRY_S = 1.0
 
 
 class _SnapshotWriter:
     """Stores snapshots. A full disk costs the run its cover against a restart, and no more."""
 
-    def __init__(self, folder: StateFolder | None, log: "FilteringBoundLogger") -> None:
+    def __init__(self, folder: StateFolder | None, log: Logger) -> None:
         self._folder = folder
         self._log = log
         self._unsaved: Snapshot | None = None

@@ -43,6 +43,11 @@ def parse_address(text: str, setting: str, *, listening: bool = False) -> Addres
     )
 
 
+def parse_status(text: str, setting: str) -> Address | None:
+    """Where to serve the status, or None for "off"."""
+    return None if text.strip().lower() == "off" else parse_address(text, setting, listening=True)
+
+
 def default_relay_address(controller: Address) -> Address:
     if controller.port + _RELAY_PORT_OFFSET > _MAX_PORT:
         raise ConfigError(

@@ -4,9 +4,10 @@ import asyncio
 import socket
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from flodl_py._base.limits import MIB
+from flodl_py._base.logs import Logger
 from flodl_py._net.address import Address, is_loopback
 from flodl_py._protocol.frames import Framing
 from flodl_py._protocol.messages import Message, Refused
@@ -14,9 +15,6 @@ from flodl_py._protocol.parsing import Buffer, Feeder, Parser
 from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import FlodlError
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 _DISCARD = memoryview(bytearray(MIB))
 _TCP_INFO_RTT = struct.Struct("=68xI")  # microseconds, in Linux's struct tcp_info
@@ -30,7 +28,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(
         self,
         serve: "Callable[[Connection], Parser[None]]",
-        log: "FilteringBoundLogger",
+        log: Logger,
         linger_s: float | None,
     ) -> None:
         self.framing: Framing | None = None  # once the salt is proved

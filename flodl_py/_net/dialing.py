@@ -4,18 +4,15 @@ import asyncio
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_hopeless
 from flodl_py._net.connection import Connection
 from flodl_py._protocol import handshake
 from flodl_py._protocol.parsing import Parser
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, FlodlError
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 
 async def _connect(address: Address) -> socket.socket:
@@ -65,7 +62,7 @@ async def dial_daemon(
     address: Address,
     salt: Salt,
     deadlines: Deadlines,
-    log: "FilteringBoundLogger",
+    log: Logger,
     serve: Callable[[Connection], Parser[None]],
 ) -> Connection:
     """One try. `serve` takes over the connection as soon as both sides have proved the salt.

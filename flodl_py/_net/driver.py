@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
+from flodl_py._base.logs import Logger
 from flodl_py._net.connection import Connection
 from flodl_py._protocol.actions import Action, Close, Log, Machine, Peer, Send
 from flodl_py._protocol.messages import Message
 from flodl_py._protocol.parsing import Parser
 from flodl_py._reduce.dtypes import Bytes
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 
 class Endpoint(Protocol):
@@ -25,7 +23,7 @@ class Driver:
     def __init__(
         self,
         machine: Machine,
-        log: "FilteringBoundLogger",
+        log: Logger,
         perform: Callable[[Action], None],
         before_tick: Callable[[], None] | None = None,
     ) -> None:

@@ -4,14 +4,11 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import Logger
 from flodl_py._net.connection import Connection
 from flodl_py._protocol.parsing import Parser
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 
 @contextlib.asynccontextmanager
@@ -19,7 +16,7 @@ async def accepting(
     sock: socket.socket,
     serve: Callable[[Connection], Parser[None]],
     deadlines: Deadlines,
-    log: "FilteringBoundLogger",
+    log: Logger,
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
 

@@ -5,9 +5,9 @@ import contextlib
 import ipaddress
 import socket
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_loopback, listen, local_address, parse_address
 from flodl_py._net.connection import Connection
@@ -22,9 +22,6 @@ from flodl_py._protocol.parsing import Parser, read
 from flodl_py._relay.machine import Relay
 from flodl_py._relay.peers import Dial
 from flodl_py.errors import ConfigError, FlodlError, ProtocolError
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 _PEER = handshake.Service.PEER
 
@@ -49,7 +46,7 @@ class PeerPort:
         driver: Driver,
         salt: Salt,
         deadlines: Deadlines,
-        log: "FilteringBoundLogger",
+        log: Logger,
     ) -> None:
         self._peering = peering
         self._relay = relay

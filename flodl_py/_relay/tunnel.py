@@ -5,9 +5,9 @@ So a rank needs to reach only its relay, and a checkpoint does not queue in fron
 
 import asyncio
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
@@ -18,9 +18,6 @@ from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Failure
 from flodl_py.errors import ConnectionLostError, FlodlError
 
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
-
 
 class Tunnel:
     def __init__(
@@ -29,7 +26,7 @@ class Tunnel:
         controller: Address,
         salt: Salt,
         deadlines: Deadlines,
-        log: "FilteringBoundLogger",
+        log: Logger,
     ) -> None:
         self._rank = rank
         self._dial = partial(dial_controller, controller, salt, deadlines, log)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from flodl_py._base.variables import variable
-from flodl_py._net.address import Address, parse_address
+from flodl_py._net.address import Address, parse_status
 from flodl_py._protocol.records import Failure
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
@@ -23,10 +23,9 @@ class Extras(Struct, frozen=True):
     @staticmethod
     def from_environment() -> "Extras":
         state, status = variable("FLODL_STATE"), variable("FLODL_STATUS")
-        is_served = status.lower() not in ("", "off")
         return Extras(
             str(Path(state).absolute()) if state else None,
-            parse_address(status, "FLODL_STATUS", listening=True) if is_served else None,
+            parse_status(status, "FLODL_STATUS") if status else None,
         )
 
 

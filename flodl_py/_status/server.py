@@ -8,17 +8,15 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib.resources import files
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 from aiohttp import web
 
+from flodl_py._base.logs import Logger
 from flodl_py._net.address import Address, is_loopback, local_address
 from flodl_py._protocol.overview import Overview, RelayFacts
 from flodl_py._status import metrics
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
 
 _Routes: TypeAlias = Mapping[str, tuple[str, Callable[[], bytes]]]  # the type and body, by path
 
@@ -42,7 +40,7 @@ _SILENT = logging.Logger("flodl status", logging.CRITICAL)
 
 
 def serving_controller(
-    sock: socket.socket, overview: Callable[[], Overview], log: "FilteringBoundLogger"
+    sock: socket.socket, overview: Callable[[], Overview], log: Logger
 ) -> AbstractAsyncContextManager[None]:
     folder = files(__package__) / "page"
     page = {path: (kind, (folder / name).read_bytes) for path, (kind, name) in _PAGE.items()}
@@ -54,7 +52,7 @@ def serving_controller(
 
 
 def serving_relay(
-    sock: socket.socket, facts: Callable[[], RelayFacts], log: "FilteringBoundLogger"
+    sock: socket.socket, facts: Callable[[], RelayFacts], log: Logger
 ) -> AbstractAsyncContextManager[None]:
     live: _Routes = {"/metrics": (metrics.CONTENT_TYPE, lambda: metrics.of_relay(facts()))}
     return _serving(sock, {**_HEALTH, **live}, "/metrics", log)
@@ -71,7 +69,7 @@ def _is_own_name(request: web.Request) -> bool:
 
 @contextlib.asynccontextmanager
 async def _serving(
-    sock: socket.socket, routes: _Routes, home: str, log: "FilteringBoundLogger"
+    sock: socket.socket, routes: _Routes, home: str, log: Logger
 ) -> AsyncIterator[None]:
     address = local_address(sock)
     is_private = is_loopback(address.host)

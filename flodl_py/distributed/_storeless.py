@@ -1,12 +1,12 @@
 """`env://` under `flodl run`, which sets no MASTER_ADDR."""
 
-import os
 from collections.abc import Iterator
 from typing import NoReturn
 from urllib.parse import parse_qsl, urlparse
 
 from torch._C._distributed_c10d import Store
 
+from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
 
@@ -34,7 +34,7 @@ def meet_without_a_store(url: str) -> Iterator[tuple[Store, int, int]]:
 
 
 def _number(name: str, given: dict[str, str]) -> int:
-    text = given.get(name) or os.environ.get(name.upper(), "").strip()
+    text = given.get(name) or variable(name.upper())
     if not text.isdecimal():
         raise ConfigError(
             f"{name.upper()} must be a whole number, but is {text!r}. Set it, or pass {name}= to "

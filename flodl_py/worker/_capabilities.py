@@ -1,6 +1,5 @@
 """What torch and this machine offer, and why the GPU is not used when it is not."""
 
-import os
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from flodl_py._base.variables import variable
 from flodl_py.worker._diagnostics import sanitize_diagnostic
 
 
@@ -70,7 +70,7 @@ def probe(index: int | None = None) -> Capabilities:
 
 def default_index() -> int:
     """The device that a launcher gave this rank, else the current one. Extra ranks share."""
-    local_rank = (os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "")).strip()
+    local_rank = variable("LOCAL_RANK") or variable("SLURM_LOCALID")
     if local_rank.isdecimal():
         return int(local_rank) % max(torch.cuda.device_count(), 1)
     return torch.cuda.current_device()

@@ -1,12 +1,12 @@
 """Brings torch tensors into host memory for a round, and takes the result back to them."""
 
-import os
 from collections.abc import Hashable, Sequence
 
 import torch
 
 from flodl_py._base.logs import get_logger
 from flodl_py._base.memory import available_bytes
+from flodl_py._base.variables import variable
 from flodl_py._reduce.dtypes import BY_NAME, Array, DType
 from flodl_py.errors import ConfigError
 from flodl_py.worker._streams import device_stream, on_side_stream
@@ -118,7 +118,7 @@ class Staging:
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
         total = nbytes + sum(map(len, self._buffers.values()))
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        ranks = variable("LOCAL_WORLD_SIZE")
         if not torch.cuda.is_available():
             why = "there is no CUDA device"
         elif not pinning_is_affordable(
