@@ -12,8 +12,9 @@ from flodl_py._client.session import RelaySession, Session
 from flodl_py._client.solo import SoloSession
 from flodl_py._net.address import Address, parse_address
 from flodl_py._protocol.records import JoinRequest
-from flodl_py._rendezvous.finding import relay_of_controller, relay_of_launch, relay_of_replicas
-from flodl_py._rendezvous.launchers import find_launcher, is_torchrun
+from flodl_py._rendezvous import detect
+from flodl_py._rendezvous.detection import is_torchrun
+from flodl_py._rendezvous.finding import named_relay, relay_of_launch, relay_of_replicas
 from flodl_py._rendezvous.relays import GivenRelay, RelaySource
 from flodl_py.errors import ConfigError
 
@@ -85,7 +86,8 @@ def find_destination(
     trains: bool = False,
 ) -> Destination | None:
     """None for a world of one. It may wait for the launcher's other ranks."""
-    launcher, share_memory = find_launcher(), _shares_memory()
+    found = detect()
+    launcher, share_memory = found.launcher, _shares_memory()
     # Several launches may join one run, and each counts from 0.
     flexible = rank is None and trains and is_torchrun()
     if rank is None:
@@ -95,9 +97,11 @@ def find_destination(
     if rank is not None:
         rank = checked_rank(rank, "The rank")
     request = JoinRequest(rank, bool(strict), _is_restarted(), trains=trains, flexible=flexible)
-    source = _given_relay(relay, salt)
-    if source is None and launcher:
-        source = relay_of_controller(salt) or relay_of_launch(launcher, salt)
+    source: RelaySource | None = None
+    if relay is not None:
+        source = GivenRelay(parse_address(relay, "relay"), require_salt(salt))
+    elif found.is_rank:
+        source = named_relay(found, salt) or (relay_of_launch(launcher, salt) if launcher else None)
     if source is None and rank:
         raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
     return Destination(source, request, share_memory) if source else None
@@ -111,21 +115,13 @@ def find_training_destination() -> Destination | None:
 def find_replica_destination(*, speaks: bool) -> Destination | None:
     """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
     request, share_memory = JoinRequest(restarted=_is_restarted(), trains=True), _shares_memory()
-    source = _given_relay() or relay_of_controller() or relay_of_replicas(speaks=speaks)
+    source = named_relay(detect()) or relay_of_replicas(speaks=speaks)
     return Destination(source, request, share_memory) if speaks else None
 
 
 def strict_destination(source: RelaySource, rank: int) -> Destination:
     """For the torch.distributed backend, whose ranks are torch's."""
     return Destination(source, JoinRequest(rank, True, _is_restarted()), _shares_memory())
-
-
-def _given_relay(relay: str | None = None, salt: str | bytes | None = None) -> RelaySource | None:
-    if relay is not None:
-        return GivenRelay(parse_address(relay, "relay"), require_salt(salt))
-    if text := variable("FLODL_RELAY"):
-        return GivenRelay(parse_address(text, "FLODL_RELAY"), require_salt(salt))
-    return None
 
 
 def _shares_memory() -> bool:

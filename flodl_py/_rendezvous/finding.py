@@ -1,15 +1,14 @@
-"""Chooses the relay for a process that was not given one. Its daemons last as long as it does."""
+"""Chooses a rank's relay. Daemons that a process starts last as long as it does."""
 
 import threading
 from collections.abc import Callable, Hashable
 
 from flodl_py._base.salt import Salt, find_salt, parse_salt, require_salt
-from flodl_py._base.variables import variable
 from flodl_py._net.address import parse_address
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import daemons_for_one
-from flodl_py._rendezvous.launchers import Launcher, default_group
-from flodl_py._rendezvous.relays import ManagedRelay, RelayOfController
+from flodl_py._rendezvous.detection import Detected, Launcher, default_group
+from flodl_py._rendezvous.relays import GivenRelay, ManagedRelay, RelayOfController, RelaySource
 from flodl_py._rendezvous.slurm import relay_of_step
 from flodl_py.errors import ConfigError
 
@@ -24,18 +23,21 @@ def _once(key: Hashable, make: Callable[[], ManagedRelay]) -> ManagedRelay:
         return _managed[key]
 
 
-def relay_of_controller(given_salt: str | bytes | None = None) -> ManagedRelay | None:
-    if not (text := variable("FLODL_CONTROLLER")):
+def named_relay(
+    found: Detected, given_salt: str | bytes | None = None, *, lasts: bool = True
+) -> RelaySource | None:
+    """FLODL_RELAY, else one for FLODL_CONTROLLER. Unless it `lasts`, the caller closes it."""
+    if found.relay:
+        return GivenRelay(parse_address(found.relay, "FLODL_RELAY"), require_salt(given_salt))
+    if not found.controller:
         return None
-    controller, salt = parse_address(text, "FLODL_CONTROLLER"), require_salt(given_salt)
-    return _once((controller, salt), lambda: RelayOfController(controller, salt))
+    key = parse_address(found.controller, "FLODL_CONTROLLER"), require_salt(given_salt)
+    return _once(key, lambda: RelayOfController(*key)) if lasts else RelayOfController(*key)
 
 
-def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> ManagedRelay | None:
-    """With a controller of the ranks' own. None if one rank has no use for it."""
+def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> ManagedRelay:
+    """With a controller of the ranks' own."""
     extras = Extras.from_environment()
-    if launcher.size <= 1 and extras == Extras():
-        return None
     if launcher.size > 1 and launcher.meets_by is None:
         raise launcher.cannot_meet()
     salt = find_salt() if given_salt is None else parse_salt(given_salt, "salt")

@@ -9,7 +9,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._base.variables import integer, variable
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import start_daemons
-from flodl_py._rendezvous.launchers import Launcher, default_group
+from flodl_py._rendezvous.detection import Launcher, default_group
 from flodl_py._rendezvous.relays import ManagedRelay
 from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.errors import ConfigError, ConnectionLostError

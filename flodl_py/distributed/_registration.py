@@ -48,10 +48,12 @@ def _or_through_the_relay(handler: Callable[..., Iterator[Any]]) -> Callable[...
     """torch insists on a store before it asks the backend, but ranks with a relay need none."""
 
     def meet(url: str, *arguments: Any, **options: Any) -> Iterator[Any]:
-        if os.environ.get("MASTER_ADDR") or not os.environ.get("FLODL_RELAY"):
-            return handler(url, *arguments, **options)
-        from flodl_py.distributed._storeless import meet_without_a_store
+        if not os.environ.get("MASTER_ADDR"):
+            from flodl_py._rendezvous import detect
+            from flodl_py.distributed._storeless import meet_without_a_store
 
-        return meet_without_a_store(url)
+            if detect().relay:
+                return meet_without_a_store(url)
+        return handler(url, *arguments, **options)
 
     return meet

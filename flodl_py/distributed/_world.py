@@ -9,28 +9,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.salt import find_salt, require_salt
-from flodl_py._base.variables import variable
+from flodl_py._base.salt import find_salt
 from flodl_py._client.connecting import strict_destination
 from flodl_py._client.group import Group
 from flodl_py._client.solo import SoloSession
-from flodl_py._net.address import parse_address
+from flodl_py._rendezvous import detect
 from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py._rendezvous.daemons import start_daemons
-from flodl_py._rendezvous.relays import GivenRelay, RelayOfController, RelaySource
+from flodl_py._rendezvous.finding import named_relay
+from flodl_py._rendezvous.relays import RelaySource
 from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.distributed._links import Links, subgroup
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.errors import ConfigError, DeadlineError
-
-
-def _configured_relay() -> RelaySource | None:
-    """The one that `flodl_py.connect()` would use, but held only as long as the world is."""
-    if text := variable("FLODL_RELAY"):
-        return GivenRelay(parse_address(text, "FLODL_RELAY"), require_salt())
-    if text := variable("FLODL_CONTROLLER"):
-        return RelayOfController(parse_address(text, "FLODL_CONTROLLER"), require_salt())
-    return None
 
 
 class World:
@@ -42,7 +33,7 @@ class World:
                 self._root = root = stack.enter_context(Group(SoloSession()))
             else:
                 # A configured relay serves one run, which is the default group's.
-                relay = _configured_relay() if is_default else None
+                relay = named_relay(detect(), lasts=False) if is_default else None
                 relay = relay or start_daemons(store, rank, size, find_salt(), Extras())
                 stack.callback(relay.close)
                 self._root = root = stack.enter_context(_join(relay, rank, store))

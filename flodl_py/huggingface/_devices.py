@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from flodl_py._base.variables import variable
-from flodl_py._rendezvous.launchers import find_launcher
+from flodl_py._rendezvous import detect
 from flodl_py.errors import ConfigError
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import check_engine
@@ -29,12 +28,6 @@ _DDP_VARIABLES = (
 )
 
 
-def _is_rank() -> bool:
-    launcher = find_launcher()
-    is_launched = launcher and (launcher.size > 1 or variable("FLODL_CONTROLLER"))
-    return bool(variable("FLODL_RELAY") or is_launched)
-
-
 def keep_ranks_apart() -> None:
     """It changes nothing in a process that is not a rank."""
     cached = vars(TrainingArguments)["_setup_devices"]
@@ -42,7 +35,7 @@ def keep_ranks_apart() -> None:
 
     @functools.wraps(set_up)
     def set_up_one_device(args: TrainingArguments) -> torch.device:
-        if not _is_rank():
+        if not detect().is_rank:
             return torch.device(set_up(args))
         check_engine(args)  # now, since transformers would fail on these in words of its own
         # It selects cuda:0, which would cost that GPU a context for every rank.
@@ -63,7 +56,7 @@ def require(callback: type[TrainerCallback]) -> None:
 
     @functools.wraps(train)
     def train_with_others(self: Trainer, *arguments: Any, **options: Any) -> Any:
-        is_apart = _is_rank() and self.args.world_size == 1
+        is_apart = detect().is_rank and self.args.world_size == 1
         if is_apart and not any(isinstance(x, callback) for x in self.callback_handler.callbacks):
             raise ConfigError(
                 f"This Trainer has no {callback.__name__}, and importing flodl_py.huggingface has "

@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, TrainingArguments, optimization
 from transformers.training_args import ParallelMode
 
-from flodl_py._rendezvous.launchers import default_group
+from flodl_py._rendezvous.detection import default_group
 from flodl_py.errors import ConfigError
 
 _WHOLE_MODEL = "Every rank holds the whole model."

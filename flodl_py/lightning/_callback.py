@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
+from flodl_py._rendezvous import detect
 from flodl_py._training.cadence import Policy
 from flodl_py._training.inner import check_extra
 from flodl_py._training.outer import Nesterov, SlowMo
@@ -68,7 +69,7 @@ def _fits_in_a_run(trainer: Trainer) -> bool:
     if isinstance(trainer.strategy, SingleDeviceStrategy):
         return find_training_destination() is not None
     # Lightning's own DDP sets RANK and WORLD_SIZE too, and those ranks do not train alone.
-    return any(os.environ.get(name) for name in ("FLODL_RELAY", "FLODL_CONTROLLER"))
+    return bool((found := detect()).relay or found.controller)
 
 
 def _before_setup(trainer: Trainer) -> None:

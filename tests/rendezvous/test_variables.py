@@ -9,6 +9,7 @@ from flodl_py._client.connecting import (
     find_replica_destination,
     find_training_destination,
 )
+from flodl_py._rendezvous import detect
 from flodl_py._rendezvous.slurm import controller_port, hosts_in
 from tests.rendezvous.kit import task
 
@@ -92,10 +93,25 @@ def test_a_replica_requests_no_number_and_only_its_speaker_connects(env):
         task(7, 0, 1) | {"SLURM_NTASKS": "4"},
         STEP | {"WORLD_SIZE": "1"},
         {"FLODL_STATE": "unused"},
+        ONE_OF_TORCHRUN | {"FLODL_STATUS": " Off ", "FLODL_RELAY": " "},
     ],
 )
 def test_a_process_by_itself_is_a_world_of_one(env):
-    assert find_destination() is None
+    assert find_destination() is None and not detect().is_rank
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        RELAY,
+        STEP,
+        CONTROLLER | ONE_OF_TORCHRUN,
+        ONE_OF_TORCHRUN | {"FLODL_STATE": "unused"},
+        task(7, 0, 1) | {"FLODL_STATUS": "127.0.0.1:0"},
+    ],
+)
+def test_a_relay_or_a_launcher_with_a_use_for_a_controller_makes_a_rank(env):
+    assert detect().is_rank
 
 
 @pytest.mark.parametrize(

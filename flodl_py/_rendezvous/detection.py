@@ -1,10 +1,11 @@
-"""Which launcher started this process, as its variables show."""
+"""Whether this process is a rank, and which launcher started it, as its variables show."""
 
 import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from flodl_py._base.variables import integer, variable
+from flodl_py._rendezvous.daemon_spec import Extras
 from flodl_py.errors import ConfigError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for a batch script, or the shell of salloc
@@ -29,6 +30,28 @@ class Launcher:
         )
 
 
+@dataclass(frozen=True)
+class Detected:
+    relay: str  # as FLODL_RELAY and FLODL_CONTROLLER name them, or empty
+    controller: str
+
+    @property
+    def launcher(self) -> Launcher | None:
+        """Read on demand, since a bad variable raises, and torch's own ranks need none."""
+        return _find_launcher()
+
+    @property
+    def is_rank(self) -> bool:
+        """Whether `connect` and `join` take part in a run. If not, it is a world of one."""
+        if self.relay or not (launcher := self.launcher):
+            return bool(self.relay)
+        return launcher.size > 1 or bool(self.controller) or Extras.from_environment() != Extras()
+
+
+def detect() -> Detected:
+    return Detected(variable("FLODL_RELAY"), variable("FLODL_CONTROLLER"))
+
+
 def is_torchrun() -> bool:
     return bool(variable("TORCHELASTIC_RUN_ID"))
 
@@ -41,7 +64,7 @@ def default_group() -> Launcher | None:
     return None
 
 
-def find_launcher() -> Launcher | None:
+def _find_launcher() -> Launcher | None:
     """The innermost one: torchrun and mpirun are often started by Slurm, and keep its variables."""
     if (group := default_group()) and group.size > 1:
         return group
