@@ -3,22 +3,22 @@
 import asyncio
 import os
 import socket
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.logs import get_logger
-from flodl_py._base.salt import find_salt, find_salt_file, read_or_create_salt, require_salt
+from flodl_py._base.logs import Logger, get_logger
+from flodl_py._base.salt import Salt, find_salt, find_salt_file, read_or_create_salt, require_salt
 from flodl_py._cli.invitation import invitation
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
-from flodl_py._controller.daemon import running_controller
 from flodl_py._controller.machine import ControllerConfig
-from flodl_py._controller.state_folder import StateFolder
+from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import allow_all_descriptors, keep_freed_chunks, stop_signal
-from flodl_py._net.address import listen, local_address
+from flodl_py._net.address import Address, listen, local_address
 from flodl_py._relay.daemon import running_relay
 
 
@@ -26,23 +26,37 @@ def run_controller(settings: ControllerSettings) -> None:
     config = ControllerConfig(
         settings.world_size, settings.max_wait_s, Deadlines.from_environment(), route=settings.route
     )
-    salt = find_salt(settings.salt_file)
-    folder = StateFolder(settings.state) if settings.state else None
-    sock = listen(settings.listen, "--listen")
-    status = listen(settings.status, "--status") if settings.status else None
-    salt_file = find_salt_file(settings.salt_file)
-    if salt is None:
-        salt_file = folder.path / "salt" if folder else _salt_path(local_address(sock).port)
-        salt = read_or_create_salt(salt_file)
-        get_logger("controller").info("no salt was given, so it is in a file", path=str(salt_file))
-    daemon = running_controller(
-        sock, salt, config, folder, settings.checkpoint_every_s, status=status
+    given, log = find_salt(settings.salt_file), get_logger("controller")
+
+    def salt_file(address: Address) -> Path:
+        return settings.state / "salt" if settings.state else _salt_path(address.port)
+
+    def own_salt(address: Address) -> Salt:
+        salt = read_or_create_salt(path := salt_file(address))
+        log.info("no salt was given, so it is in a file", path=str(path))
+        return salt
+
+    controller = assemble_controller(
+        config,
+        settings.listen,
+        lambda address: given or own_salt(address),
+        state=settings.state,
+        status=settings.status,
+        checkpoint_every_s=settings.checkpoint_every_s,
     )
-    _serve("controller", sock, daemon, invitation(local_address(sock), salt_file))
+
+    async def start(stack: AsyncExitStack) -> asyncio.Future[None]:
+        address, crashed = await stack.enter_async_context(controller)
+        log.info("listening", address=str(address))
+        path = find_salt_file(settings.salt_file) if given else salt_file(address)
+        log.info("run this on each machine", **invitation(address, path))
+        return crashed
+
+    _serve(start, log)
 
 
 def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
-    deadlines = Deadlines.from_environment()
+    deadlines, log = Deadlines.from_environment(), get_logger("relay")
     salt = require_salt(configured_file=settings.salt_file)
     if inherited_socket is None:
         sock = listen(settings.listen, "--listen")
@@ -52,7 +66,13 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
     daemon = running_relay(
         sock, settings.controller, settings.name, salt, deadlines, settings.peering, status=status
     )
-    _serve("relay", sock, daemon)
+
+    async def start(stack: AsyncExitStack) -> asyncio.Future[None]:
+        crashed = await stack.enter_async_context(daemon)
+        log.info("listening", address=str(local_address(sock)))
+        return crashed
+
+    _serve(start, log)
 
 
 def _salt_path(port: int) -> Path:
@@ -61,21 +81,11 @@ def _salt_path(port: int) -> Path:
     return Path(home) / "flodl" / f"salt-{port}"
 
 
-def _serve(
-    role: str,
-    sock: socket.socket,
-    daemon: AbstractAsyncContextManager[asyncio.Future[None]],
-    advice: dict[str, str] | None = None,
-) -> None:
-    log = get_logger(role)
-    address = str(local_address(sock))
-
+def _serve(start: Callable[[AsyncExitStack], Awaitable[asyncio.Future[None]]], log: Logger) -> None:
     async def until_stopped() -> None:
         stopped = stop_signal()
-        async with daemon as crashed:
-            log.info("listening", address=address)
-            if advice:
-                log.info("run this on each machine", **advice)
+        async with AsyncExitStack() as stack:
+            crashed = await start(stack)
             reasons: list[asyncio.Future[Any]] = [stopped, crashed]
             await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
             if crashed.done():

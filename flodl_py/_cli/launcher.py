@@ -16,10 +16,8 @@ from flodl_py._cli.children import Children
 from flodl_py._cli.devices import usable_gpus
 from flodl_py._cli.lease import RankLease
 from flodl_py._cli.settings import LaunchSettings
-from flodl_py._controller.checkpoints import CheckpointStore
-from flodl_py._controller.daemon import running_controller
 from flodl_py._controller.machine import ControllerConfig
-from flodl_py._controller.state_folder import StateFolder
+from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal
 from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
 
@@ -54,9 +52,8 @@ class _Launcher:
         async with contextlib.AsyncExitStack() as stack:
             controller = self._settings.controller
             if controller is None:
-                sock = listen(ANY_LOOPBACK_PORT, "--controller")
-                controller = local_address(sock)
-                reasons_to_stop.append(await self._embed_controller(sock, stack))
+                controller, crash = await self._embed_controller(stack)
+                reasons_to_stop.append(crash)
             for reason in reasons_to_stop:
                 reason.add_done_callback(lambda _: self._stop_ranks.set())
             lease = RankLease(
@@ -73,21 +70,18 @@ class _Launcher:
         return next((status if status > 0 else 1 for status in statuses if status), 0)
 
     async def _embed_controller(
-        self, sock: socket.socket, stack: contextlib.AsyncExitStack
-    ) -> asyncio.Future[None]:
-        settings, folder = self._settings, None
-        if settings.state:
-            folder = stack.enter_context(
-                contextlib.closing(StateFolder(settings.state, lasts=False))
-            )
-            CheckpointStore(folder.path).refuse_if_finished(settings.run)
-        config = ControllerConfig(self._count, settings.max_wait_s, self._deadlines)
-        status = listen(settings.status, "--status") if settings.status else None
-        return await stack.enter_async_context(
-            running_controller(
-                sock, self._salt, config, folder, settings.checkpoint_every_s, status=status
-            )
+        self, stack: contextlib.AsyncExitStack
+    ) -> tuple[Address, asyncio.Future[None]]:
+        controller = assemble_controller(
+            ControllerConfig(self._count, self._settings.max_wait_s, self._deadlines),
+            ANY_LOOPBACK_PORT,
+            lambda _: self._salt,
+            state=self._settings.state,
+            status=self._settings.status,
+            checkpoint_every_s=self._settings.checkpoint_every_s,
+            only_run=self._settings.run,
         )
+        return await stack.enter_async_context(controller)
 
     async def _supervise(self, controller: Address, lease: RankLease) -> list[int]:
         leased = lease.granted.result()

@@ -5,27 +5,42 @@
 
 import asyncio
 import contextlib
+import errno
 import io
+import re
 import socket
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
+import psutil
 import uvloop
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
-from flodl_py._base.salt import require_salt
-from flodl_py._daemon.controller import start_controller, until_relays_are_gone
+from flodl_py._base.run_name import find_run_name
+from flodl_py._base.salt import Salt, require_salt
+from flodl_py._controller.machine import ControllerConfig
+from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.handle_server import HandleServer
 from flodl_py._daemon.process import allow_all_descriptors, keep_freed_chunks, stop_signal
 from flodl_py._net.address import Address, host_name, listen, local_address
 from flodl_py._protocol.records import Failure
 from flodl_py._relay.daemon import running_relay
 from flodl_py._relay.peer_port import Peering
-from flodl_py._rendezvous.daemon_spec import DaemonPorts, HostDaemonSpec, Notice
+from flodl_py._rendezvous.daemon_spec import DaemonPorts, HostDaemonSpec, Lead, Notice
 from flodl_py._rendezvous.routes import LOOPBACK
-from flodl_py.errors import FlodlError
+from flodl_py.errors import ConfigError, FlodlError
+
+_POLL_S = 0.05
+_HELD = (errno.EADDRINUSE, errno.EWOULDBLOCK)  # a port, and a folder's lock
+# What a user of torchrun or Slurm has in place of the controller's flags
+_SETTINGS = {
+    "--state": "FLODL_STATE",
+    "--status": "FLODL_STATUS",
+    "--listen": "`flodl controller --listen`, and name it in FLODL_CONTROLLER",
+}
 
 
 class _BorrowedStderr(io.TextIOWrapper):
@@ -46,6 +61,43 @@ def _telling_failure(handles: HandleServer) -> Iterator[None]:
         raise
 
 
+async def _lead(
+    stack: contextlib.AsyncExitStack, lead: Lead, at: Address, salt: Salt, deadlines: Deadlines
+) -> tuple[Address, asyncio.Future[None]]:
+    """Starts the controller. The daemon from before a restart may need a moment more to end."""
+    now, extras = asyncio.get_running_loop().time, lead.extras
+    give_up = now() + deadlines.silence_s
+    host = at.host if lead.alone else "::" if ":" in at.host else "0.0.0.0"
+    while True:
+        controller = assemble_controller(
+            ControllerConfig(lead.world_size, None, deadlines),
+            Address(host, at.port),
+            lambda _: salt,
+            state=Path(extras.state) if extras.state else None,
+            status=extras.status,
+            only_run=find_run_name() if extras.state else None,
+        )
+        try:
+            bound, crashed = await stack.enter_async_context(controller)
+            return Address(at.host, bound.port), crashed
+        except ConfigError as error:
+            if getattr(error.__context__, "errno", None) not in _HELD or now() > give_up:
+                text = re.sub("|".join(_SETTINGS), lambda flag: _SETTINGS[flag[0]], str(error))
+                raise ConfigError(text) from None
+        await asyncio.sleep(_POLL_S)
+
+
+async def _until_relays_are_gone(port: int, crashed: asyncio.Future[None]) -> None:
+    """Each hangs up when its own ranks are gone, and the controller drops one that is silent."""
+    while not crashed.done() and any(  # the kernel has no event for this
+        link.status == psutil.CONN_ESTABLISHED and link.laddr[1] == port
+        for link in psutil.Process().net_connections("tcp")
+    ):
+        await asyncio.wait([crashed], timeout=_POLL_S)
+    if crashed.done():
+        crashed.result()
+
+
 async def _serve(spec: HostDaemonSpec, handles: HandleServer) -> None:
     salt, deadlines, log = require_salt(), Deadlines.from_environment(), get_logger("relay")
     # Slurm and systemd signal every process, but ranks need this one to finish their window.
@@ -55,9 +107,7 @@ async def _serve(spec: HostDaemonSpec, handles: HandleServer) -> None:
     controller, crashes = spec.controller, []
     async with contextlib.AsyncExitStack() as stack:
         if spec.lead:
-            controller, crash = await start_controller(
-                stack, spec.lead, controller, salt, deadlines
-            )
+            controller, crash = await _lead(stack, spec.lead, controller, salt, deadlines)
             log.info("holding the controller", address=str(controller))
             crashes.append(crash)
         sock = listen(Address(LOOPBACK, 0), "FLODL_RELAY")
@@ -71,7 +121,7 @@ async def _serve(spec: HostDaemonSpec, handles: HandleServer) -> None:
                 for reason in (await asyncio.wait(reasons, return_when="FIRST_COMPLETED"))[0]:
                     reason.result()
         if spec.lead and not spec.lead.alone:  # ranks on other hosts may have rounds left
-            await until_relays_are_gone(controller.port, *crashes)
+            await _until_relays_are_gone(controller.port, *crashes)
 
 
 async def _run(listener: socket.socket, spec: HostDaemonSpec) -> None:
