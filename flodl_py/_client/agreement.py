@@ -12,7 +12,6 @@ from flodl_py._client.votes import (
     FirstError,
     collect_votes,
     gone,
-    leaving_if_interrupted,
     peer_failed,
     settle,
 )
@@ -116,7 +115,7 @@ class Agreement:
                 "An Agreement cannot be called from a step on the same group. "
                 "Call the inner steps directly: the outer agreement covers them."
             )
-        with leaving_if_interrupted(group):
+        with group._leaving_if_interrupted():
             self._begin(first_error, stages)
             first_error.step, self._members = None, group.members
             self._first_error = group._first_error = first_error
@@ -132,9 +131,8 @@ class Agreement:
             entry.fail(self._recorded)
             self._recorded = None
         with self._group._lock:
-            votes = collect_votes(
-                self._group, entry, Beginning(entry.complaint, stages), _name(stages)
-            )
+            vote = Beginning(entry.complaint, stages)
+            votes = collect_votes(self._group._runner, entry, vote, _name(stages))
         for rank, vote in sorted(votes.items()):
             if vote.stages != stages:
                 raise SchemaMismatchError(
@@ -148,7 +146,11 @@ class Agreement:
         except Exception as error:
             self._first_error.fail(error)
         with self._group._lock:
-            settle(self._group, self._first_error, self._members)
+            try:
+                settle(self._group._runner, self._first_error, self._members)
+            except Exception:
+                self._group._count_subgroups_afresh()
+                raise
 
 
 def _name(stages: int | None) -> str:

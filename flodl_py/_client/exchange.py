@@ -6,7 +6,6 @@ raises once its peers can no longer be waiting for it.
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from flodl_py._base.arguments import checked_whole
 from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._client.chunk_schedule import ChunkPart, ChunkSchedule
 from flodl_py._client.exchange_buffers import ExchangeBuffers, RowType
+from flodl_py._client.runner import RoundRunner
 from flodl_py._client.tensors import Tensor
 from flodl_py._client.votes import (
     Ending,
@@ -28,20 +28,18 @@ from flodl_py._client.votes import (
 )
 from flodl_py.errors import ConfigError, FlodlError, SchemaMismatchError
 
-if TYPE_CHECKING:
-    from flodl_py._client.group import Group
-
 _UNADDRESSED = -1  # in a table of row counts, where 0 is an empty tensor
 
 
 class Exchange:
     """One rank's side of one exchange. The caller holds the group's lock."""
 
-    def __init__(self, group: "Group") -> None:
-        self._group = group
-        self._rank = group.rank
-        self._members = group.members
-        self._first_error = group._first_error or FirstError(group.rank)
+    def __init__(self, runner: RoundRunner, of_agreement: FirstError | None) -> None:
+        self._runner = runner
+        self._rank = runner.session.rank
+        self._members = runner.session.last.members
+        self._in_agreement = of_agreement is not None
+        self._first_error = of_agreement or FirstError(self._rank)
 
     def run(self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None) -> dict[int, Tensor]:
         buffers, cap_bytes = self._stage(tensors, max_chunk_bytes)
@@ -61,16 +59,16 @@ class Exchange:
 
         halvings = 0
         try:
-            self._group._faults.check("reserve")
+            self._runner.faults.check("reserve")
             halvings = schedule.halvings_for(self._rank, cap_bytes)
             if row:
                 mine = {source: to[self._rank] for source, to in rows.items() if self._rank in to}
                 buffers.reserve(self._rank, row, mine, any(s.is_torch for s in sizes.values()))
         except Exception as error:
             self._first_error.fail(error)
-        may_fail = buffers.is_on_device or self._group._faults.is_armed("chunk")
+        may_fail = buffers.is_on_device or self._runner.faults.is_armed("chunk")
         ready = Ready(self._first_error.complaint, halvings, may_fail)
-        votes = collect_votes(self._group, self._first_error, ready, "exchange()").values()
+        votes = collect_votes(self._runner, self._first_error, ready, "exchange()").values()
 
         for parts in schedule.chunks(max(theirs.halvings for theirs in votes)):
             self._move(buffers, parts)
@@ -80,11 +78,11 @@ class Exchange:
         self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None
     ) -> tuple[ExchangeBuffers | None, int | None]:
         try:
-            self._group._faults.check("start")
+            self._runner.faults.check("start")
             cap_bytes = _checked_cap(max_chunk_bytes)
-            buffers = ExchangeBuffers(tensors, self._group._stager)
+            buffers = ExchangeBuffers(tensors, self._runner.stager)
             if strangers := sorted(buffers.outgoing.keys() - self._members):
-                if strangers[0] in self._group._former_members:
+                if strangers[0] in self._runner.former_members:
                     raise peer_failed(gone(strangers[0], self._first_error.step))
                 raise ConfigError(
                     f"A destination must be one of the members {self._members!s:.200}, "
@@ -102,7 +100,7 @@ class Exchange:
             vote = Sizes(None, buffers.row.dtype, buffers.row.shape, buffers.is_torch, rows)
             if len(encode(vote)) > MAX_NOTE_BYTES:
                 vote = replace(vote, rows=None)
-        return collect_votes(self._group, self._first_error, vote, "exchange()")
+        return collect_votes(self._runner, self._first_error, vote, "exchange()")
 
     def _agreed_row(self, sizes: Mapping[int, Sizes]) -> RowType | None:
         ranks: dict[RowType, int] = {}
@@ -129,7 +127,7 @@ class Exchange:
         members, outgoing = self._members, buffers.outgoing
         counts = [len(outgoing[rank]) if rank in outgoing else _UNADDRESSED for rank in members]
         try:
-            gathered = self._group._gather(np.array(counts, np.int64))
+            gathered = self._runner.gather(np.array(counts, np.int64))
         except FlodlError as error:
             raise self._first_error.fail(error) from None
         if lost := set(members) - gathered.keys():
@@ -153,18 +151,18 @@ class Exchange:
             elif target == self._rank:
                 places[source] = buffers.targets[source][start:stop]
         try:
-            received = self._group._all_to_all(blocks, max(loads.values()))
+            received = self._runner.all_to_all(blocks, max(loads.values()))
         except FlodlError as error:  # it has ended the exchange on all ranks, or this rank's link
             raise self._first_error.fail(error) from None
         except Exception:  # the round may not have been offered, so only leaving frees the peers
-            self._group._session.close(clean=False)
+            self._runner.session.close(clean=False)
             raise
         if self._first_error.error:
             return
         try:
             for source, place in places.items():
                 place[:] = received[source]
-            self._group._faults.check("chunk")
+            self._runner.faults.check("chunk")
         except Exception as error:
             self._first_error.fail(error)
 
@@ -176,8 +174,8 @@ class Exchange:
             except Exception as error:
                 first_error.fail(error)
         # Within an agreement, the next vote tells the peers. Their rows are right either way.
-        if confirm and first_error is not self._group._first_error:
-            collect_votes(self._group, first_error, Ending(first_error.complaint), "exchange()")
+        if confirm and not self._in_agreement:
+            collect_votes(self._runner, first_error, Ending(first_error.complaint), "exchange()")
         if first_error.error:
             raise first_error.error
         return result

@@ -1,16 +1,16 @@
 """The collectives, as the caller sees them."""
 
+import contextlib
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Self, get_args
 
 import numpy as np
-from msgspec.structs import replace
 
 from flodl_py._base.arguments import (
     check_choice,
@@ -21,19 +21,15 @@ from flodl_py._base.arguments import (
 )
 from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._client.exchange import Exchange
-from flodl_py._client.fault_injector import FaultInjector
-from flodl_py._client.session import Reply, Session, group_number
-from flodl_py._client.tensors import Stager, Tensor, as_list, like
-from flodl_py._client.votes import FirstError, leaving_if_interrupted
+from flodl_py._client.runner import PLAIN, RoundRunner
+from flodl_py._client.session import Session, group_number
+from flodl_py._client.tensors import Tensor, as_list, like
+from flodl_py._client.votes import FirstError
 from flodl_py._protocol.records import Call, Contribution
-from flodl_py._reduce.dtypes import U8, Bytes
-from flodl_py._reduce.layout import Layout, Spec, encode_schema
+from flodl_py._reduce.dtypes import U8
 from flodl_py._reduce.ops import Op, ReduceOp
-from flodl_py._reduce.packing import Packed
 from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError
-
-_PLAIN = Contribution(0, 1.0)  # it gets its round's number when it is offered
 
 
 @dataclass(frozen=True)
@@ -74,15 +70,13 @@ class Group:
 
     def __init__(self, _session: Session) -> None:
         self._session = _session
-        self._stager = Stager()
+        self._runner = RoundRunner(_session)
         self._lock = threading.Lock()
         self._subgroups_lock = threading.Lock()
         self._subgroups = Counter[tuple[tuple[int, ...], str]]()  # made since a certain round
         self._counted_from = _session.last.number if hasattr(_session, "last") else 0
         self._parent: Group | None = None  # kept, since dropping it would leave the run
-        self._former_members: set[int] = set()
         self._first_error: FirstError | None = None  # while an agreement runs its steps
-        self._faults = FaultInjector()
         weakref.finalize(self, _close_when_dropped, _session, self._lock)
 
     @property
@@ -113,7 +107,7 @@ class Group:
     def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
         check_choice("op", op, get_args(ReduceOp))
-        return self._in_place(op, tensors, _PLAIN)
+        return self._in_place(op, tensors, PLAIN)
 
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
         """Replace `tensors` by the root's, bit for bit."""
@@ -124,14 +118,14 @@ class Group:
     def all_gather(self, tensor: Tensor) -> dict[int, Tensor]:
         """A new tensor for each rank that took part, on the device of `tensor`."""
         with self._lock:
-            return self._gather(tensor)
+            return self._runner.gather(tensor)
 
     def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
         check_choice("op", op, get_args(ReduceOp))
         with self._lock:
-            schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
-            reply = self._run(Call(op, schema, scatters=True), _PLAIN, source)
+            schema, source = self._runner.stager.pack([tensor], fetch=True, in_place=False)
+            reply = self._runner.run(Call(op, schema, scatters=True), PLAIN, source)
             (dtype, shape), ranks = source.layout.specs[0], reply.outcome.ranks
             whole = np.empty(0, U8) if reply.result is None else reply.result
             own = np.split(whole, len(ranks))[ranks.index(self.rank)].copy()
@@ -146,8 +140,8 @@ class Group:
         made room and voted yes, and at most `max_chunk_bytes` are on their way to this rank at a
         time. A rank that fails raises its own error, and the others raise `PeerFailedError`.
         """
-        with leaving_if_interrupted(self), self._lock:
-            return Exchange(self).run(tensors, max_chunk_bytes)
+        with self._leaving_if_interrupted(), self._lock:
+            return Exchange(self._runner, self._first_error).run(tensors, max_chunk_bytes)
 
     def subgroup(self, ranks: Iterable[int]) -> "Group | None":
         """A group of these members, whose rounds run apart from this one's. None on other ranks.
@@ -159,13 +153,13 @@ class Group:
 
     def barrier(self) -> None:
         """Return once every live rank has called this."""
-        self._in_place("barrier", [], _PLAIN)
+        self._in_place("barrier", [], PLAIN)
 
     def admit(self) -> Round:
         """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
         if self._parent:
             raise ConfigError("A subgroup cannot grow. Call admit() on the whole group.")
-        done = self._in_place("admit", [], _PLAIN)
+        done = self._in_place("admit", [], PLAIN)
         self._count_subgroups_afresh()
         return done
 
@@ -207,6 +201,16 @@ class Group:
         contribution = Contribution(0, weight, weight > 0, note=note, grace_s=grace_s)
         return self._in_place("average", tensors, contribution, wire, feedback=feedback)
 
+    @contextlib.contextmanager
+    def _leaving_if_interrupted(self) -> Iterator[None]:
+        """For a call of several rounds, whose peers would otherwise wait for the rest."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self.__exit__(type(error), error, None)
+            raise
+
     def _count_subgroups_afresh(self) -> None:
         """After a round at which the ranks' counts may differ: some are new, or stopped early."""
         with self._subgroups_lock:
@@ -226,45 +230,8 @@ class Group:
             number = group_number(self._counted_from, listed, label, self._subgroups[listed, label])
             group = Group(self._session.subgroup(number, listed))
             self._subgroups[listed, label] += 1
-        group._parent, group._faults = self, self._faults
+        group._parent, group._runner.faults = self, self._runner.faults
         return group
-
-    def _gather(self, tensor: Tensor) -> dict[int, Tensor]:
-        """The caller holds the lock."""
-        schema, source = self._stager.pack([tensor], fetch=True, in_place=False)
-        reply = self._run(Call("all_gather", schema), _PLAIN, source)
-        dtype, shape = source.layout.specs[0]
-        if reply.result is None:
-            return {rank: like(np.empty(shape, dtype), tensor) for rank in reply.outcome.ranks}
-        rows = dict(zip(reply.order, reply.result.reshape(len(reply.order), -1), strict=True))
-        return {
-            rank: like(rows[rank].copy().view(dtype).reshape(shape), tensor)
-            for rank in sorted(rows)
-        }
-
-    def _all_to_all(self, blocks: Mapping[int, Sequence[Bytes]], longest: int) -> dict[int, Bytes]:
-        """Views of what each rank sent this one, which are good while the caller holds the lock.
-
-        `longest` is the same on all ranks, and none sends more than that in all.
-        """
-        # Each starts at its neighbour, so that not all send to one host at once.
-        targets = sorted(blocks, key=lambda target: (target <= self.rank, target))
-        sends = tuple((target, sum(map(len, blocks[target]))) for target in targets)
-        total = sum(nbytes for _, nbytes in sends)
-        arrays = [array for target in targets for array in blocks[target]]
-        arrays.append(np.zeros(longest - total, U8))  # untouched pages cost no memory
-        source = Packed(arrays, Layout([Spec(U8, array.shape) for array in arrays]))
-        call = Call("all_to_all", encode_schema([("uint8", (longest,))]))
-        reply = self._run(call, Contribution(0, 1.0, total > 0, sends=sends), source)
-        if reply.result is None:
-            return {}
-        return dict(
-            zip(
-                reply.order,
-                np.split(reply.result, np.cumsum(reply.sizes[:-1], dtype=int)),
-                strict=True,
-            )
-        )
 
     def _sit_out(self, away: bool = True) -> None:
         """Rounds stop waiting for this rank. Its next call raises if any ran meanwhile."""
@@ -282,25 +249,14 @@ class Group:
         contents: str = "",
     ) -> Round:
         tensors = as_list(tensors)
-        receives = not (op == "broadcast" and contribution.contributes)
+        sends = contribution.contributes
+        receives = not (op == "broadcast" and sends)
         with self._lock:
-            schema, packed = self._stager.pack(
-                tensors, fetch=contribution.contributes, in_place=receives
-            )
+            schema, packed = self._runner.stager.pack(tensors, fetch=sends, in_place=receives)
             call = Call(op, schema, wire, root, feedback, contents=contents)
-            reply = self._run(call, contribution, packed)
+            reply = self._runner.run(call, contribution, packed)
             if reply.result is not None:
                 packed.write(reply.result)
-                self._stager.write_back(tensors)
+                self._runner.stager.write_back(tensors)
         outcome = reply.outcome
         return Round(outcome.number, outcome.mass, outcome.ranks, outcome.rejected, outcome.notes)
-
-    def _run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
-        contribution = replace(contribution, number=self._session.last.number + 1)
-        members = self.members
-        reply = self._session.run(call, contribution, source)
-        if reply.outcome.members != members:
-            self._former_members.update(set(members).difference(reply.outcome.members))
-        if reply.outcome.failure:
-            raise reply.outcome.failure.error()
-        return reply

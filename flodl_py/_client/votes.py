@@ -4,21 +4,17 @@ Ranks vote in a round whose notes are their votes. So a vote of any kind pairs w
 a rank that has failed can answer its peers without knowing how far they have come.
 """
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from flodl_py._client.runner import RoundRunner
 from flodl_py._protocol.records import Call, Contribution, Outcome
 from flodl_py._reduce.layout import Layout, encode_schema
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
-
-if TYPE_CHECKING:
-    from flodl_py._client.group import Group
 
 _LONGEST_TEXT_BYTES = 600  # leaves room in a note for a shape of 64 axes
 _VOTE = Call("vote", encode_schema([]))
@@ -134,11 +130,13 @@ def votes_of(outcome: Outcome) -> dict[int, Vote]:
     return votes
 
 
-def collect_votes(group: "Group", first_error: FirstError, vote: B, purpose: str) -> dict[int, B]:
+def collect_votes(
+    runner: RoundRunner, first_error: FirstError, vote: B, purpose: str
+) -> dict[int, B]:
     """Every member's vote, if all say yes. The caller holds the group's lock."""
-    members = group.members
+    members = runner.session.last.members
     try:
-        outcome = _post(group, encode(vote))
+        outcome = _post(runner, encode(vote))
     except FlodlError as error:
         raise first_error.fail(error) from None
     votes = votes_of(outcome)
@@ -149,14 +147,14 @@ def collect_votes(group: "Group", first_error: FirstError, vote: B, purpose: str
     if strays := [rank for rank in members if rank not in alike]:
         raise first_error.fail(
             SchemaMismatchError(
-                f"Rank {group.rank} called {purpose}, but rank {strays[0]} did not. "
+                f"Rank {runner.session.rank} called {purpose}, but rank {strays[0]} did not. "
                 "Make every rank make the same calls in the same order."
             )
         )
     return alike
 
 
-def settle(group: "Group", first_error: FirstError, members: tuple[int, ...]) -> None:
+def settle(runner: RoundRunner, first_error: FirstError, members: tuple[int, ...]) -> None:
     """Wait until all of `members` have ended or are gone, and raise if any failed.
 
     Until then this rank answers every round, which fails whatever collective its peers are in.
@@ -165,9 +163,9 @@ def settle(group: "Group", first_error: FirstError, members: tuple[int, ...]) ->
     note = encode(Ending(first_error.complaint))
     while True:
         try:
-            outcome = _post(group, note)
+            outcome = _post(runner, note)
         except SHARED_ERRORS:
-            outcome = group._session.last  # a round that failed still delivers its notes
+            outcome = runner.session.last  # a round that failed still delivers its notes
         except FlodlError as error:
             raise first_error.fail(error) from None
         votes = votes_of(outcome)
@@ -178,24 +176,12 @@ def settle(group: "Group", first_error: FirstError, members: tuple[int, ...]) ->
     if verdict is None and outcome.failure:
         verdict = outcome.failure.error()
     if verdict:
-        group._count_subgroups_afresh()
         first_error.fail(verdict)
         raise verdict
 
 
-@contextlib.contextmanager
-def leaving_if_interrupted(group: "Group") -> Iterator[None]:
-    """For a call of several rounds, whose peers would otherwise wait for the rest."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception):
-            group.__exit__(type(error), error, None)
-        raise
-
-
-def _post(group: "Group", note: bytes) -> Outcome:
-    return group._run(_VOTE, Contribution(0, 1.0, note=note), _NO_PAYLOAD).outcome
+def _post(runner: RoundRunner, note: bytes) -> Outcome:
+    return runner.run(_VOTE, Contribution(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
 
 def _in(step: int | None) -> str:

@@ -30,7 +30,7 @@ class LocalWorld:
         self._hub = Hub(size, strict)
         self._groups = [Group(session) for session in self._hub.sessions]
         for group, session in zip(self._groups, self._hub.sessions, strict=True):
-            group._faults = session.faults
+            group._runner.faults = session.faults
 
     @property
     def traffic(self) -> list[Traffic]:

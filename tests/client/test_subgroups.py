@@ -127,7 +127,8 @@ def test_an_all_to_all_round_takes_each_block_to_its_rank(cluster, route):
 
         def call(group, data=data, longest=int(sizes.sum(1).max())):  # noqa: B008
             blocks = {to: np.array_split(block, 2) for to, block in enumerate(data[group.rank])}
-            return {r: got.tobytes() for r, got in group._all_to_all(blocks, longest).items()}
+            received = group._runner.all_to_all(blocks, longest)
+            return {r: got.tobytes() for r, got in received.items()}
 
         for rank, got in enumerate(each(groups, call)):
             assert got == {r: row[rank].tobytes() for r, row in enumerate(data) if len(row[rank])}

@@ -100,7 +100,7 @@ def test_a_rank_killed_between_chunks_fails_the_survivors_alike(cluster):
     doomed.finish()
     exchanges = [in_background(swap, group, 48, 8) for group in survivors]
     doomed.begin(
-        "g._faults.check = lambda at: at == 'chunk' and os.kill(os.getpid(), signal.SIGKILL)\n"
+        "g._runner.faults.check = lambda at: at == 'chunk' and os.kill(os.getpid(), 9)\n"
         "g.exchange({rank: np.ones((8, 3), int) for rank in g.members})"
     )
     assert_named([exchange.exception(PATIENCE_S) for exchange in exchanges], 2)
