@@ -12,16 +12,17 @@ from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
 
 
-def create_process_group(options: Any, pg_options: object) -> ProcessGroup:
+def create_process_group(name: str, options: Any, pg_options: object) -> ProcessGroup:
     if pg_options is not None:
         raise unsupported("pg_options", "Leave it out.")
     store, timeout_s = options.store, options.timeout.total_seconds()
     ranks, default = options.global_ranks_in_group, dist.group.WORLD
     try:
         if ranks and isinstance(default, ProcessGroup):
-            return ProcessGroup(store, default.world, default.world.subgroup(ranks), timeout_s)
+            links = default.world.subgroup(ranks)
+            return ProcessGroup(name, store, default.world, links, timeout_s)
         typed_store = TypedStore(store, host_of(store), timeout_s)
         world = World(typed_store, options.group_rank, options.group_size, is_default=not ranks)
-        return ProcessGroup(store, world, world.links, timeout_s)
+        return ProcessGroup(name, store, world, world.links, timeout_s)
     except FlodlError as error:
         raise for_torch(error) from None

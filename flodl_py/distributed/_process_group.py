@@ -15,7 +15,6 @@ from flodl_py.distributed._collectives import Collectives
 from flodl_py.distributed._errors import mistake, unsupported
 from flodl_py.distributed._lane import Job, for_any_thread
 from flodl_py.distributed._links import Links
-from flodl_py.distributed._registration import NAME
 from flodl_py.distributed._work import Work
 from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
@@ -26,17 +25,19 @@ _Base: Any = dist.ProcessGroup  # its stubs are overloads, which these methods m
 class ProcessGroup(_Base):  # type: ignore[misc]
     """`*rest` and `**named` are torch's options, in any form that `read_options` takes."""
 
-    def __init__(self, store: Store, world: World, links: Links, timeout_s: float) -> None:
+    def __init__(
+        self, backend: str, store: Store, world: World, links: Links, timeout_s: float
+    ) -> None:
         super().__init__(links.place, len(links.ranks))
         self.world = world
+        self._backend = backend
         self._store = store
         self._links = links
         self._timeout_s = timeout_s
         self._name = self._description = ""
         self._submitted = 0
-        self._calls = CallBuilder(
-            Collectives(links.lane.group, links.ranks), links.place, self.size()
-        )
+        collectives = Collectives(links.lane.group, links.ranks)
+        self._calls = CallBuilder(collectives, links.place, self.size())
 
     def barrier(self, *rest: Any, **named: Any) -> Work:
         return self._submit(self._calls.barrier(read_options(*rest, **named)))
@@ -137,7 +138,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # torch keeps the following in a group's C++ backends, and a Python group has none.
 
     def getBackendName(self) -> str:
-        return NAME
+        return self._backend
 
     _get_backend_name = getBackendName
 

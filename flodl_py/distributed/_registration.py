@@ -41,7 +41,7 @@ def register() -> None:
 def _create(options: Any, pg_options: object) -> object:
     from flodl_py.distributed._creation import create_process_group
 
-    return create_process_group(options, pg_options)
+    return create_process_group(NAME, options, pg_options)
 
 
 def _or_through_the_relay(handler: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:

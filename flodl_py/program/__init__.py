@@ -1,6 +1,5 @@
 """Collectives as data: plan them, lower them to one rank, or run them on a group."""
 
-from flodl_py.program._lowering import lower_single_rank
 from flodl_py.program._nodes import (
     AllGather,
     AllReduce,
@@ -14,7 +13,7 @@ from flodl_py.program._nodes import (
     Region,
 )
 from flodl_py.program._plan import OpCounts, TransportPlan, transport_plan
-from flodl_py.program._program import Program
+from flodl_py.program._program import Program, lower_single_rank
 
 __all__ = [
     "AllGather",

@@ -11,8 +11,7 @@ import numpy as np
 from flodl_py._client.group import Group
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
 from flodl_py.program._fit import Fit, Ranks
-from flodl_py.program._nodes import WORLD
-from flodl_py.program._program import Program
+from flodl_py.program._nodes import WORLD, Body
 from flodl_py.program._walk import walk
 
 _SHOWN = 8  # of ranks and of opinions, since a message is one line and a run has thousands of ranks
@@ -41,7 +40,7 @@ class ProgramCheck:
         self._group = group
         self.ranks = group.members
 
-    def on_start(self, program: Program, fit: Fit, problem: FlodlError | None) -> None:
+    def on_start(self, program: Body, fit: Fit, problem: FlodlError | None) -> None:
         subgroups = {group: list(ranks) for group, ranks in sorted(fit.groups.items())}
         del subgroups[WORLD]
         sent = [(group, name, str(spec)) for (group, name), spec in fit.sent.items()]
@@ -81,7 +80,7 @@ class ProgramCheck:
     def on_success(self, problem: FlodlError | None) -> None:
         _raise_first(problem, self._share_text(_describe(problem)))
 
-    def _explain_other_program(self, program: Program) -> None:
+    def _explain_other_program(self, program: Body) -> None:
         outline = "\n".join(
             f"{visit} at depth {visit.depth}" + " of an otherwise branch" * visit.otherwise
             for visit in walk(program.body)

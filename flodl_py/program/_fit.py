@@ -14,6 +14,7 @@ from flodl_py.program._nodes import (
     WORLD,
     AllGather,
     AllReduce,
+    Body,
     Broadcast,
     Collective,
     Copy,
@@ -22,7 +23,6 @@ from flodl_py.program._nodes import (
     Node,
     ReduceScatter,
 )
-from flodl_py.program._program import Program
 from flodl_py.program._settings import checked_natural
 from flodl_py.program._tensors import checked_spec
 from flodl_py.program._walk import walk
@@ -40,7 +40,7 @@ class Fit:
         self.written: dict[str, Tensor] = {}
         self._buffers = buffers
 
-    def check(self, program: Program, subgroups: Mapping[int, Iterable[int]]) -> None:
+    def check(self, program: Body, subgroups: Mapping[int, Iterable[int]]) -> None:
         """Covers every node that this rank could reach, whichever branches it then takes."""
         if not isinstance(self._buffers, Mapping):
             raise ConfigError(

@@ -3,20 +3,24 @@
 from typing import cast
 
 from flodl_py.errors import ConfigError
-from flodl_py.program._nodes import WORLD, AllGather, Collective, Copy, ReduceScatter
-from flodl_py.program._plan import needs_transport
-from flodl_py.program._program import Program, check_program
+from flodl_py.program._nodes import (
+    WORLD,
+    AllGather,
+    Body,
+    Broadcast,
+    Collective,
+    Copy,
+    ReduceScatter,
+)
 from flodl_py.program._tree import Tree, assemble, bottom_up, pop_bodies
 from flodl_py.program._walk import walk
 
 
-def lower_single_rank(program: Program) -> Program:
-    """Drop each AllReduce and Broadcast, and turn each AllGather and ReduceScatter into a Copy.
+def needs_transport(node: Collective) -> bool:
+    return node.group != WORLD or (isinstance(node, Broadcast) and node.root != 0)
 
-    The result is right only in a world of one, which this cannot check. A program without
-    collectives is returned itself. Raises ConfigError for a group or a root other than 0.
-    """
-    check_program(program)
+
+def lower(program: Body) -> Body:
     _refuse_other_ranks(program)
     lowered: list[Tree | None] = []  # None holds the place of a node that was dropped
     for tree in bottom_up(program):
@@ -30,10 +34,10 @@ def lower_single_rank(program: Program) -> Program:
         else:
             kept = [[node for node in body if node is not None] for body in bodies]
             lowered.append(assemble(type(tree), tree._settings(), kept))
-    return cast(Program, lowered[0])
+    return cast(Body, lowered[0])
 
 
-def _refuse_other_ranks(program: Program) -> None:
+def _refuse_other_ranks(program: Body) -> None:
     for visit in walk(program.body):
         if isinstance(node := visit.node, Collective) and needs_transport(node):
             setting = "root" if node.group == WORLD else "group"

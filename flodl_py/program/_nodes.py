@@ -164,3 +164,9 @@ class If(Tree):
 
 Collective: TypeAlias = AllReduce | AllGather | ReduceScatter | Broadcast
 Node: TypeAlias = Collective | Copy | Block | Region | Loop | If
+
+
+class Body(Tree):
+    """A `Program`, as the modules that it imports see it."""
+
+    body: Sequence[Node]

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from flodl_py.program._lowering import needs_transport
 from flodl_py.program._nodes import (
-    WORLD,
     AllGather,
     AllReduce,
     Broadcast,
@@ -45,10 +45,6 @@ class TransportPlan:
     def is_empty(self) -> bool:
         """Whether the program has no collective at all."""
         return self.local_ops.total + self.transport_ops.total == 0
-
-
-def needs_transport(node: Collective) -> bool:
-    return node.group != WORLD or (isinstance(node, Broadcast) and node.root != 0)
 
 
 def transport_plan(program: Program) -> TransportPlan:

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, final
+from typing import ClassVar, cast, final
 
+from flodl_py._client.group import Group
+from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError
-from flodl_py.program._nodes import Node, checked_body
-from flodl_py.program._tree import Checks, Tree
-
-if TYPE_CHECKING:
-    from flodl_py._client.group import Group
-    from flodl_py._client.tensors import Tensor
+from flodl_py.program._lowering import lower
+from flodl_py.program._nodes import Body, Node, checked_body
+from flodl_py.program._runner import run
+from flodl_py.program._tree import Checks
 
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Program(Tree):
+class Program(Body):
     """Collectives on named buffers. It is immutable, and equal to any program written alike."""
 
     body: Sequence[Node]
@@ -24,8 +24,8 @@ class Program(Tree):
 
     def run(
         self,
-        group: "Group",
-        buffers: Mapping[str, "Tensor"],
+        group: Group,
+        buffers: Mapping[str, Tensor],
         *,
         subgroups: Mapping[int, Iterable[int]] | None = None,
     ) -> None:
@@ -35,9 +35,17 @@ class Program(Tree):
         they hold the same program and buffers that fit it. After an error, which all of them
         raise, the buffers are as they were.
         """
-        from flodl_py.program._runner import run  # it lowers programs, so it imports this module
-
         run(self, group, buffers, {} if subgroups is None else subgroups)
+
+
+def lower_single_rank(program: Program) -> Program:
+    """Drop each AllReduce and Broadcast, and turn each AllGather and ReduceScatter into a Copy.
+
+    The result is right only in a world of one, which this cannot check. A program without
+    collectives is returned itself. Raises ConfigError for a group or a root other than 0.
+    """
+    check_program(program)
+    return cast(Program, lower(program))
 
 
 def check_program(value: object) -> None:

@@ -8,11 +8,12 @@ from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError, FlodlError
 from flodl_py.program._check import ProgramCheck, require_all
 from flodl_py.program._fit import Fit, Ranks
-from flodl_py.program._lowering import lower_single_rank
+from flodl_py.program._lowering import lower
 from flodl_py.program._nodes import (
     WORLD,
     AllGather,
     AllReduce,
+    Body,
     Broadcast,
     Collective,
     Copy,
@@ -21,12 +22,11 @@ from flodl_py.program._nodes import (
     Node,
     ReduceScatter,
 )
-from flodl_py.program._program import Program
 from flodl_py.program._tensors import duplicate, fill
 
 
 def run(
-    program: Program,
+    program: Body,
     group: Group,
     buffers: Mapping[str, Tensor],
     subgroups: Mapping[int, Iterable[int]],
@@ -41,7 +41,7 @@ def run(
     try:
         # A lone rank with another number is not the root 0 that lowering takes it for.
         if check.ranks == (0,):
-            runnable = lower_single_rank(program)
+            runnable = lower(program)
         fit.check(program, subgroups)
         originals = _copies(fit)
     except ConfigError as error:
