@@ -22,6 +22,7 @@ test-pytorch: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # Every benchmark runs even if one misses a target, and the status says whether any did.
