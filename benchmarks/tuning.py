@@ -22,7 +22,7 @@ from benchmarks.workloads import (
     validation_loss,
 )
 from flodl_py import Nesterov
-from flodl_py._training.outer import Outer, step
+from flodl_py._localsgd.outer_step import Outer, step
 
 RATES = (2.5e-3, 5e-3, 1e-2, 2e-2)
 WINDOWS = (10, 20, 60)

@@ -27,12 +27,12 @@ _HOMES = {
     "AsyncGroup": "_client.aio",
     "CpuReduceClient": "_client.cpu_reduce",
     "Group": "_client.group",
-    "Nesterov": "_training.outer",
+    "Nesterov": "_localsgd.outer_step",
     "Round": "_client.group",
     "RoundFrame": "_client.flodl_tensors",
     "RoundKind": "_protocol.flodl_frames",
     "Run": "_training.run",
-    "SlowMo": "_training.outer",
+    "SlowMo": "_localsgd.outer_step",
     "connect": "_client.connecting",
     "connect_async": "_client.aio",
     "join": "_training.run",
@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from flodl_py._client.cpu_reduce import CpuReduceClient
     from flodl_py._client.flodl_tensors import RoundFrame
     from flodl_py._client.group import Group, Round
+    from flodl_py._localsgd.outer_step import Nesterov, SlowMo
     from flodl_py._protocol.flodl_frames import RoundKind
-    from flodl_py._training.outer import Nesterov, SlowMo
     from flodl_py._training.run import Run, join
 else:
 

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import finished_error
+from flodl_py._localsgd.spec import check_spec
 from flodl_py._net.control_client import ControlClient, describe_files
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.records import Manifest
 from flodl_py._training.link import Link, RunOverError
 from flodl_py._training.replica import MODEL
 from flodl_py._training.state import Header, Parcel, State
-from flodl_py._training.terms import check_terms
 from flodl_py.errors import (
     ConfigError,
     ConnectionLostError,
@@ -99,7 +99,7 @@ class Archive:
             return
         parcel = decode(files, info.path)
         advice = "Run the same script as before, or start another run with --run."
-        check_terms(state.terms, parcel.header.terms, f"the checkpoint {info.path}", advice)
+        check_spec(state.terms, parcel.header.terms, f"the checkpoint {info.path}", advice)
         state.lacks_optimizer = True
         state.unpack(parcel)
         ledger = state.progress.ledger

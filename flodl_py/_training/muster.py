@@ -9,14 +9,14 @@ import msgspec
 import xxhash
 
 from flodl_py._base.logs import get_logger
+from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.spec import check_spec
 from flodl_py._training import transfer
 from flodl_py._training.checkpoints import Archive
-from flodl_py._training.ledger import Profile
 from flodl_py._training.link import BEHIND, Link, RunOverError
 from flodl_py._training.replica import MODEL
 from flodl_py._training.signals import Drain
 from flodl_py._training.state import OPTIMIZER, Parcel, State
-from flodl_py._training.terms import check_terms
 from flodl_py.errors import PeerFailedError, SchemaMismatchError
 
 _ROLL_CALL_GRACES = 10  # every rank is on its way to it, so only a stalled one misses it
@@ -26,7 +26,7 @@ _STRAY_ROUNDS = 3  # spoiled by a rank that came in by connect() and not by join
 class Standing(msgspec.Struct, frozen=True):
     """A rank's note in a roll call."""
 
-    profile: Profile
+    profile: RankProfile
     current: bool  # it has missed no window
     windows: int  # -1 if it is fresh
     digest: int
@@ -155,7 +155,7 @@ class Muster:
         contents = transfer.announce(link, donor, None)
         header, wanted = contents.header, []
         if restarts:
-            check_terms(state.terms, header.terms, "the run", "Start every rank with one script.")
+            check_spec(state.terms, header.terms, "the run", "Start every rank with one script.")
             if not state.is_fresh and header.progress.lineage != state.progress.lineage:
                 raise RunOverError("This rank's training is over, and another has taken its place.")
             wanted = [

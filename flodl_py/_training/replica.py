@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from flodl_py._localsgd.outer_step import Outer, step
 from flodl_py._reduce.dtypes import U8, Array
-from flodl_py._training.inventory import Inventory, Item
-from flodl_py._training.outer import Outer, step
+from flodl_py._training.tensor_index import Item, TensorIndex
 from flodl_py.worker._staging import Staging
 from flodl_py.worker._values import are_finite, overwrite, to_host
 
@@ -48,7 +48,7 @@ def _same_bits(one: Array, other: Array) -> bool:
 
 
 class Replica:
-    def __init__(self, inventory: Inventory, shared: Collection[str], *, lossy: bool) -> None:
+    def __init__(self, inventory: TensorIndex, shared: Collection[str], *, lossy: bool) -> None:
         self.digest = 0
         self.writes = 0  # of a window's result to the model
         self._items = inventory.items

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from flodl_py._base.arguments import check_choice, checked_number, checked_whole
 from flodl_py._base.run_name import find_run_name
 from flodl_py._client.connecting import find_training_destination
+from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.outer_step import Nesterov, SlowMo, checked_outer
 from flodl_py._reduce.wires import Wire
-from flodl_py._training.cadence import Policy
 from flodl_py._training.link import Link
-from flodl_py._training.outer import Nesterov, SlowMo, checked_outer
 from flodl_py.errors import ConfigError
 
 if TYPE_CHECKING:
     import torch
     from torch.utils.data import DataLoader
 
-    from flodl_py._training.crew import Follower, Speaker
+    from flodl_py._training.ddp_group import Follower, Primary
     from flodl_py._training.metrics import Metrics
     from flodl_py._training.trainer import Trainer
 
-    _Role: TypeAlias = Trainer | Speaker | Follower
+    _Role: TypeAlias = Trainer | Primary | Follower
 
 DEFAULT_WIRE: Wire = "int8"
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
@@ -57,14 +57,14 @@ def join(
     # Not at the top, so that `from flodl_py import *` works without torch.
     import torch
 
-    from flodl_py._training.feed import feed_of
-    from flodl_py._training.inner import check_extra
+    from flodl_py._training.batches import batches_of
+    from flodl_py._training.extra_state import check_extra
     from flodl_py._training.metrics import Metrics
-    from flodl_py._training.parts import Parts
     from flodl_py._training.schedule import checked_period
     from flodl_py._training.signals import Drain
-    from flodl_py._training.state import Options, State
+    from flodl_py._training.state import State, TrainingOptions
     from flodl_py._training.trainer import Trainer
+    from flodl_py._training.user_objects import UserObjects
 
     for name, value, kind in (
         ("model", model, torch.nn.Module),
@@ -79,17 +79,17 @@ def join(
     check_extra(extra_state)
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
         raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
-    options = Options(policy, checked_outer(outer), wire, gamma)
+    options = TrainingOptions(policy, checked_outer(outer), wire, gamma)
     period = checked_period(scheduler_period, scheduler)
     metrics, given = Metrics(), (model, optimizer, loader, scheduler, period, extra_state)
     if inner_group is not None:
-        from flodl_py._training.crew import join_as_crew
+        from flodl_py._training.ddp_group import join_as_ddp_group
 
-        return Run(join_as_crew(inner_group, given, options, metrics), loader, metrics)
+        return Run(join_as_ddp_group(inner_group, given, options, metrics), loader, metrics)
     if (destination := find_training_destination()) is None:
-        feed_of(loader)  # so that what would be refused on many machines is refused on one
+        batches_of(loader)  # so that what would be refused on many machines is refused on one
         return Run(None, loader, metrics)
-    state = State(Parts(*given, None), options, find_run_name())
+    state = State(UserObjects(*given, None), options, find_run_name())
     return Run(Trainer(Link(destination), state, metrics, Drain()), loader, metrics)
 
 

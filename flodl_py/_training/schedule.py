@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from flodl_py._training.inner import load_settings, settings_of
-from flodl_py._training.ledger import Ledger
+from flodl_py._localsgd.ledger import Ledger
+from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py.errors import ConfigError
 
 

@@ -8,24 +8,25 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
+from flodl_py._localsgd.counter import StepCounter
+from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.ledger import Ledger
+from flodl_py._localsgd.outer_step import Outer
+from flodl_py._localsgd.replicated import ReplicatedState
+from flodl_py._localsgd.spec import RunSpec
 from flodl_py._reduce.dtypes import Array
 from flodl_py._reduce.wires import Wire
-from flodl_py._training import tree
-from flodl_py._training.cadence import Policy
-from flodl_py._training.inner import extra_state, load_extra, load_settings, settings_of
-from flodl_py._training.ledger import Ledger
-from flodl_py._training.meter import Meter
-from flodl_py._training.outer import Outer
-from flodl_py._training.parts import Parts
-from flodl_py._training.progress import Progress
+from flodl_py._training import state_codec
+from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.replica import Replica
-from flodl_py._training.terms import Terms
+from flodl_py._training.user_objects import UserObjects
 
 OPTIMIZER = "optimizer"  # the prefix of its arrays' names
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainingOptions:
     policy: Policy
     outer: Outer
     wire: Wire
@@ -35,8 +36,8 @@ class Options:
 class Header(Struct, frozen=True):
     """Stored in checkpoints. Each `Any` is a tree, whose tensors are among the arrays."""
 
-    terms: Terms
-    progress: Progress
+    terms: RunSpec
+    progress: ReplicatedState
     settings: Any  # of the optimizer's groups
     schedule: Any
     extra: Any
@@ -51,29 +52,27 @@ class Parcel:
 
 
 class State:
-    def __init__(self, parts: Parts, options: Options, run: str) -> None:
-        self.parts = parts
+    def __init__(self, objects: UserObjects, options: TrainingOptions, run: str) -> None:
+        self.objects = objects
         self.options = options
-        self.feed, self.inner, self.schedule = parts.feed, parts.inner, parts.schedule
-        self.meter = Meter(self.feed.profile)
+        self.feed, self.inner, self.schedule = objects.batches, objects.inner, objects.schedule
+        self.meter = StepCounter(self.feed.profile)
         self.resets = 0  # times that more than a window's result was written
-        inventory = parts.inventory
-        self.names = list(inventory.items)
+        tensors = objects.tensors
+        self.names = list(tensors.items)
         stepped = set(self.inner.names())
-        shared = tuple(
-            n for n, item in inventory.items.items() if n in stepped and item.is_trainable
-        )
-        self.replica = Replica(inventory, shared, lossy=options.wire != "f32")
+        shared = tuple(n for n, item in tensors.items.items() if n in stepped and item.is_trainable)
+        self.replica = Replica(tensors, shared, lossy=options.wire != "f32")
         self.declared = frozenset(shared)  # what this rank last asked the windows to send
         ledger = Ledger(self.feed.sampling.size)
         ledger.begin_epoch(0)
-        self.progress = Progress(secrets.token_hex(8), self.feed.seed, ledger, shared)
-        self.terms = Terms(
+        self.progress = ReplicatedState(secrets.token_hex(8), self.feed.seed, ledger, shared)
+        self.terms = RunSpec(
             run,
-            inventory.descriptions,
+            tensors.descriptions,
             self.feed.sampling,
-            type(parts.optimizer).__name__,
-            "none" if parts.scheduler is None else type(parts.scheduler).__name__,
+            type(objects.optimizer).__name__,
+            "none" if objects.scheduler is None else type(objects.scheduler).__name__,
             {
                 name: "average" if value is None else str(value)
                 for name, value in vars(options).items()
@@ -98,10 +97,12 @@ class State:
         return Header(
             self.terms,
             self.progress,
-            tree.flatten(settings_of(self.parts.optimizer), "param_groups", arrays, lenient=True),
-            tree.flatten(schedule, "scheduler", arrays, lenient=True),
-            tree.flatten(extra_state(self.parts.extra), "extra_state", arrays),
-            tree.flatten(self.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
+            state_codec.flatten(
+                settings_of(self.objects.optimizer), "param_groups", arrays, lenient=True
+            ),
+            state_codec.flatten(schedule, "scheduler", arrays, lenient=True),
+            state_codec.flatten(extra_state(self.objects.extra), "extra_state", arrays),
+            state_codec.flatten(self.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
             self.epoch == self.progress.ledger.epoch,
         )
 
@@ -111,15 +112,15 @@ class State:
         self.progress = header.progress
         self.resets += 1
         self.replica.adopt(arrays, self.progress.shared)
-        if self.parts.extra is not None:
-            load_extra(self.parts.extra, tree.rebuild(header.extra, arrays))
+        if self.objects.extra is not None:
+            load_extra(self.objects.extra, state_codec.rebuild(header.extra, arrays))
         if self.progress.windows:  # before that, each rank's own are as good
             if self.lacks_optimizer and header.optimizer is not None:
-                self.inner.load(tree.rebuild(header.optimizer, arrays))
+                self.inner.load(state_codec.rebuild(header.optimizer, arrays))
             if self.schedule:
-                self.schedule.load_later(tree.rebuild(header.schedule, arrays))
+                self.schedule.load_later(state_codec.rebuild(header.schedule, arrays))
             elif self.is_fresh or missed_an_epoch:
-                self._settings = tree.rebuild(header.settings, arrays), header.in_epoch
+                self._settings = state_codec.rebuild(header.settings, arrays), header.in_epoch
 
     def take_up_settings(self) -> None:
         """Call before an epoch and at its first batch.
@@ -128,7 +129,7 @@ class State:
         """
         if self._settings:
             settings, in_epoch = self._settings
-            load_settings(self.parts.optimizer, settings)
+            load_settings(self.objects.optimizer, settings)
             if self.epoch is not None or not in_epoch:
                 self._settings = None
 

@@ -14,15 +14,15 @@ from torch.optim.optimizer import (
 )
 
 from flodl_py._base.logs import get_logger
+from flodl_py._localsgd.ranges import Ranges, length
+from flodl_py._localsgd.timer import WindowTimer
+from flodl_py._training.batches import Batch
 from flodl_py._training.checkpoints import Archive
-from flodl_py._training.feed import Batch
 from flodl_py._training.link import BEHIND, Link
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.muster import Muster
-from flodl_py._training.ranges import Ranges, length
 from flodl_py._training.signals import Drain
 from flodl_py._training.state import State
-from flodl_py._training.timing import Timing
 from flodl_py._training.windows import Flight, Intent, Windows
 from flodl_py.errors import ConfigError, FlodlError
 
@@ -162,7 +162,7 @@ class Trainer:
         if self._windows.checkpoint_due and progress.saver == self.rank and not self._was_storing:
             self._archive.store_in_background()
         self._windows.checkpoint_due = False
-        if progress.muster_due:
+        if progress.recovery_due:
             self._catch_up(self._timing.grace_s())
             return True
         return False
@@ -284,7 +284,7 @@ class Trainer:
     def _open_window(self) -> None:
         state = self._state
         window = state.progress.window(state.options.policy)
-        self._timing = Timing(
+        self._timing = WindowTimer(
             window, self.rank, state.meter.profile(), self._link.deadlines.grace_s
         )
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from flodl_py._base.logs import get_logger
 from flodl_py._client.session import MissedRoundsError
+from flodl_py._localsgd.ranges import part, positions
+from flodl_py._localsgd.replicated import WindowDecision, WindowReport
 from flodl_py._protocol.records import Outcome
 from flodl_py._training.link import BEHIND, Link
 from flodl_py._training.metrics import Metrics
-from flodl_py._training.progress import Report, Verdict
-from flodl_py._training.ranges import part, positions
 from flodl_py._training.replica import Capture
 from flodl_py._training.state import State
 from flodl_py.errors import FlodlError
@@ -27,7 +27,7 @@ _NAMED_SAMPLES = 256
 
 @dataclass(frozen=True)
 class Intent:
-    """Why this rank closes its window. The fields mean what they do in a `Report`."""
+    """Why this rank closes its window. The fields mean what they do in a `WindowReport`."""
 
     reserve: int = 0
     starved: bool = False
@@ -40,7 +40,7 @@ class Intent:
 
 @dataclass
 class Flight:
-    report: Report
+    report: WindowReport
     capture: Capture
     steps: int
     grace_s: float
@@ -74,7 +74,7 @@ class Windows:
         stepped = meter.steps or (intent.closing and state.replica.has_changed())
         weight = meter.samples**state.options.gamma if meter.samples else float(bool(stepped))
         profile, ledger = meter.profile(), state.progress.ledger
-        report = Report(
+        report = WindowReport(
             profile,
             state.digest(),
             meter.samples,
@@ -143,13 +143,13 @@ class Windows:
             first, last = flight.outcomes.result()
         state, progress = self._state, self._state.progress
         reports = {
-            r: msgspec.msgpack.decode(n, type=Report) for r, n in sorted(first.notes.items())
+            r: msgspec.msgpack.decode(n, type=WindowReport) for r, n in sorted(first.notes.items())
         }
         rejected = self._link.rank in first.rejected
         suspects = self._suspects(flight.report) if rejected else []
         epoch = progress.ledger.epoch
         verdict = progress.settle(state.options.policy, reports, first.rejected, first.members)
-        progress.muster_due |= first.knocking or last.knocking
+        progress.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         if verdict.kind == "apply":
             self._apply(flight, first, reports, rejected)
@@ -167,7 +167,7 @@ class Windows:
         return verdict.kind == "apply"
 
     def _apply(
-        self, flight: Flight, outcome: Outcome, reports: dict[int, Report], rejected: bool
+        self, flight: Flight, outcome: Outcome, reports: dict[int, WindowReport], rejected: bool
     ) -> None:
         state, replica, capture = self._state, self._state.replica, flight.capture
         if outcome.mass:
@@ -193,13 +193,13 @@ class Windows:
         state.replica.share(shared)
         state.progress.shared, state.declared = shared, flight.capture.wanted
 
-    def _suspects(self, report: Report) -> list[int]:
+    def _suspects(self, report: WindowReport) -> list[int]:
         queue = self._state.progress.ledger.workers[self._link.rank].queue
         count = report.culprit or report.samples
         return self._state.feed.indices(positions(part(queue, report.samples - count, count)))
 
     def _judge_nan(
-        self, verdict: Verdict, flight: Flight, rejected: bool, suspects: list[int]
+        self, verdict: WindowDecision, flight: Flight, rejected: bool, suspects: list[int]
     ) -> None:
         if verdict.poisonous:
             samples = _name(self._state.feed.indices(list(verdict.poisonous)))

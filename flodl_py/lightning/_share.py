@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 
-from flodl_py._training.ranges import length
+from flodl_py._localsgd.ranges import length
 from flodl_py._training.run import Run
 from flodl_py._training.trainer import Trainer
 

@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py._training import tree
+from flodl_py._training import state_codec
 from tests.training.kit import assert_identical, fit, mlp, regression
 
 
@@ -121,7 +121,7 @@ def test_a_tree_comes_back_with_its_types():
     plain = {1: (None, True, 2**80, -float("inf"), b"\0"), "c": Counter([3, 3]), (1, 2): [{"é"}]}
     tensors = {"t": torch.ones(2, 3, dtype=torch.bfloat16).T, "a": np.eye(2), "s": np.float32(2)}
     arrays = {}
-    text = msgspec.json.encode(tree.flatten([plain, tensors], "x", arrays))
-    got_plain, got_tensors = tree.rebuild(msgspec.json.decode(text), arrays)
+    text = msgspec.json.encode(state_codec.flatten([plain, tensors], "x", arrays))
+    got_plain, got_tensors = state_codec.rebuild(msgspec.json.decode(text), arrays)
     assert repr(got_plain) == repr(plain)
     assert repr(got_tensors) == repr(tensors)

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 import flodl_py
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import Process, flodl
-from tests.training import crew_member
-from tests.training.crew_member import EPOCHS, SIZE
+from tests.training import ddp_member
+from tests.training.ddp_member import EPOCHS, SIZE
 from tests.training.kit import counted_once, mlp
 
-MEMBER = ["-m", "tests.training.crew_member"]
+MEMBER = ["-m", "tests.training.ddp_member"]
 
 
 def start_pair(cluster, tmp_path, case, host=0, **options):
@@ -61,7 +61,7 @@ def test_two_ddp_pairs_train_together_under_torchrun(tmp_path):
     told = json.dumps({"case": "tally", "folder": str(tmp_path), "sharded": True})
     launch = ["torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launch += ["--start-method=fork", "--run-path", crew_member.__file__]  # no imports again
+    launch += ["--start-method=fork", "--run-path", ddp_member.__file__]  # no imports again
     with Process([sys.executable, "-m", *launch, told], {"GLOO_SOCKET_IFNAME": "lo"}, TORCH) as run:
         assert run.wait(150) == 0, "\n".join(run.lines)
     found = results(tmp_path, 4)

@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 import flodl_py
+from flodl_py._localsgd.spec import RunSpec, check_spec
 from flodl_py._training.order import order_of
-from flodl_py._training.terms import Terms, check_terms
 from tests.harness.cluster import errors_of
 from tests.training.kit import fit, mlp, regression
 
@@ -46,9 +46,9 @@ def test_a_rank_whose_sampler_draws_otherwise_is_refused(world, odd, usual, word
 )
 def test_a_checkpoint_without_weights_or_population_is_compared_in_what_it_has(kind, sampler):
     def check(size):
-        ours = Terms("run", {}, order_of(sampler).sampling, "SGD", "none", {})
+        ours = RunSpec("run", {}, order_of(sampler).sampling, "SGD", "none", {})
         stored = msgspec.to_builtins(ours) | {"sampling": {"kind": kind, "size": size, "digest": 0}}
-        check_terms(ours, msgspec.convert(stored, Terms), "the checkpoint", "")
+        check_spec(ours, msgspec.convert(stored, RunSpec), "the checkpoint", "")
 
     check(4)
     with pytest.raises(flodl_py.ConfigError, match="the checkpoint has 5 samples"):

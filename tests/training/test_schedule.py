@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import flodl_py
-from flodl_py._training.ledger import Ledger
+from flodl_py._localsgd.ledger import Ledger
 from flodl_py._training.schedule import Schedule
 from tests.harness.cluster import each, in_background
 from tests.training.kit import fit, mlp, regression

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from flodl_py._training.ledger import Profile
+from flodl_py._localsgd.ledger import RankProfile
 
 Policy: TypeAlias = Literal["cadence", "sync", "async"]
 
@@ -32,7 +32,7 @@ class Window:
     all_measured: bool = False
 
 
-class Cadence(Struct):
+class SyncInterval(Struct):
     steps: int = SHORTEST_STEPS
     costs: tuple[float, ...] = ()  # of the last syncs, in seconds
     divergences: tuple[float, ...] = ()
@@ -43,7 +43,7 @@ class Cadence(Struct):
         rising = len(recent) > _RISES and all(a < b for a, b in pairwise(recent))
         return rising and recent[-1] > _DIVERGENCE_FLOOR
 
-    def adapt(self, cost_s: float, divergence: float, profiles: Mapping[int, Profile]) -> None:
+    def adapt(self, cost_s: float, divergence: float, profiles: Mapping[int, RankProfile]) -> None:
         self.costs = (*self.costs[-2:], cost_s)
         self.divergences = (*self.divergences[-_RISES:], divergence)
         if not (steps_s := [p.pace * p.stride for p in profiles.values() if p.pace]):
@@ -55,7 +55,7 @@ class Cadence(Struct):
             self.steps = max(self.steps * 3 // 4, SHORTEST_STEPS)
 
     def window(
-        self, policy: Policy, profiles: Mapping[int, Profile], remaining: int | None
+        self, policy: Policy, profiles: Mapping[int, RankProfile], remaining: int | None
     ) -> Window:
         known = [profile.pace for profile in profiles.values() if profile.pace]
         paces = {rank: p.pace or max(known, default=0.0) for rank, p in profiles.items()}

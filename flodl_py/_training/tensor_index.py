@@ -1,27 +1,15 @@
 """The tensors of a model, each once, however many names it has."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 import torch
-from msgspec import Struct
 from torch import nn
 
 from flodl_py._base.logs import get_logger
+from flodl_py._localsgd.spec import Description
 from flodl_py._reduce.dtypes import BY_NAME, COMPLEX, F32, FLOATS, NARROW_FLOATS, DType
 from flodl_py.errors import ConfigError
-
-
-class Description(Struct, frozen=True, array_like=True):
-    """What the ranks of a run must agree on, for one tensor. Stored in checkpoints."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    tied_to: str = ""
-
-    def __str__(self) -> str:
-        tie = f" tied to {self.tied_to!r}" if self.tied_to else ""
-        return f"{self.dtype}{list(self.shape)}{tie}"
 
 
 @dataclass
@@ -61,7 +49,7 @@ def _kind(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
     return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
 
 
-class Inventory:
+class TensorIndex:
     def __init__(self, model: nn.Module) -> None:
         self.items: dict[str, Item] = {}
         self.descriptions: dict[str, Description] = {}  # under every name
@@ -86,6 +74,9 @@ class Inventory:
                     self.items[item.name], self._names[id(tensor)] = item, item.name
                     tied_to = "" if item.name == name else item.name
                     self.descriptions[name] = Description(*_kind(tensor), tied_to)
+
+    def named(self, names: Iterable[str]) -> list[torch.Tensor]:
+        return [self.items[name].tensor for name in names]
 
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names

@@ -2,8 +2,8 @@
 
 import time
 
-from flodl_py._training.cadence import Window
-from flodl_py._training.ledger import Profile
+from flodl_py._localsgd.interval import Window
+from flodl_py._localsgd.ledger import RankProfile
 
 _OVERRUN = 1.5  # of an epoch's last window, after which a rank that has slowed hands work back
 _LONGEST_PROBE_S = 1.0
@@ -11,8 +11,10 @@ _GRACE_STEPS = 3  # of the slowest rank
 _UNMEASURED_GRACES = 3  # a first step may have to warm a device up
 
 
-class Timing:
-    def __init__(self, window: Window, rank: int, profile: Profile, least_grace_s: float) -> None:
+class WindowTimer:
+    def __init__(
+        self, window: Window, rank: int, profile: RankProfile, least_grace_s: float
+    ) -> None:
         self.quota = window.quotas.get(rank, 0)
         self.opened_at = self._agreed_at = time.monotonic()
         self._window = window

@@ -7,18 +7,18 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
+from flodl_py._localsgd.interval import Policy, SyncInterval, Window
+from flodl_py._localsgd.ledger import Assignment, Ledger, RankProfile
+from flodl_py._localsgd.ranges import part, positions
 from flodl_py._protocol.overview import Telemetry
-from flodl_py._training.cadence import Cadence, Policy, Window
-from flodl_py._training.ledger import Ledger, Profile, Worker
-from flodl_py._training.ranges import part, positions
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
 
-class Report(Telemetry, frozen=True, omit_defaults=True):
+class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     """A rank's note in a window's round."""
 
-    profile: Profile
+    profile: RankProfile
     digest: int  # of its replicated state
     samples: int = 0
     batches: int = 0
@@ -38,71 +38,71 @@ class Report(Telemetry, frozen=True, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class WindowDecision:
     """Unless a window is applied, the ranks keep their work for the next one."""
 
     kind: Literal["apply", "carry on", "reshape"]
     poisonous: tuple[int, ...] = ()  # positions that have used up their retries
 
 
-class Progress(Struct):
+class ReplicatedState(Struct):
     """Stored in checkpoints, without the ledger's workers."""
 
     lineage: str
     seed: int  # of the epochs' orders
     ledger: Ledger
     shared: tuple[str, ...]  # the tensors that a window sends
-    cadence: Cadence = field(default_factory=Cadence)
+    interval: SyncInterval = field(default_factory=SyncInterval, name="cadence")
     windows: int = 0
     period: int = 0  # batches between a scheduler's steps, or 0 if it is stepped by the epoch
     finished: bool = False
     leader: int = 0
     saver: int = 0  # unlike the leader, it took part in the last round
-    muster_due: bool = False
+    recovery_due: bool = field(default=False, name="muster_due")
     wary: bool = False  # this epoch has seen NaN, so ranks check after every step
     strikes: dict[int, tuple[int, ...]] = {}  # the ranks that a position gave NaN
 
     def window(self, policy: Policy) -> Window:
-        return self.cadence.window(policy, self.ledger.takers(), self.ledger.remaining)
+        return self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
 
-    def at_rest(self) -> "Progress":
+    def at_rest(self) -> "ReplicatedState":
         """A copy with every queue back in the pool."""
-        copy = msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=Progress)
+        copy = msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=ReplicatedState)
         copy.ledger.keep_only(())
         return copy
 
     def enrol(
         self,
         policy: Policy,
-        profiles: Mapping[int, Profile],
+        profiles: Mapping[int, RankProfile],
         restarting: Collection[int],
         members: Collection[int],
     ) -> None:
-        """After a muster of the ranks in `profiles`. Those `restarting` have no work in hand."""
+        """After a recovery of the ranks in `profiles`. Those `restarting` have no work in hand."""
         ledger = self.ledger
         ledger.keep_only(profiles.keys())
         for rank, profile in profiles.items():
-            ledger.workers.setdefault(rank, Worker(profile)).profile = profile
+            ledger.workers.setdefault(rank, Assignment(profile)).profile = profile
             if rank in restarting:
                 ledger.trim(rank, 0)
         ledger.workers = dict(sorted(ledger.workers.items()))
-        self.muster_due = False
+        self.recovery_due = False
         self._appoint(profiles.keys(), members)
         self._deal(policy)
 
     def settle(
         self,
         policy: Policy,
-        reports: Mapping[int, Report],
+        reports: Mapping[int, WindowReport],
         rejected: Collection[int],
         members: Collection[int],
-    ) -> Verdict:
+    ) -> WindowDecision:
         ledger = self.ledger
         if len({report.digest for report in reports.values()}) > 1:
-            self.muster_due = True  # some rank has drifted, and the muster finds out which
+            self.recovery_due = True  # some rank has drifted, and a recovery finds out which
             for rank in ledger.workers.keys() & reports.keys():
                 ledger.workers[rank].pinned = reports[rank].samples + reports[rank].reserve
-            return Verdict("carry on")
+            return WindowDecision("carry on")
         ledger.keep_only(reports.keys())
         for rank, report in reports.items():
             worker = ledger.workers[rank]
@@ -112,10 +112,10 @@ class Progress(Struct):
         poisonous = tuple(p for rank in rejected for p in self._reject(rank, reports[rank]))
         accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
         if any(report.reshapes for report in accepted.values()):
-            return Verdict("reshape", poisonous)
+            return WindowDecision("reshape", poisonous)
         if starved := self._starved(accepted):
             self._deal(policy, first=starved)
-            return Verdict("carry on", poisonous)
+            return WindowDecision("carry on", poisonous)
         self._apply(accepted)
         staying = {rank: r for rank, r in reports.items() if not r.leaving}
         # Ranks that gave up end nothing for a member that is away. They keep the state for it.
@@ -129,34 +129,34 @@ class Progress(Struct):
             ledger.end_epoch()
             self.wary, self.strikes = False, {}
         self._deal(policy)
-        return Verdict("apply", poisonous)
+        return WindowDecision("apply", poisonous)
 
-    def _reject(self, rank: int, report: Report) -> list[int]:
+    def _reject(self, rank: int, report: WindowReport) -> list[int]:
         ledger = self.ledger
         worker = ledger.workers[rank]
         suspects = positions(part(worker.queue, report.samples - report.culprit, report.culprit))
         ledger.trim(rank, 0)
-        worker.benched = self.wary = self.muster_due = True
+        worker.benched = self.wary = self.recovery_due = True
         for position in suspects:
             self.strikes[position] = (*self.strikes.get(position, ()), rank)
         witnesses = min(len(ledger.workers), 2)  # one rank alone may only have a faulty device
         struck = ((position, self.strikes[position]) for position in suspects)
         return [p for p, by in struck if len(by) >= _STRIKES and len(set(by)) >= witnesses]
 
-    def _starved(self, accepted: Mapping[int, Report]) -> list[int]:
+    def _starved(self, accepted: Mapping[int, WindowReport]) -> list[int]:
         """The ranks that can be given the batches to finish their step."""
         left = (self.ledger.remaining or 0) - sum(report.samples for report in accepted.values())
         return [
             r for r, report in accepted.items() if report.starved and report.profile.usable(left)
         ]
 
-    def _apply(self, accepted: Mapping[int, Report]) -> None:
+    def _apply(self, accepted: Mapping[int, WindowReport]) -> None:
         for rank, report in accepted.items():
             self.ledger.commit(rank, report.samples, report.batches)
             self.ledger.workers[rank].pinned = report.reserve
         self.windows += 1
         if timed := [report for report in accepted.values() if report.cost_s]:
-            self.cadence.adapt(
+            self.interval.adapt(
                 min(report.cost_s for report in timed),  # the last to arrive waited for nobody
                 max(report.divergence for report in timed),
                 self.ledger.takers(),

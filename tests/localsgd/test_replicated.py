@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flodl_py._training.cadence import SHORTEST_STEPS, Cadence
-from flodl_py._training.ledger import Ledger, Profile
-from flodl_py._training.progress import Progress, Report
-from flodl_py._training.ranges import length, part, positions
+from flodl_py._localsgd.interval import SHORTEST_STEPS, SyncInterval
+from flodl_py._localsgd.ledger import Ledger, RankProfile
+from flodl_py._localsgd.ranges import length, part, positions
+from flodl_py._localsgd.replicated import ReplicatedState, WindowReport
 
 profiles = st.builds(
-    Profile,
+    RankProfile,
     batch=st.integers(1, 9),
     drops_last=st.booleans(),
     prefetch=st.sampled_from([0, 40]),
@@ -30,7 +30,7 @@ profiles = st.builds(
 def test_every_position_is_committed_once_whatever_the_ranks_do(size, ranks, policy, rng):
     ledger = Ledger(size)
     ledger.begin_epoch(0)
-    progress, everyone, committed = Progress("x", 0, ledger, ()), dict(enumerate(ranks)), []
+    progress, everyone, committed = ReplicatedState("x", 0, ledger, ()), dict(enumerate(ranks)), []
     progress.enrol(policy, everyone, everyone, everyone)
     for window in range(size + 30):
         faulty, reports, taken = window < 20, {}, {}
@@ -41,14 +41,18 @@ def test_every_position_is_committed_once_whatever_the_ranks_do(size, ranks, pol
             taken[rank] = positions(part(worker.queue, 0, batches * worker.profile.batch))
             assert worker.profile.usable(len(taken[rank])) == len(taken[rank])
             starved = faulty and rng.random() < 0.1
-            reports[rank] = Report(worker.profile, 0, len(taken[rank]), starved=starved, run="")
+            reports[rank] = WindowReport(
+                worker.profile, 0, len(taken[rank]), starved=starved, run=""
+            )
         rejected = [rank for rank in reports if faulty and rng.random() < 0.1]
         if progress.settle(policy, reports, rejected, everyone).kind == "apply":
             committed += [p for rank in taken if rank not in rejected for p in taken[rank]]
         if progress.ledger.epoch:
             break
         if rng.random() < 0.1:  # everything is killed, and resumes from a checkpoint
-            progress = msgspec.json.decode(msgspec.json.encode(progress.at_rest()), type=Progress)
+            progress = msgspec.json.decode(
+                msgspec.json.encode(progress.at_rest()), type=ReplicatedState
+            )
         progress.enrol(policy, everyone, everyone.keys() - progress.ledger.workers, everyone)
         waiting = [p for w in progress.ledger.workers.values() for p in positions(w.queue)]
         assert sorted(committed + waiting + positions(progress.ledger.pool)) == list(range(size))
@@ -60,17 +64,17 @@ def test_every_position_is_committed_once_whatever_the_ranks_do(size, ranks, pol
 def test_the_end_of_an_epoch_is_shared_by_speed():
     ledger = Ledger(280)
     ledger.begin_epoch(0)
-    progress = Progress("x", 0, ledger, ())
-    ranks = {rank: Profile(10, pace=pace) for rank, pace in enumerate([0.001, 0.002, 0.004])}
+    progress = ReplicatedState("x", 0, ledger, ())
+    ranks = {rank: RankProfile(10, pace=pace) for rank, pace in enumerate([0.001, 0.002, 0.004])}
     progress.enrol("cadence", ranks, ranks, ranks)
     assert [length(worker.queue) for worker in ledger.workers.values()] == [160, 80, 40]
 
 
-RANKS = {0: Profile(10, pace=0.001), 1: Profile(10, pace=0.004)}  # steps of 10 and 40 ms
+RANKS = {0: RankProfile(10, pace=0.001), 1: RankProfile(10, pace=0.004)}  # steps of 10 and 40 ms
 
 
 def test_the_window_grows_until_syncing_costs_under_a_twentieth_and_shrinks_again():
-    cadence, lengths = Cadence(), []
+    cadence, lengths = SyncInterval(), []
     for cost_s in [0.2] * 8 + [0.001] * 20:
         cadence.adapt(cost_s, 0.0, RANKS)
         lengths.append(cadence.window("cadence", RANKS, None).seconds)
@@ -83,7 +87,7 @@ def test_the_window_grows_until_syncing_costs_under_a_twentieth_and_shrinks_agai
 
 @pytest.mark.parametrize(("first", "grows"), [(0.1, False), (0.001, True)])
 def test_growth_stops_while_the_ranks_diverge_more_and_more(first, grows):
-    cadence = Cadence()
+    cadence = SyncInterval()
     for window in range(3):
         cadence.adapt(10.0, first * 1.1**window, RANKS)
     before = cadence.steps

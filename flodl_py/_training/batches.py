@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.ranges import Ranges, length, part, positions
+from flodl_py._localsgd.spec import Sampling
 from flodl_py._reduce.dtypes import Array
-from flodl_py._training.ledger import Profile
-from flodl_py._training.order import Sampling, order_of, order_of_whole, seed_of, unsupported
-from flodl_py._training.ranges import Ranges, length, part, positions
+from flodl_py._training.order import order_of, order_of_whole, seed_of, unsupported
 from flodl_py._training.signals import start_data_worker
 from flodl_py.errors import ConfigError
 
@@ -43,22 +44,22 @@ class Place(NamedTuple):
 _ALONE = Place(0, 1)
 
 
-def feed_of(loader: object, place: Place | None = None) -> "IndexedFeed | IterableFeed":
+def batches_of(loader: object, place: Place | None = None) -> "IndexedBatches | IterableBatches":
     if not isinstance(loader, DataLoader):
         raise ConfigError(
             f"loader must be a torch.utils.data.DataLoader, but is a {type(loader).__name__}."
         )
     if isinstance(loader.dataset, IterableDataset):
-        return IterableFeed(loader, place or _ALONE)
+        return IterableBatches(loader, place or _ALONE)
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise ConfigError(
             f"A {type(loader).__name__} makes its batches in a way of its own, which cannot be "
             "shared out. Pass a plain DataLoader."
         )
-    return IndexedFeed(loader, place)
+    return IndexedBatches(loader, place)
 
 
-class IndexedFeed:
+class IndexedBatches:
     def __init__(self, loader: DataLoader[Any], place: Place | None) -> None:
         batcher: Any = loader.batch_sampler
         if batcher is not None and type(batcher) is not BatchSampler:
@@ -73,7 +74,7 @@ class IndexedFeed:
         batch, drops_last = (
             (1, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
         )
-        self.profile = Profile(batch * self._place.members, drops_last, prefetch)
+        self.profile = RankProfile(batch * self._place.members, drops_last, prefetch)
         # The samples that a batch stands for in `len(loader)`, by which a scheduler is sized.
         self.rhythm = batch * (sampler.num_replicas if is_sharded else 1), len(loader)
         self.cursor: tuple[Ranges, int] = ((), 0)  # what `take` was last given
@@ -143,13 +144,13 @@ class IndexedFeed:
         return self._ours
 
 
-class IterableFeed:
+class IterableBatches:
     """Each rank reads its own stream, so nothing can be handed to another."""
 
     def __init__(self, loader: DataLoader[Any], place: Place) -> None:
         self.sampling = Sampling("iterable")
         self.seed = 0
-        self.profile = Profile((loader.batch_size or 1) * place.members)
+        self.profile = RankProfile((loader.batch_size or 1) * place.members)
         self.rhythm = self.profile.batch, None
         self.cursor: tuple[Ranges, int] = ((), 0)
         self._members = place.members

@@ -1,18 +1,16 @@
 """What the script gave to `join`, checked, and each behind the class that works on it."""
 
-from collections.abc import Iterable
-
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from flodl_py._training.feed import Place, feed_of
-from flodl_py._training.inner import Inner
-from flodl_py._training.inventory import Inventory
+from flodl_py._training.batches import Place, batches_of
+from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.schedule import Schedule
+from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
 
 
-class Parts:
+class UserObjects:
     def __init__(
         self,
         model: torch.nn.Module,
@@ -31,16 +29,13 @@ class Parts:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.extra = extra
-        self.feed = feed_of(loader, place)
-        self.inventory = Inventory(_unwrapped(model, place))
-        self.inner = Inner(optimizer, self.inventory, extra)
+        self.batches = batches_of(loader, place)
+        self.tensors = TensorIndex(_unwrapped(model, place))
+        self.inner = InnerOptimizer(optimizer, self.tensors, extra)
         self.schedule = None
         if scheduler is not None:
-            batch, batches = self.feed.rhythm
+            batch, batches = self.batches.rhythm
             self.schedule = Schedule(scheduler, optimizer, batch, batches, scheduler_period)
-
-    def tensors(self, names: Iterable[str]) -> list[torch.Tensor]:
-        return [self.inventory.items[name].tensor for name in names]
 
 
 def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:

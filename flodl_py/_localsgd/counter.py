@@ -6,14 +6,14 @@ from statistics import median, median_low
 
 from msgspec.structs import replace
 
-from flodl_py._training.ledger import Profile
+from flodl_py._localsgd.ledger import RankProfile
 
 _OUTLIER = 8  # times the median; a stall says nothing about the batches to come
 _FASTEST_PACE = 1e-9
 
 
-class Meter:
-    def __init__(self, profile: Profile) -> None:
+class StepCounter:
+    def __init__(self, profile: RankProfile) -> None:
         self.samples = 0
         self.batches = 0
         self.steps = 0
@@ -34,7 +34,7 @@ class Meter:
     def in_batch(self) -> bool:
         return self._open is not None
 
-    def profile(self) -> Profile:
+    def profile(self) -> RankProfile:
         pace = 0.0
         if self._timings:
             limit_s = _OUTLIER * median(seconds for seconds, _ in self._timings)

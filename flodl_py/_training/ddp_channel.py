@@ -1,7 +1,7 @@
-"""How the members of an inner group talk between two batches. The first member speaks.
+"""How the members of an inner group talk between two batches. The first member is the primary.
 
-They use a gloo group of their own, because the speaker may spend hours waiting for a run, which
-the user's group would take for a hang, and because reading an order from a GPU would stall it.
+They use a gloo group of their own, because the primary may spend hours waiting for a run, which
+the user's group would take for a hang, and because reading a directive from a GPU would stall it.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _get_process_group_store
 
 from flodl_py._reduce.dtypes import U8, Array
-from flodl_py._training.feed import Place
+from flodl_py._training.batches import Place
 from flodl_py.errors import ConfigError, ConnectionLostError
 
-_FRAME_WORDS = 512  # holds most orders, so that one collective carries them and the answers
-_HEAD_WORDS = 3  # the order's length, and the two counts of `Answers`
-_PATIENCE = timedelta(days=20)  # with the speaker. One that has died is noticed by its socket.
+_FRAME_WORDS = 512  # holds most directives, so that one collective carries them and the answers
+_HEAD_WORDS = 3  # the directive's length, and the two counts of `Answers`
+_PATIENCE = timedelta(days=20)  # with the primary. One that has died is noticed by its socket.
 
-_made: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # huddles, by the user's group
+_made: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # channels, by the user's group
 
 
 class Answers(NamedTuple):
@@ -47,7 +47,7 @@ def _timeout_of(group: Any) -> timedelta:
     return timeout
 
 
-class Huddle:
+class DdpChannel:
     def __init__(self, group: object) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise ConfigError(
@@ -56,16 +56,16 @@ class Huddle:
             )
         ranks = sorted(dist.get_process_group_ranks(group))
         self.place = Place(ranks.index(dist.get_rank()), len(ranks))
-        self.speaker = ranks[0]
+        self.primary = ranks[0]
         self._theirs = group
         # Not by `new_group`, whose names differ between processes that are in different groups.
         _made[group] = count = _made.get(group, 0) + 1
-        store = PrefixStore(f"flodl/huddle/{count}", _get_process_group_store(group))
-        timeout = _timeout_of(group) if self.speaks else _PATIENCE
+        store = PrefixStore(f"flodl/channel/{count}", _get_process_group_store(group))
+        timeout = _timeout_of(group) if self.is_primary else _PATIENCE
         self._ours: Any = dist.ProcessGroupGloo(store, *self.place, timeout)
 
     @property
-    def speaks(self) -> bool:
+    def is_primary(self) -> bool:
         return self.place.member == 0
 
     def gather(self, number: int) -> list[int]:
@@ -74,15 +74,15 @@ class Huddle:
         self._sum(numbers)
         return list(numbers.tolist())
 
-    def exchange(self, order: bytes, answers: Answers) -> tuple[bytes, Answers]:
-        """Only the speaker gives an `order`, so a sum carries it."""
+    def exchange(self, directive: bytes, answers: Answers) -> tuple[bytes, Answers]:
+        """Only the primary gives an `directive`, so a sum carries it."""
         frame = np.zeros(_FRAME_WORDS, np.int64)
-        frame[:_HEAD_WORDS] = len(order), *answers
+        frame[:_HEAD_WORDS] = len(directive), *answers
         body = frame[_HEAD_WORDS:].view(U8)
-        body[: len(order)] = np.frombuffer(order[: len(body)], U8)
+        body[: len(directive)] = np.frombuffer(directive[: len(body)], U8)
         self._sum(frame)
         if (length := int(frame[0])) > len(body):
-            body = np.frombuffer(bytearray(order or length), U8)
+            body = np.frombuffer(bytearray(directive or length), U8)
             self.share_arrays([body])
         return body[:length].tobytes(), Answers(*map(bool, frame[1:_HEAD_WORDS]))
 
@@ -101,7 +101,7 @@ class Huddle:
                 if tensor.is_cpu:
                     work = self._ours.broadcast(flat, 0)
                 else:
-                    work = dist.broadcast(flat, self.speaker, self._theirs, async_op=True)
+                    work = dist.broadcast(flat, self.primary, self._theirs, async_op=True)
                 pending.append((work, tensor, dense))
             for work, tensor, dense in pending:
                 work.wait()

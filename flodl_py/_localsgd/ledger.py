@@ -8,12 +8,12 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from flodl_py._training.ranges import Ranges, joined, length, part
+from flodl_py._localsgd.ranges import Ranges, joined, length, part
 
 _LEAST_LOOKAHEAD_BATCHES = 16  # covers an accumulation that has not been seen yet
 
 
-class Profile(Struct, frozen=True, array_like=True):
+class RankProfile(Struct, frozen=True, array_like=True):
     """How a rank takes its samples."""
 
     batch: int
@@ -30,8 +30,8 @@ class Profile(Struct, frozen=True, array_like=True):
         return samples - samples % self.batch if self.drops_last else samples
 
 
-class Worker(Struct):
-    profile: Profile
+class Assignment(Struct):
+    profile: RankProfile
     queue: Ranges = ()
     pinned: int = 0  # at the front of the queue, and perhaps yielded already
     spent: bool = False  # it takes no more of this epoch
@@ -45,7 +45,7 @@ class Ledger(Struct):
     pool: Ranges = ()
     done: int = 0  # samples committed in this epoch
     batches: int = 0  # committed in all epochs
-    workers: dict[int, Worker] = {}
+    workers: dict[int, Assignment] = {}
     # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
     uncounted: int = 0  # samples of finished epochs
     worth: float = 1.0  # of a committed sample, going by the last epoch
@@ -57,7 +57,7 @@ class Ledger(Struct):
     def begin_epoch(self, epoch: int) -> None:
         self.epoch, self.done = epoch, 0
         self.pool = ((0, self.size),) if self.size else ()
-        self.workers = {rank: Worker(worker.profile) for rank, worker in self.workers.items()}
+        self.workers = {rank: Assignment(worker.profile) for rank, worker in self.workers.items()}
 
     def end_epoch(self) -> None:
         workers, self.worth = self.workers.values(), 1.0
@@ -94,7 +94,7 @@ class Ledger(Struct):
         takers = (worker.profile for worker in self.workers.values() if not worker.spent)
         return not any(left is None or profile.usable(left) for profile in takers)
 
-    def takers(self) -> dict[int, Profile]:
+    def takers(self) -> dict[int, RankProfile]:
         left = self.remaining
         willing = {
             rank: worker
@@ -129,13 +129,16 @@ class Ledger(Struct):
                 lacking[rank] -= count
 
 
-def _lookahead(profile: Profile, quota: int) -> int:
+def _lookahead(profile: RankProfile, quota: int) -> int:
     batches = max(profile.prefetch, _LEAST_LOOKAHEAD_BATCHES)
     return 2 * quota + -(-batches // profile.accumulation) * profile.stride
 
 
 def _share(
-    free: int, profiles: Mapping[int, Profile], speeds: Mapping[int, float], first: Collection[int]
+    free: int,
+    profiles: Mapping[int, RankProfile],
+    speeds: Mapping[int, float],
+    first: Collection[int],
 ) -> dict[int, int]:
     """In whole steps, so that all finish as nearly together as they can."""
     shares = dict.fromkeys(profiles, 0)

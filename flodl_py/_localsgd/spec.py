@@ -1,0 +1,76 @@
+"""What a rank must have in common with the run that it joins."""
+
+from msgspec import Struct
+
+from flodl_py.errors import ConfigError, SchemaMismatchError
+
+
+class Description(Struct, frozen=True, array_like=True):
+    """What the ranks of a run must agree on, for one tensor. Stored in checkpoints."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    tied_to: str = ""
+
+    def __str__(self) -> str:
+        tie = f" tied to {self.tied_to!r}" if self.tied_to else ""
+        return f"{self.dtype}{list(self.shape)}{tie}"
+
+
+class Sampling(Struct, frozen=True):
+    """What the ranks of a run must agree on. Stored in checkpoints."""
+
+    kind: str
+    size: int | None = None  # samples in an epoch
+    digest: int = 0  # of the indices or the weights, where the sampler lists them
+    population: int | None = None  # that a random sampler draws from
+    replacement: bool = False
+
+    def as_told_by(self, other: "Sampling") -> "Sampling":
+        """Without what `other` lacks, if it is from a checkpoint that has no population."""
+        is_older = other.population is None and self.population is not None
+        return Sampling(self.kind, self.size) if is_older else self
+
+    def __str__(self) -> str:
+        if self.size is None:
+            return "an iterable dataset"
+        which = f" (digest {self.digest:016x})" if self.digest else ""
+        among = "" if self.population in (None, self.size) else f" out of {self.population}"
+        again = " with replacement" if self.replacement else ""
+        return f"{self.size} samples an epoch{among}{which} in {self.kind} order{again}"
+
+
+class RunSpec(Struct, frozen=True):
+    """Stored in checkpoints."""
+
+    run: str
+    tensors: dict[str, Description]
+    sampling: Sampling
+    optimizer: str
+    scheduler: str
+    options: dict[str, str]  # a resume may change these
+
+
+def check_spec(ours: RunSpec, theirs: RunSpec, source: str, advice: str) -> None:
+    for name in {**theirs.tensors, **ours.tensors}:
+        here, there = ours.tensors.get(name, "missing"), theirs.tensors.get(name, "missing")
+        if here != there:
+            raise SchemaMismatchError(
+                f"The tensor {name!r} is {here} in this rank's model, but {there} in {source}. "
+                f"{advice}"
+            )
+    if list(ours.tensors) != list(theirs.tensors):
+        name = next(a for a, b in zip(ours.tensors, theirs.tensors, strict=True) if a != b)
+        raise SchemaMismatchError(
+            f"The tensor {name!r} has another place in this rank's model than in {source}. {advice}"
+        )
+    facts = {
+        "run name": (repr(ours.run), repr(theirs.run)),
+        "data": (ours.sampling.as_told_by(theirs.sampling), theirs.sampling),
+        "optimizer": (ours.optimizer, theirs.optimizer),
+        "scheduler": (ours.scheduler, theirs.scheduler),
+        **{name: (ours.options[name], value) for name, value in theirs.options.items()},
+    }
+    for what, (mine, other) in facts.items():
+        if mine != other:
+            raise ConfigError(f"This rank's {what} is {mine}, but {source} has {other}. {advice}")

@@ -1,0 +1,224 @@
+"""A DDP group as one replica. Its primary is an ordinary rank, and the other members follow it.
+
+Each time the script asks for an epoch or a batch, the primary's trainer decides, and one directive
+tells the followers what it decided and what it changed. So they need no clock and no connection.
+"""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from itertools import islice
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from flodl_py._base.run_name import find_run_name
+from flodl_py._client.connecting import find_replica_destination
+from flodl_py._localsgd.ranges import Ranges
+from flodl_py._localsgd.spec import Description
+from flodl_py._protocol.records import Failure
+from flodl_py._reduce.dtypes import BY_NAME, Array
+from flodl_py._training import state_codec
+from flodl_py._training.batches import IterableBatches
+from flodl_py._training.ddp_channel import Answers, DdpChannel
+from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.link import Link
+from flodl_py._training.metrics import Metrics
+from flodl_py._training.optimizer_settings import load_settings, settings_of
+from flodl_py._training.signals import Drain
+from flodl_py._training.state import State, TrainingOptions
+from flodl_py._training.trainer import Trainer
+from flodl_py._training.user_objects import UserObjects
+from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
+
+T = TypeVar("T")
+_Kind: TypeAlias = Literal["go on", "end", "exit", "fail"]
+
+
+class Directive(msgspec.Struct, array_like=True):
+    kind: _Kind
+    failure: Failure | None = None
+    rank: int = -1
+    seed: int = 0
+    epoch: int | None = None
+    cursor: tuple[Ranges, int] = ((), 0)  # of the batch
+    written: tuple[str, ...] = ()  # the model's tensors that follow the directive
+    changes: Any = None  # a tree, whose arrays follow too
+    arrays: dict[str, Description] = {}
+
+
+def join_as_ddp_group(
+    group: object,
+    given: tuple[Any, Any, Any, Any, Any, Any],
+    options: TrainingOptions,
+    metrics: Metrics,
+) -> "Primary | Follower":
+    channel = DdpChannel(group)
+    objects = UserObjects(*given, channel.place)
+    sizes = [
+        size // channel.place.members for size in channel.gather(objects.batches.profile.batch)
+    ]
+    if len(set(sizes)) > 1:
+        raise ConfigError(
+            f"The members of an inner_group need one batch size, but have {sizes}. DDP weighs "
+            "them all alike."
+        )
+    return (
+        Primary(channel, objects, options, metrics)
+        if channel.is_primary
+        else Follower(channel, objects)
+    )
+
+
+class Primary:
+    def __init__(
+        self, channel: DdpChannel, objects: UserObjects, options: TrainingOptions, metrics: Metrics
+    ) -> None:
+        self._channel = channel
+        self._drain = Drain()
+        self._told = (-1, -1, -1)  # the counts of changes, as of the last directive
+        with self._sharing_failure():
+            destination = find_replica_destination(speaks=True)
+            assert destination
+            self._state = State(objects, options, find_run_name())
+            self._trainer = Trainer(Link(destination), self._state, metrics, self._drain)
+        self._tell("go on")
+
+    @property
+    def rank(self) -> int:
+        return self._trainer.rank
+
+    @property
+    def is_leader(self) -> bool:
+        return self._trainer.is_leader
+
+    def epochs(self, count: int) -> Iterator[int]:
+        return self._announced(self._trainer.epochs(count))
+
+    def batches(self) -> Iterator[Any]:
+        return self._announced(self._trainer.batches())
+
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        return self._trainer.busy()
+
+    def _announced(self, values: Generator[T, None, None]) -> Iterator[T]:
+        with contextlib.closing(values):
+            while True:
+                with self._sharing_failure():
+                    found = list(islice(values, 1))
+                if self._tell("go on" if found else "end").dry or not found:
+                    return
+                yield found.pop()
+
+    @contextlib.contextmanager
+    def _sharing_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            directive = Directive("exit")
+            if isinstance(error, FlodlError) and type(error) is not FlodlError:
+                directive = Directive("fail", Failure.of(error))
+            elif isinstance(error, Exception):
+                text = f"The first member of this inner_group failed: {error!r}"
+                directive = Directive("fail", Failure("peer", text, self._channel.primary))
+            with contextlib.suppress(ConnectionLostError):
+                self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
+            raise
+
+    def _tell(self, kind: _Kind) -> Answers:
+        arrays: dict[str, Array] = {}
+        with self._sharing_failure():
+            directive = self._write_directive(kind, arrays)
+        _, answers = self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
+        self._channel.share_arrays(arrays.values())
+        self._channel.share_tensors(self._state.objects.tensors.named(directive.written))
+        if answers.signalled:
+            self._drain.ask("SIGTERM to a member of its inner_group")
+        return answers
+
+    def _write_directive(self, kind: _Kind, arrays: dict[str, Array]) -> Directive:
+        state, objects = self._state, self._state.objects
+        counts = (
+            state.resets,
+            state.replica.writes,
+            objects.schedule.moves if objects.schedule else 0,
+        )
+        was_reset, was_written, has_moved = (
+            a != b for a, b in zip(counts, self._told, strict=True)
+        )
+        self._told = counts
+        local: dict[str, object] = {"settings": settings_of(objects.optimizer)}
+        if objects.schedule and has_moved:
+            local["schedule"] = objects.schedule.snapshot()
+        changes = [state_codec.flatten(local, "local", arrays, lenient=True), None]
+        if was_reset:
+            whole = objects.inner.state(), extra_state(objects.extra)
+            changes[1] = state_codec.flatten(whole, "whole", arrays)
+        written = tuple(state.names) if was_reset else state.progress.shared if was_written else ()
+        described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
+        where = state.progress.seed, state.epoch, objects.batches.cursor
+        return Directive(kind, None, self.rank, *where, written, changes, described)
+
+
+class Follower:
+    is_leader = False
+
+    def __init__(self, channel: DdpChannel, objects: UserObjects) -> None:
+        self._channel = channel
+        self._objects = objects
+        self._drain = Drain()
+        find_replica_destination(speaks=False)  # it may be needed to start the daemons
+        self._follow()
+
+    def epochs(self, count: int) -> Iterator[int]:
+        epoch = None
+
+        def before_step(optimizer: Optimizer, *_: object) -> None:
+            self._objects.inner.before_step(optimizer, epoch)
+
+        hook = register_optimizer_step_pre_hook(before_step)
+        with hook, self._drain.listening(), contextlib.closing(self._objects.batches):
+            while directive := self._follow():
+                assert directive.epoch is not None
+                epoch = directive.epoch
+                self._objects.batches.begin_epoch(directive.seed, epoch)
+                yield epoch
+
+    def batches(self) -> Iterator[Any]:
+        batches = self._objects.batches
+        if isinstance(batches, IterableBatches):  # the group's streams end with its shortest
+            while self._follow(dry=(batch := batches.take((), 0)) is None) and batch:
+                yield batch.value
+        else:
+            while (directive := self._follow()) and (batch := batches.take(*directive.cursor)):
+                yield batch.value
+
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _follow(self, *, dry: bool = False) -> Directive | None:
+        """None if the loop that asked is over."""
+        encoded, answers = self._channel.exchange(b"", Answers(self._drain.asked, dry))
+        directive = msgspec.msgpack.decode(encoded, type=Directive)
+        if directive.failure:
+            raise directive.failure.error()
+        if directive.kind == "exit":
+            raise SystemExit(0)
+        self.rank = directive.rank
+        self._take_changes(directive)
+        return None if directive.kind == "end" or answers.dry else directive
+
+    def _take_changes(self, directive: Directive) -> None:
+        objects = self._objects
+        arrays = {name: np.empty(d.shape, BY_NAME[d.dtype]) for name, d in directive.arrays.items()}
+        self._channel.share_arrays(arrays.values())
+        self._channel.share_tensors(objects.tensors.named(directive.written))
+        local, whole = (state_codec.rebuild(each, arrays) for each in directive.changes)
+        if whole:
+            objects.inner.load(whole[0])
+            objects.inner.drop_gradients()
+            load_extra(objects.extra, whole[1])
+        if objects.schedule and "schedule" in local:
+            objects.schedule.load(local["schedule"])
+        load_settings(objects.optimizer, local["settings"])

@@ -1,0 +1,132 @@
+"""The state of optimizers that `join` was not given."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+import xxhash
+from torch.optim import Optimizer
+
+from flodl_py._base.logs import get_logger
+from flodl_py._training import state_codec
+from flodl_py._training.optimizer_settings import settings_of
+from flodl_py._training.tensor_index import TensorIndex
+from flodl_py.errors import ConfigError
+
+_IN_EXTRA_STATE = "pass it to join() in extra_state, with any scheduler of its own"
+
+
+class OtherOptimizers:
+    """Those that step the model beside the one given to `join`, around it, or in its place.
+
+    Each shows itself only at its first step, so a state that arrives sooner is held until then.
+    Across ranks it is known by a key made of its class and the tensors of its first group.
+    """
+
+    def __init__(self, joined: Optimizer, tensors: TensorIndex, extra: object) -> None:
+        self.live: WeakValueDictionary[str, Optimizer] = WeakValueDictionary()  # a key's latest
+        self._joined = joined
+        self._tensors = tensors
+        self._extra = extra
+        self._keys: WeakKeyDictionary[Optimizer, str | None] = WeakKeyDictionary()
+        # One that replaced another may be replaced each epoch, until it is seen to outlast one.
+        self._only_in_epoch: dict[str, int | None] = {}
+        self._held: dict[str, Any] = {}
+        self._left_out: set[str] = set()
+        self._warned: set[str] = set()
+
+    def before_step(self, optimizer: Optimizer, epoch: int | None) -> None:
+        if optimizer not in self._keys:
+            self._discover(optimizer, epoch)
+        elif key := self._keys[optimizer]:
+            if self.live.get(key) is not optimizer:
+                self._leave_out(key, "two of one class step the same tensors", _IN_EXTRA_STATE)
+            elif self._only_in_epoch[key] != epoch:
+                self._only_in_epoch[key] = None
+
+    def state(self) -> dict[str, Any]:
+        records = dict(self._held)
+        for key, optimizer in self.live.items():
+            state = optimizer.state
+            named = {name: state[p] for name, p, _ in self._parameters(optimizer) if p in state}
+            try:
+                for name, value in named.items():
+                    state_codec.flatten(value, name, {})
+            except ConfigError as error:
+                self._leave_out(key, str(error), "keep only such values in its state")
+            records[key] = {
+                "state": named,
+                "settings": self._settings(optimizer),
+                "only_in_epoch": self._only_in_epoch[key],
+            }
+        return {key: record for key, record in records.items() if key not in self._left_out}
+
+    def load(self, records: Mapping[str, Any]) -> None:
+        self._held = {key: each for key, each in records.items() if key not in self._only_in_epoch}
+        for key, optimizer in self.live.items():
+            if key in records and key not in self._left_out:
+                self._restore(key, optimizer, records[key])
+
+    def _discover(self, optimizer: Optimizer, epoch: int | None) -> None:
+        if optimizer.state is self._joined.state or _contains(self._extra, optimizer):
+            self._keys[optimizer] = None  # its state travels already
+            return
+        found = self._parameters(optimizer)
+        names = sorted(name for name, _, group in found if group is found[0][2])
+        digest = xxhash.xxh32_hexdigest(" ".join(names).encode())
+        key = self._keys[optimizer] = f"{type(optimizer).__name__} of {names[0]} ({digest})"
+        self.live[key] = optimizer
+        held = self._held.pop(key, None)
+        if held and held["only_in_epoch"] in (None, epoch):
+            self._only_in_epoch[key] = held["only_in_epoch"]
+            self._restore(key, optimizer, held)
+        else:
+            self._only_in_epoch[key] = epoch if held or key in self._only_in_epoch else None
+
+    def _restore(self, key: str, optimizer: Optimizer, record: Mapping[str, Any]) -> None:
+        """In place, since a wrapper may share the containers that `load_state_dict` replaces."""
+        for name, parameter, group in self._parameters(optimizer):
+            if name in record["state"]:
+                on_host = () if group.get("fused") or group.get("capturable") else ("step",)
+                optimizer.state[parameter] = _moved(record["state"][name], parameter, on_host)
+        # They are not loaded, because the script may have set them for this very step.
+        if record["settings"] != self._settings(optimizer):
+            event = "an optimizer was given the run's state, but its rate or other settings differ"
+            self._warn(event, key, fix=_IN_EXTRA_STATE)
+
+    def _parameters(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
+        tensors = self._tensors
+        pairs = ((p, group) for group in optimizer.param_groups for p in group["params"])
+        return [(tensors.name_of(p), p, group) for p, group in pairs if tensors.holds(p)]
+
+    def _settings(self, optimizer: Optimizer) -> list[dict[str, float]]:
+        """The numbers in the groups that it does not share with the joined optimizer."""
+        shared = set(map(id, self._joined.param_groups))
+        return [
+            {name: float(value) for name, value in settings.items() if type(value) in (int, float)}
+            for settings, group in zip(settings_of(optimizer), optimizer.param_groups, strict=True)
+            if id(group) not in shared
+        ]
+
+    def _leave_out(self, key: str, why: str, fix: str) -> None:
+        self._left_out.add(key)
+        self._warn("an optimizer's state is not copied or stored", key, why=why, fix=fix)
+
+    def _warn(self, event: str, key: str, **fields: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            get_logger("training").warning(event, optimizer=key, **fields)
+
+
+def _moved(value: Any, beside: torch.Tensor, on_host: Iterable[str]) -> Any:
+    if isinstance(value, dict):
+        return {k: v if k in on_host else _moved(v, beside, ()) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_moved(each, beside, ()) for each in value)
+    return value.to(beside.device) if isinstance(value, torch.Tensor) else value
+
+
+def _contains(extra: object, optimizer: Optimizer) -> bool:
+    parts = extra.values() if isinstance(extra, Mapping) else extra if type(extra) is list else ()
+    return extra is optimizer or any(_contains(part, optimizer) for part in parts)
