@@ -95,7 +95,7 @@ class Trial:
         windows = 0
         for _, batch in ((epoch, batch) for epoch in run.epochs(1) for batch in run.loader):
             self.begin_step()
-            if windows < (windows := run._trainer._state.progress.windows):
+            if windows < (windows := run._driver.local.replicated.windows):
                 self.keep_copy()  # of weights that all ranks hold
             self.step(self.model, batch, 1 / self.share)
 

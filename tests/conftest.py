@@ -25,6 +25,11 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _rescues_stay_out_of_the_tree(tmp_path_factory):
+    os.environ["FLODL_RESCUE_DIR"] = str(tmp_path_factory.mktemp("rescues"))
+
+
 @pytest.fixture
 def cluster():
     """Call it for a `Cluster` that is torn down with the test."""

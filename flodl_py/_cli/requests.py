@@ -19,6 +19,7 @@ from flodl_py.errors import FlodlError
 _Answer = TypeVar("_Answer", bound=m.Message)
 
 _NOTICE_S = 8.0
+_ON_A_RANK = "If they were training, a rank's log says where it has saved the model."
 
 
 def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: str) -> _Answer:
@@ -60,10 +61,13 @@ def _what_became_of_the_run(done: m.Drained) -> str:
     if done.remaining:
         return f"{left}. The run goes on with {counted(done.remaining, 'rank')}."
     if done.failure:
-        raise FlodlError(f"{left}, but their last windows are lost. {done.failure}")
+        raise FlodlError(
+            f"{left}, and the controller stored no checkpoint. {done.failure} Unless a rank's log "
+            "names a folder on its own disk, their last windows are lost."
+        )
     if done.finished:
         return f"{left}, and the training has finished. Its checkpoint is {done.checkpoint}."
     if done.checkpoint:
         return f"{left}, and the run has stopped. The same command resumes from {done.checkpoint}."
     why = "" if done.keeps_checkpoints else ", since the controller has no --state"
-    return f"{left}, and the run has stopped. No new checkpoint was stored{why}."
+    return f"{left}, and the run has stopped. No new checkpoint was stored{why}. {_ON_A_RANK}"

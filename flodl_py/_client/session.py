@@ -26,16 +26,13 @@ from flodl_py._protocol.records import (
     Contribution,
     Failure,
     JoinRequest,
+    MissedRoundsError,
     Outcome,
     SubgroupRef,
 )
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
-
-
-class MissedRoundsError(FlodlError):
-    """Rounds went by while this rank sat out. The next one waits for it."""
 
 
 @dataclass

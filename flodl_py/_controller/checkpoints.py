@@ -143,7 +143,7 @@ class Draft:
                     f"{newest.path} belongs to another training with the name {manifest.run!r}. "
                     "Move that run's folder away."
                 )
-            if newest.manifest.finished or newest.manifest.step > manifest.step:
+            if newest.manifest.outranks(manifest):
                 return newest.path
         _MANIFEST.write(self._path / _MANIFEST_FILE, manifest)
         sync_names(self._path)

@@ -1,6 +1,5 @@
 """What this rank has done since its last committed window, and how fast it works."""
 
-import time
 from collections import deque
 from statistics import median, median_low
 
@@ -31,8 +30,8 @@ class StepCounter:
         return median_low(self._accumulations) if self._accumulations else 0
 
     @property
-    def in_batch(self) -> bool:
-        return self._open is not None
+    def batch(self) -> int:
+        return self._profile.batch
 
     def profile(self) -> RankProfile:
         pace = 0.0
@@ -49,10 +48,12 @@ class StepCounter:
         self._unstepped_samples += samples
         self._open = (asked_at, samples)
 
-    def end_batch(self, *, timed: bool = True) -> None:
-        if self._open and timed:
-            self._timings.append((time.monotonic() - self._open[0], self._open[1]))
-        self._open = None
+    def end_batch(self, at: float | None) -> bool:
+        """Returns whether one was open. With no time, it says nothing of the pace."""
+        batch, self._open = self._open, None
+        if batch and at is not None:
+            self._timings.append((at - batch[0], batch[1]))
+        return batch is not None
 
     def excuse(self, seconds: float) -> None:
         if self._open:

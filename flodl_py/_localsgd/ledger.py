@@ -5,6 +5,7 @@ past the next window, so that data workers can prefetch across a sync.
 """
 
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -53,6 +54,12 @@ class Ledger(Struct):
     @property
     def remaining(self) -> int | None:
         return None if self.size is None else self.size - self.done
+
+    def validate(self) -> None:
+        if self.size is not None:
+            spans = sorted(sum((worker.queue for worker in self.workers.values()), self.pool))
+            assert all(a[1] <= b[0] for a, b in pairwise(spans)), "a sample is in two places"
+            assert length(tuple(spans)) == self.remaining, "a sample is in no place"
 
     def begin_epoch(self, epoch: int) -> None:
         self.epoch, self.done = epoch, 0

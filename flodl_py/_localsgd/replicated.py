@@ -62,6 +62,14 @@ class ReplicatedState(Struct):
     wary: bool = False  # this epoch has seen NaN, so ranks check after every step
     strikes: dict[int, tuple[int, ...]] = {}  # the ranks that a position gave NaN
 
+    @staticmethod
+    def initial(
+        lineage: str, seed: int, size: int | None, shared: tuple[str, ...]
+    ) -> "ReplicatedState":
+        ledger = Ledger(size)
+        ledger.begin_epoch(0)
+        return ReplicatedState(lineage, seed, ledger, shared)
+
     def window(self, policy: Policy) -> Window:
         return self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
 

@@ -1,7 +1,12 @@
 """What a rank must have in common with the run that it joins."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
+from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.outer_step import Outer
+from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError, SchemaMismatchError
 
 
@@ -38,6 +43,14 @@ class Sampling(Struct, frozen=True):
         among = "" if self.population in (None, self.size) else f" out of {self.population}"
         again = " with replacement" if self.replacement else ""
         return f"{self.size} samples an epoch{among}{which} in {self.kind} order{again}"
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    policy: Policy
+    outer: Outer
+    wire: Wire
+    gamma: float
 
 
 class RunSpec(Struct, frozen=True):

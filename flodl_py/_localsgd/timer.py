@@ -1,7 +1,5 @@
 """When this rank's window is due, and how long the others' may be waited for."""
 
-import time
-
 from flodl_py._localsgd.interval import Window
 from flodl_py._localsgd.ledger import RankProfile
 
@@ -13,23 +11,24 @@ _UNMEASURED_GRACES = 3  # a first step may have to warm a device up
 
 class WindowTimer:
     def __init__(
-        self, window: Window, rank: int, profile: RankProfile, least_grace_s: float
+        self, window: Window, rank: int, profile: RankProfile, least_grace_s: float, now: float
     ) -> None:
         self.quota = window.quotas.get(rank, 0)
-        self.opened_at = self._agreed_at = time.monotonic()
+        self.opened_at = self._agreed_at = now
+        self.must_check_in = False  # before it spends a window on weights that may be stale
         self._window = window
         self._step_s = profile.pace * profile.stride
         self._least_grace_s = least_grace_s
         # How many samples all ranks do for each of this one's.
         self.crowd = sum(window.speeds.values()) / window.speeds[rank] if self.quota else 1.0
 
-    def begin_epoch(self) -> bool:
-        """Returns whether the last sync is so long ago that others may have gone on."""
-        self.opened_at = time.monotonic()
+    def restart(self, now: float) -> bool:
+        """As an epoch begins. Returns whether others may have gone on since the last sync."""
+        self.opened_at = now
         return self.opened_at - self._agreed_at > self._least_grace_s
 
-    def is_due(self, samples: int, steps: int) -> bool:
-        window, elapsed_s = self._window, time.monotonic() - self.opened_at
+    def is_due(self, samples: int, steps: int, now: float) -> bool:
+        window, elapsed_s = self._window, now - self.opened_at
         if not samples:
             return False
         if window.steps:
@@ -38,11 +37,11 @@ class WindowTimer:
             return elapsed_s > _OVERRUN * window.seconds + window.slowest_step_s
         return elapsed_s + self._step_s / 2 >= window.seconds
 
-    def grace_s(self) -> float:
+    def grace_s(self, now: float) -> float:
         """From now, until a rank that has not come is left out."""
         window = self._window
         least_s = self._least_grace_s * (1 if window.all_measured else _UNMEASURED_GRACES)
         slack_s = max(
             least_s, (_OVERRUN - 1) * window.seconds + _GRACE_STEPS * window.slowest_step_s
         )
-        return max(self.opened_at + window.seconds - time.monotonic(), 0.0) + slack_s
+        return max(self.opened_at + window.seconds - now, 0.0) + slack_s

@@ -32,6 +32,10 @@ FailureKind: TypeAlias = Literal[
 ]  # fmt: skip
 
 
+class MissedRoundsError(errors.FlodlError):
+    """Rounds went by while this rank sat out. The next one waits for it."""
+
+
 class DrainedError(errors.EvictedError):
     """Someone asked for it, so the rank should not connect again."""
 
@@ -228,9 +232,14 @@ class Manifest(Struct, frozen=True):
 
     run: Name
     lineage: Name  # the same for as long as a training goes on, through every resume
-    step: Count  # a checkpoint never replaces one with a higher step
+    step: Count
     finished: bool
     files: dict[Name, StoredFile]
+
+    def outranks(self, other: "Manifest") -> bool:
+        """Whether `other` adds nothing to it. A history that forked may finish at a lower step."""
+        is_further = self.finished or (self.step > other.step and not other.finished)
+        return is_further and self.lineage == other.lineage
 
 
 class ProcessId(Struct, frozen=True):

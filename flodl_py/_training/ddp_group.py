@@ -1,6 +1,6 @@
 """A DDP group as one replica. Its primary is an ordinary rank, and the other members follow it.
 
-Each time the script asks for an epoch or a batch, the primary's trainer decides, and one directive
+Each time the script asks for an epoch or a batch, the primary's machine decides, and one directive
 tells the followers what it decided and what it changed. So they need no clock and no connection.
 """
 
@@ -13,22 +13,20 @@ import msgspec
 import numpy as np
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from flodl_py._base.run_name import find_run_name
 from flodl_py._client.connecting import find_replica_destination
+from flodl_py._localsgd.events import Signalled
 from flodl_py._localsgd.ranges import Ranges
-from flodl_py._localsgd.spec import Description
+from flodl_py._localsgd.spec import Description, TrainingOptions
 from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import BY_NAME, Array
 from flodl_py._training import state_codec
 from flodl_py._training.batches import IterableBatches
 from flodl_py._training.ddp_channel import Answers, DdpChannel
+from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import extra_state, load_extra
-from flodl_py._training.link import Link
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings, settings_of
-from flodl_py._training.signals import Drain
-from flodl_py._training.state import State, TrainingOptions
-from flodl_py._training.trainer import Trainer
+from flodl_py._training.signals import Sigterm
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 
@@ -64,11 +62,9 @@ def join_as_ddp_group(
             f"The members of an inner_group need one batch size, but have {sizes}. DDP weighs "
             "them all alike."
         )
-    return (
-        Primary(channel, objects, options, metrics)
-        if channel.is_primary
-        else Follower(channel, objects)
-    )
+    if channel.is_primary:
+        return Primary(channel, objects, options, metrics)
+    return Follower(channel, objects)
 
 
 class Primary:
@@ -76,31 +72,30 @@ class Primary:
         self, channel: DdpChannel, objects: UserObjects, options: TrainingOptions, metrics: Metrics
     ) -> None:
         self._channel = channel
-        self._drain = Drain()
+        self._objects = objects
         self._told = (-1, -1, -1)  # the counts of changes, as of the last directive
         with self._sharing_failure():
             destination = find_replica_destination(speaks=True)
             assert destination
-            self._state = State(objects, options, find_run_name())
-            self._trainer = Trainer(Link(destination), self._state, metrics, self._drain)
+            self._driver = TrainingDriver(destination, objects, options, metrics)
         self._tell("go on")
 
     @property
     def rank(self) -> int:
-        return self._trainer.rank
+        return self._driver.rank
 
     @property
     def is_leader(self) -> bool:
-        return self._trainer.is_leader
+        return self._driver.is_leader
 
     def epochs(self, count: int) -> Iterator[int]:
-        return self._announced(self._trainer.epochs(count))
+        return self._announced(self._driver.epochs(count))
 
     def batches(self) -> Iterator[Any]:
-        return self._announced(self._trainer.batches())
+        return self._announced(self._driver.batches())
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
-        return self._trainer.busy()
+        return self._driver.busy()
 
     def _announced(self, values: Generator[T, None, None]) -> Iterator[T]:
         with contextlib.closing(values):
@@ -132,18 +127,15 @@ class Primary:
             directive = self._write_directive(kind, arrays)
         _, answers = self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
         self._channel.share_arrays(arrays.values())
-        self._channel.share_tensors(self._state.objects.tensors.named(directive.written))
+        self._channel.share_tensors(self._objects.tensors.named(directive.written))
         if answers.signalled:
-            self._drain.ask("SIGTERM to a member of its inner_group")
+            self._driver.send(Signalled())
         return answers
 
     def _write_directive(self, kind: _Kind, arrays: dict[str, Array]) -> Directive:
-        state, objects = self._state, self._state.objects
-        counts = (
-            state.resets,
-            state.replica.writes,
-            objects.schedule.moves if objects.schedule else 0,
-        )
+        replica, objects, state = self._driver.replica, self._objects, self._driver.local.replicated
+        moves = objects.schedule.moves if objects.schedule else 0
+        counts = (replica.resets, replica.weights.writes, moves)
         was_reset, was_written, has_moved = (
             a != b for a, b in zip(counts, self._told, strict=True)
         )
@@ -155,9 +147,9 @@ class Primary:
         if was_reset:
             whole = objects.inner.state(), extra_state(objects.extra)
             changes[1] = state_codec.flatten(whole, "whole", arrays)
-        written = tuple(state.names) if was_reset else state.progress.shared if was_written else ()
+        written = tuple(objects.tensors.items) if was_reset else state.shared if was_written else ()
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
-        where = state.progress.seed, state.epoch, objects.batches.cursor
+        where = state.seed, self._driver.local.epoch, objects.batches.cursor
         return Directive(kind, None, self.rank, *where, written, changes, described)
 
 
@@ -167,7 +159,7 @@ class Follower:
     def __init__(self, channel: DdpChannel, objects: UserObjects) -> None:
         self._channel = channel
         self._objects = objects
-        self._drain = Drain()
+        self._sigterm = Sigterm()
         find_replica_destination(speaks=False)  # it may be needed to start the daemons
         self._follow()
 
@@ -178,7 +170,7 @@ class Follower:
             self._objects.inner.before_step(optimizer, epoch)
 
         hook = register_optimizer_step_pre_hook(before_step)
-        with hook, self._drain.listening(), contextlib.closing(self._objects.batches):
+        with hook, self._sigterm.listening(), contextlib.closing(self._objects.batches):
             while directive := self._follow():
                 assert directive.epoch is not None
                 epoch = directive.epoch
@@ -199,7 +191,7 @@ class Follower:
 
     def _follow(self, *, dry: bool = False) -> Directive | None:
         """None if the loop that asked is over."""
-        encoded, answers = self._channel.exchange(b"", Answers(self._drain.asked, dry))
+        encoded, answers = self._channel.exchange(b"", Answers(self._sigterm.has_come, dry))
         directive = msgspec.msgpack.decode(encoded, type=Directive)
         if directive.failure:
             raise directive.failure.error()

@@ -67,7 +67,7 @@ class Metrics:
         return values
 
     def put_back(self, values: Logged) -> None:
-        """They did not get through, and a busy rank's are often its only validation loss."""
+        """They did not get through. Newer ones take their place."""
         self.add({name: value for name, value in values.items() if name not in self._sums})
 
     def is_due(self) -> bool:

@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from flodl_py._base.arguments import check_choice, checked_number, checked_whole
-from flodl_py._base.run_name import find_run_name
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._localsgd.interval import Policy
 from flodl_py._localsgd.outer_step import Nesterov, SlowMo, checked_outer
 from flodl_py._reduce.wires import Wire
-from flodl_py._training.link import Link
 from flodl_py.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,10 +18,10 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
     from flodl_py._training.ddp_group import Follower, Primary
+    from flodl_py._training.driver import TrainingDriver
     from flodl_py._training.metrics import Metrics
-    from flodl_py._training.trainer import Trainer
 
-    _Role: TypeAlias = Trainer | Primary | Follower
+    _Role: TypeAlias = TrainingDriver | Primary | Follower
 
 DEFAULT_WIRE: Wire = "int8"
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
@@ -57,13 +55,12 @@ def join(
     # Not at the top, so that `from flodl_py import *` works without torch.
     import torch
 
+    from flodl_py._localsgd.spec import TrainingOptions
     from flodl_py._training.batches import batches_of
+    from flodl_py._training.driver import TrainingDriver
     from flodl_py._training.extra_state import check_extra
     from flodl_py._training.metrics import Metrics
     from flodl_py._training.schedule import checked_period
-    from flodl_py._training.signals import Drain
-    from flodl_py._training.state import State, TrainingOptions
-    from flodl_py._training.trainer import Trainer
     from flodl_py._training.user_objects import UserObjects
 
     for name, value, kind in (
@@ -89,19 +86,19 @@ def join(
     if (destination := find_training_destination()) is None:
         batches_of(loader)  # so that what would be refused on many machines is refused on one
         return Run(None, loader, metrics)
-    state = State(UserObjects(*given, None), options, find_run_name())
-    return Run(Trainer(Link(destination), state, metrics, Drain()), loader, metrics)
+    driver = TrainingDriver(destination, UserObjects(*given, None), options, metrics)
+    return Run(driver, loader, metrics)
 
 
 class _Loader:
     """This rank's share of the epoch. Its length and attributes are those of the whole loader."""
 
-    def __init__(self, trainer: _Role, whole: DataLoader[Any]) -> None:
-        self._trainer = trainer
+    def __init__(self, driver: _Role, whole: DataLoader[Any]) -> None:
+        self._driver = driver
         self._whole = whole
 
     def __iter__(self) -> Iterator[Any]:
-        return self._trainer.batches()
+        return self._driver.batches()
 
     def __len__(self) -> int:
         return len(self._whole)
@@ -115,9 +112,9 @@ class _Loader:
 class Run:
     """This rank's part in a training. Get one from `flodl_py.join()`."""
 
-    def __init__(self, _trainer: _Role | None, _loader: DataLoader[Any], _metrics: Metrics) -> None:
-        self._trainer = _trainer
-        self._loader = _Loader(_trainer, _loader) if _trainer else _loader
+    def __init__(self, _driver: _Role | None, _loader: DataLoader[Any], _metrics: Metrics) -> None:
+        self._driver = _driver
+        self._loader = _Loader(_driver, _loader) if _driver else _loader
         self._metrics = _metrics
         self._started = False
 
@@ -128,12 +125,12 @@ class Run:
 
     @property
     def rank(self) -> int:
-        return self._trainer.rank if self._trainer else 0
+        return self._driver.rank if self._driver else 0
 
     @property
     def is_leader(self) -> bool:
         """True on one live rank, as of the last window."""
-        return self._trainer.is_leader if self._trainer else True
+        return self._driver.is_leader if self._driver else True
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs from the run's current one to `count` - 1, less any that this rank misses.
@@ -146,24 +143,17 @@ class Run:
         if self._started:
             raise ConfigError("run.epochs() was called before. One call covers the whole training.")
         self._started = True
-        return self._trainer.epochs(count) if self._trainer else iter(range(count))
+        return self._driver.epochs(count) if self._driver else iter(range(count))
 
     def log(self, /, **metrics: Any) -> None:
         """Record numbers, one-element tensors or strings. It waits for no device and no peer."""
         self._metrics.add(metrics)
-        if not self._trainer and self._metrics.is_due():
+        if not self._driver and self._metrics.is_due():
             self._metrics.show([self._metrics.drain()])
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the other ranks do not wait for this one. It catches up afterwards."""
-        return self._trainer.busy() if self._trainer else contextlib.nullcontext()
-
-    def _give_up(self) -> None:
-        """For a framework that stops this rank early, before it skips what is left."""
-        from flodl_py._training.trainer import Trainer
-
-        if isinstance(self._trainer, Trainer):
-            self._trainer.gave_up = True
+        return self._driver.busy() if self._driver else contextlib.nullcontext()
 
     def __repr__(self) -> str:
         return f"<flodl_py.Run rank={self.rank} is_leader={self.is_leader}>"

@@ -8,25 +8,13 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-SIGNALLED = "SIGTERM"
+from flodl_py._localsgd.actions import Interrupted
 
 
-class Drain:
+class Sigterm:
     def __init__(self) -> None:
-        self.cause = ""
-        self._at_once = False
-
-    @property
-    def asked(self) -> bool:
-        return bool(self.cause)
-
-    def ask(self, cause: str = "flodl drain or stop") -> None:
-        self.cause = self.cause or cause
-
-    def withdraw(self) -> None:
-        """Forget a command, though not a signal, after which the process may soon be killed."""
-        if self.cause != SIGNALLED:
-            self.cause = ""
+        self.has_come = False
+        self._interrupts = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -35,14 +23,12 @@ class Drain:
         def handle(number: int, frame: FrameType | None) -> None:
             if callable(before):
                 before(number, frame)
-            elif (
-                self.cause == SIGNALLED or os.getpid() != pid
-            ):  # a forked child has no window to finish
+            elif self.has_come or os.getpid() != pid:  # a forked child has no window to finish
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-            self.cause = SIGNALLED
-            if self._at_once:
-                raise SystemExit(0)
+            self.has_come = True
+            if self._interrupts:
+                raise Interrupted
 
         def may_install() -> bool:
             return before is not None and threading.current_thread() is threading.main_thread()
@@ -56,15 +42,15 @@ class Drain:
                 signal.signal(signal.SIGTERM, before)
 
     @contextlib.contextmanager
-    def at_once(self) -> Iterator[None]:
+    def interrupting(self) -> Iterator[None]:
         """Inside, there is no window to finish."""
-        self._at_once = True
+        self._interrupts = True
         try:
-            if self.asked:
-                raise SystemExit(0)
+            if self.has_come:
+                raise Interrupted
             yield
         finally:
-            self._at_once = False
+            self._interrupts = False
 
 
 def start_data_worker(theirs: Callable[[int], object] | None, number: int) -> None:

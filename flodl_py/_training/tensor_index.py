@@ -1,6 +1,6 @@
 """The tensors of a model, each once, however many names it has."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,25 +8,16 @@ from torch import nn
 
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd.spec import Description
-from flodl_py._reduce.dtypes import BY_NAME, COMPLEX, F32, FLOATS, NARROW_FLOATS, DType
+from flodl_py._localsgd.weights import ModelTensor
+from flodl_py._reduce.dtypes import BY_NAME, Array
 from flodl_py.errors import ConfigError
+from flodl_py.worker._staging import Staging
+from flodl_py.worker._values import overwrite, to_host
 
 
 @dataclass
-class Item:
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-    is_weight: bool  # a parameter that can have a gradient; the others are treated as buffers
+class Item(ModelTensor):
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
-
-    @property
-    def wide(self) -> DType:
-        return F32 if self.dtype in NARROW_FLOATS else self.dtype
-
-    @property
-    def is_averaged(self) -> bool:
-        return self.dtype in FLOATS or self.dtype in COMPLEX
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -44,6 +35,12 @@ class Item:
     def is_trainable(self) -> bool:
         return any(getattr(*place).requires_grad for place in self.places)
 
+    def read(self) -> Array:
+        return to_host(self.tensor)
+
+    def overwrite(self, values: Array) -> None:
+        overwrite(self.tensor, values)
+
 
 def _kind(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
     return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
@@ -54,6 +51,7 @@ class TensorIndex:
         self.items: dict[str, Item] = {}
         self.descriptions: dict[str, Description] = {}  # under every name
         self._names: dict[int, str] = {}  # by the tensor's id
+        self._staging = Staging()
         by_memory: dict[Hashable, Item] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
             # torch.compile's wrapper is no part of the model's own names.
@@ -77,6 +75,12 @@ class TensorIndex:
 
     def named(self, names: Iterable[str]) -> list[torch.Tensor]:
         return [self.items[name].tensor for name in names]
+
+    def stage(self, items: Sequence[Item], *, fetch: bool) -> list[Array]:
+        return self._staging.arrays([item.tensor for item in items], fetch=fetch)
+
+    def write_back(self, items: Sequence[Item]) -> None:
+        self._staging.write_back([item.tensor for item in items])
 
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names

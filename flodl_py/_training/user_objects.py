@@ -3,6 +3,7 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import Place, batches_of
 from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.schedule import Schedule
@@ -36,6 +37,20 @@ class UserObjects:
         if scheduler is not None:
             batch, batches = self.batches.rhythm
             self.schedule = Schedule(scheduler, optimizer, batch, batches, scheduler_period)
+
+    def trained(self) -> tuple[str, ...]:
+        stepped = set(self.inner.names())
+        return tuple(n for n, x in self.tensors.items.items() if n in stepped and x.is_trainable)
+
+    def spec(self, run: str, options: TrainingOptions) -> RunSpec:
+        return RunSpec(
+            run,
+            self.tensors.descriptions,
+            self.batches.sampling,
+            type(self.optimizer).__name__,
+            "none" if self.scheduler is None else type(self.scheduler).__name__,
+            {name: "average" if x is None else str(x) for name, x in vars(options).items()},
+        )
 
 
 def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:

@@ -8,11 +8,8 @@ from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-unt
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from flodl_py._client.connecting import find_training_destination
-from flodl_py._localsgd.interval import Policy
-from flodl_py._localsgd.outer_step import Nesterov, SlowMo
 from flodl_py._reduce.wires import Wire
-from flodl_py._training.extra_state import check_extra
-from flodl_py._training.run import Run, join
+from flodl_py._training.integration import Nesterov, Policy, Run, SlowMo, check_extra, join
 from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import Loop, cast_as
 from flodl_py.huggingface._patching import trainer_of

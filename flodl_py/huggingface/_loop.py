@@ -9,7 +9,7 @@ from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import DefaultFlowCallback, ProgressCallback
 
 from flodl_py._base.logs import get_logger
-from flodl_py._training.run import Run
+from flodl_py._training.integration import Run, RunControl
 from flodl_py.huggingface._flow import Flow
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal
@@ -85,7 +85,7 @@ class Loop:
             self._move_to((epoch + 1) * len(layout.loader))
         self._end_epoch()
         if trainer.control.should_training_stop:
-            self._run._give_up()
+            RunControl(self._run).give_up()
             get_logger("training").warning("a callback stopped this rank, which awaits the others")
 
     def _step(self, batches: list[Any]) -> None:

@@ -14,7 +14,7 @@ from accelerate.data_loader import SeedableRandomSampler  # type: ignore[import-
 from torch.utils import data
 from transformers import TrainingArguments
 
-from flodl_py._training.order import order_of
+from flodl_py._training.integration import check_sampler
 from flodl_py.huggingface._refusals import refusal
 
 _KEPT_OPTIONS = (
@@ -58,7 +58,7 @@ def layout_of(prepared: Any, args: TrainingArguments, max_steps: int) -> EpochLa
     if not len(batcher):
         raise refusal("a training set that gives no batch", "Check it, and dataloader_drop_last.")
     sampler = _plain(batcher.sampler, args.seed if args.data_seed is None else args.data_seed)
-    order_of(sampler)  # which refuses, by name, any that ranks cannot share
+    check_sampler(sampler)  # which refuses, by name, any that ranks cannot share
 
     stride = batcher.batch_size * args.gradient_accumulation_steps
     size = len(batcher) * batcher.batch_size if batcher.drop_last else len(sampler)

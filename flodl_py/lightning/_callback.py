@@ -12,11 +12,9 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from flodl_py._client.connecting import find_training_destination
-from flodl_py._localsgd.interval import Policy
-from flodl_py._localsgd.outer_step import Nesterov, SlowMo
 from flodl_py._reduce.wires import Wire
 from flodl_py._rendezvous import detect
-from flodl_py._training.extra_state import check_extra
+from flodl_py._training.integration import Nesterov, Policy, SlowMo, check_extra
 from flodl_py.errors import ConfigError
 from flodl_py.lightning._fit_loop import FitLoop
 from flodl_py.lightning._refusals import check_strategy, check_trainer

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
 
-from flodl_py._training.optimizer_settings import load_settings, settings_of
+from flodl_py._training.integration import load_settings, settings_of
 
 
 class Clock:

@@ -8,10 +8,9 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
 
-from flodl_py._training.run import Run
+from flodl_py._training.integration import Run, RunControl
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._refusals import refusal
-from flodl_py.lightning._share import Share
 
 _NO_MORE = object()
 
@@ -29,7 +28,7 @@ class EpochLoop(_TrainingEpochLoop):
     def __init__(self, theirs: _TrainingEpochLoop, run: Run, clock: Clock) -> None:
         self.__dict__.update(theirs.__dict__)
         self._run = run
-        self._share = Share(run)
+        self._control = RunControl(run)
         self._clock = clock
         self._validated_at = 0  # in all ranks' batches of this epoch
         self._reported: dict[str, torch.Tensor] = {}
@@ -44,7 +43,7 @@ class EpochLoop(_TrainingEpochLoop):
         self._validated_at = 0
         clock, batches = self._clock, iter(self._run.loader)
         while self._train_a_step(batches):
-            done = self._share.batches_done()
+            done = self._control.batches_done()
             if self.is_stopped or clock.batches_due <= min(done, clock.batches - 1):
                 return False
             if self._is_validation_due(min(int(done), clock.batches - 1)):
@@ -72,9 +71,9 @@ class EpochLoop(_TrainingEpochLoop):
             if batch is _NO_MORE:
                 return False
             if not index:
-                self._clock.begin_step(self._share.batches_done(in_hand=1))
+                self._clock.begin_step(self._control.batches_done(in_hand=1))
             # Lightning steps on a last batch, so no window commits one whose gradient is unspent.
-            is_last = self._share.is_dry
+            is_last = self._control.is_dry
             self._train_a_batch(_OneBatch(batch, is_last=is_last))
             if is_last:  # more may come from a lost rank, and Lightning zeroes by `batch_idx`
                 self.batch_progress.current.increment_by(accumulation - index - 1)

@@ -7,12 +7,11 @@ from typing import Any, cast
 
 from lightning.pytorch.loops.fit_loop import _FitLoop
 
-from flodl_py._training.run import Run, join
+from flodl_py._training.integration import Run, RunControl, join
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._epoch_loop import EpochLoop
 from flodl_py.lightning._limit import limited
 from flodl_py.lightning._refusals import check_fit, checked_loader
-from flodl_py.lightning._share import Share
 from flodl_py.lightning._stopping import Stopping
 from flodl_py.lightning._strategy import RankStrategy
 
@@ -75,9 +74,9 @@ class FitLoop(_FitLoop):
             is_whole = loop.train()
             if not is_whole:  # first, so that what is validated and saved is what all agree on
                 with clock.keeping_rates():
-                    Share(run).finish(epochs)
+                    RunControl(run).finish(epochs)
             self._end_epoch(run, loop, clock, is_counted=is_whole or not loop.is_stopped)
-        Share(run).finish(epochs)
+        RunControl(run).finish(epochs)
 
     def _end_epoch(self, run: Run, loop: EpochLoop, clock: Clock, *, is_counted: bool) -> None:
         with run.busy():

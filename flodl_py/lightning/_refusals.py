@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader, IterableDataset
 
-from flodl_py._training.batches import batches_of
+from flodl_py._training.integration import check_loader
 from flodl_py.errors import ConfigError
 
 _OWN_LOOP = "Write the loop yourself, with flodl_py.join()."
@@ -72,7 +72,7 @@ def checked_loader(loaders: list[Any]) -> DataLoader[Any]:
     if len(loaders) != 1:
         raise refusal(f"{len(loaders)} train loaders", "Combine their datasets in one DataLoader.")
     loader: DataLoader[Any] = loaders[0]
-    batches_of(loader)
+    check_loader(loader)
     if isinstance(loader.dataset, IterableDataset):
         raise refusal("an IterableDataset", f"Its samples cannot be shared out. {_OWN_LOOP}")
     return loader

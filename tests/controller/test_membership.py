@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from flodl_py import ConnectionLostError, PeerFailedError
-from flodl_py._client.session import MissedRoundsError
+from flodl_py._protocol.records import MissedRoundsError
 from tests.harness.cluster import each, errors_of, in_background
 
 

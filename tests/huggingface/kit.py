@@ -63,7 +63,7 @@ class Watcher(TrainerCallback):
         if run := self._flodl._run:
             if len(self.steps) == 1:
                 run.log = mock.Mock(side_effect=lambda **values: self.logged.append(values))
-            ledger = run._trainer._state.progress.ledger
+            ledger = run._driver.local.replicated.ledger
             if self._known not in (None, ledger.batches):
                 say("window", workers=list(ledger.workers), leader=run.is_leader)
             self._known = ledger.batches

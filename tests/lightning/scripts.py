@@ -36,7 +36,7 @@ class Pace(lightning.Callback):
     def on_train_batch_end(self, trainer, *_):
         self.batches += 1
         if run := getattr(trainer.strategy, "_run", None):
-            before, self.in_window = self.in_window, run._trainer._state.meter.batches
+            before, self.in_window = self.in_window, run._driver.local.counter.batches
             if self.in_window <= before:
                 self.say("window")
         self.gate()

@@ -90,7 +90,7 @@ class Tallying:
 
     @property
     def progress(self):
-        return self.run._trainer._state.progress
+        return self.run._driver.local.replicated
 
     def assert_each_counted_once(self):
         assert counted_once(self.model.sums.detach()) == (list(range(self.size * self.epochs)), [])

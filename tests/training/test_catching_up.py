@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import flodl_py
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._net.address import parse_address
+from flodl_py._training.integration import RunControl
 from tests.harness.cluster import each, errors_of, in_background
 from tests.harness.processes import wait_until
 from tests.training.kit import Tallying, assert_identical, fit, mlp, regression
@@ -73,7 +74,7 @@ def test_a_rank_that_gives_up_ends_nothing_for_one_that_is_away(world):
         )
         for _ in run.epochs(3):
             assert is_away.wait(60)
-            run._give_up()
+            RunControl(run).give_up()
 
     def validate(rank):
         if not is_away.is_set():
@@ -137,7 +138,7 @@ def test_a_late_joiner_gets_all_of_the_state_with_no_callbacks(world, gate):
         run = flodl_py.join(model, optimizer, DataLoader(regression(4000), 4), extra_state=extra)
 
         def everything():
-            arrays = run._trainer._state.replica.arrays()
+            arrays = run._driver.replica.weights.arrays()
             state = optimizer.state_dict()
             plain = {**extra, "ema": ema.state_dict()}
             return copy.deepcopy([arrays, state["state"], state["param_groups"][0]["lr"], plain])
@@ -152,7 +153,7 @@ def test_a_late_joiner_gets_all_of_the_state_with_no_callbacks(world, gate):
                 extra["log"] = [fit(model, optimizer, batch).item(), float("inf")]
                 extra["best"] += 1
                 extra["rng"] = np.arange(len(history))
-                if run._trainer._state.progress.windows > 1:
+                if run._driver.local.replicated.windows > 1:
                     begun.set()
                     gate()
         return model

@@ -104,15 +104,16 @@ def test_ranks_that_were_evicted_or_lost_their_relay_catch_up_by_themselves(clus
 
 
 DIE_IN_A_TRANSFER = """
-from flodl_py._training import link, transfer
+from flodl_py._localsgd import transfer
+from flodl_py._training.reconnecting_group import ReconnectingGroup
 transfer.PIECE_BYTES = 4096
-def call(self, op, *arguments, real=link.Link.call, sent=[], **options):
-    if DIES and op == "broadcast" and options["root"] == self.rank and r.run:
-        sent.append(op)
+def run(self, action, real=ReconnectingGroup._run, sent=[]):
+    if DIES and action.op == "broadcast" and r.run and action.root == r.run.rank:
+        sent.append(action)
         if len(sent) == 20:
             os.kill(os.getpid(), signal.SIGKILL)
-    return real(self, op, *arguments, **options)
-link.Link.call = call
+    return real(self, action)
+ReconnectingGroup._run = run
 r = Tallying(2000)
 r.optimizer = torch.optim.AdamW(r.model.parameters())
 """

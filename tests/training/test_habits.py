@@ -165,7 +165,7 @@ def test_windows_go_on_closing_when_the_script_changes_optimizer(world):
             fit(model, optimizer, batch)
         with pytest.raises(flodl_py.ConfigError, match="used up"):
             next(iter(run.loader))
-    assert run._trainer._state.progress.windows >= 20
+    assert run._driver.local.replicated.windows >= 20
 
 
 def test_a_compiled_model_is_exported_under_its_own_names(host, tmp_path):

@@ -95,8 +95,8 @@ def test_async_trains_while_its_round_waits_for_another_rank(world):
     in_flight = []
 
     def note(rank):
-        flight = rank.run._trainer._flight
-        in_flight.append(bool(flight) and not flight.outcomes.done())
+        pending = rank.run._driver.machine.sync.pending
+        in_flight.append(bool(pending) and not pending.task.done())
 
     def wait_for_the_other(rank):
         if len(rank.batches) == 1:

@@ -8,8 +8,8 @@ import pytest
 from flodl_py import FlodlError
 from flodl_py._cli.requests import ask_to_drain
 from flodl_py._client.connecting import find_destination
+from flodl_py._localsgd.saving import Saver
 from flodl_py._net.address import parse_address
-from flodl_py._training import checkpoints
 from tests.harness.cluster import each, in_background
 from tests.harness.processes import wait_until
 from tests.training.kit import Tallying, counted_once
@@ -50,7 +50,8 @@ def test_a_stop_in_the_last_window_lets_the_script_end(host, tmp_path):
     assert "the training has finished" in answer.result(60)
 
 
-def test_a_stop_whose_checkpoint_cannot_be_written_fails_on_both_sides(host, tmp_path):
+def test_a_stop_whose_checkpoint_cannot_be_written_fails_on_both_sides(host, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLODL_RESCUE_DIR", str(tmp_path / "runs"))  # which fails too
     daemons = host(1, flags=["--state", tmp_path])
     rank, answers = Tallying(400), []
 
@@ -66,14 +67,14 @@ def test_a_stop_whose_checkpoint_cannot_be_written_fails_on_both_sides(host, tmp
 
 def test_a_stop_waits_for_a_controller_that_is_restarting(host, tmp_path, monkeypatch):
     daemons = host(1, flags=["--state", tmp_path])
-    store_last, restarts = checkpoints.Archive.store_last, []
+    save_last, restarts = Saver.save_last, []
 
-    def lose_the_controller_first(archive, **options):
+    def lose_the_controller_first(saver, **options):
         daemons.controller.kill()
         restarts.append(in_background(daemons.start_controller))
-        return store_last(archive, **options)
+        return save_last(saver, **options)
 
-    monkeypatch.setattr(checkpoints.Archive, "store_last", lose_the_controller_first)
+    monkeypatch.setattr(Saver, "save_last", lose_the_controller_first)
     ending, answer = train_until_stopped(daemons, Tallying(400), 1)
     wait([answer, *restarts], 60)
     assert ending.code == 0

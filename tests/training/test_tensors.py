@@ -22,7 +22,7 @@ def train(model, *, epochs=2, lr=0.05, before_epoch=None, size=96, **options):
             before_epoch(model, epoch)
         for batch in run.loader:
             fit(model, optimizer, batch)
-    return run._trainer._state
+    return run._driver.local
 
 
 class Counting(nn.Module):
@@ -53,7 +53,7 @@ def test_float_buffers_are_averaged_without_momentum_and_the_others_take_the_max
     assert counting.seen.all()
     assert counting.level.item() == pytest.approx(2.001, abs=1e-6)
     assert (norm.running_var > 0).all()
-    assert "2.mask" not in states[0].progress.shared
+    assert "2.mask" not in states[0].replicated.shared
 
 
 def test_async_keeps_buffers_sound(world):
@@ -82,7 +82,7 @@ def test_tied_weights_stay_one_storage_and_are_sent_and_stepped_once(world):
         fit(alone, optimizer, batch)
     torch.testing.assert_close(models[1].state_dict(), alone.state_dict(), rtol=0, atol=1e-5)
     assert all(model[1].weight is model[2].weight for model in models)
-    assert "2.weight" not in states[0].progress.shared
+    assert "2.weight" not in states[0].replicated.shared
 
 
 def test_frozen_weights_are_repaired_once_and_then_neither_sent_nor_changed(world):
@@ -96,7 +96,7 @@ def test_frozen_weights_are_repaired_once_and_then_neither_sent_nor_changed(worl
     assert_identical(models)
     assert any(torch.equal(models[0][0].weight, one[0].weight) for one in before)
     assert any(torch.equal(models[0].unused, one.unused) for one in before)
-    assert "0.weight" not in states[0].progress.shared
+    assert "0.weight" not in states[0].replicated.shared
 
 
 @pytest.mark.parametrize("policy", ["cadence", "sync", "async"])
@@ -269,7 +269,7 @@ def test_a_rank_whose_anchor_has_drifted_is_repaired(world):
         run = flodl_py.join(model, optimizer, DataLoader(regression(), 8), policy="sync")
         for epoch in run.epochs(3):
             if (epoch, run.rank) == (1, 0):
-                run._trainer._state.replica.anchor_of("0.bias")[0] += 100
+                run._driver.replica.weights.anchors["0.bias"][0] += 100
             for batch in run.loader:
                 fit(model, optimizer, batch)
             if epoch == 1:

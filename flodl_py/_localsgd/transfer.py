@@ -1,4 +1,4 @@
-"""Sends a parcel from one rank to others, leaving out every array that they already have.
+"""Sends a snapshot from one rank to others, leaving out every array that they already have.
 
 Receivers collect it apart from their model, so a donor that dies leaves nothing half loaded.
 """
@@ -11,9 +11,11 @@ import numpy as np
 import xxhash
 
 from flodl_py._base.limits import MIB
+from flodl_py._localsgd.actions import RunRound
+from flodl_py._localsgd.connection import run_round
+from flodl_py._localsgd.local_state import LocalState
+from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
 from flodl_py._reduce.dtypes import BY_NAME, U8, Array, Bytes
-from flodl_py._training.link import Link
-from flodl_py._training.state import Header, Parcel
 
 PIECE_BYTES = 64 * MIB  # in one round, which bounds what a bystander must hold
 
@@ -41,21 +43,25 @@ def _bytes(array: Array) -> Bytes:
     return array.reshape(-1).view(U8)
 
 
-def announce(link: Link, donor: int, parcel: Parcel | None) -> Contents:
-    """Only the donor passes a parcel."""
-    text = b""
-    if parcel:
-        entries = {name: Entry.of(array) for name, array in parcel.arrays.items()}
-        text = msgspec.msgpack.encode(Contents(parcel.header, entries))
-    size = np.array([len(text)], np.int64)
-    link.call("broadcast", [size], root=donor)
-    buffer = np.frombuffer(text, U8) if parcel else np.empty(size[0], U8)
-    link.call("broadcast", [buffer], root=donor)
-    return msgspec.msgpack.decode(buffer.data, type=Contents)
+async def send(local: LocalState, snapshot: TrainingSnapshot) -> tuple[int, ...]:
+    """The donor's side. Returns the ranks that saw it through."""
+    contents = Contents(snapshot.header, {n: Entry.of(a) for n, a in snapshot.arrays.items()})
+    text = np.frombuffer(msgspec.msgpack.encode(contents), U8)
+    for array in (np.array([len(text)], np.int64), text):
+        await run_round(local, RunRound("broadcast", [array], root=local.rank))
+    return (await deliver(local, local.rank, contents, snapshot.arrays, []))[1]
 
 
-def deliver(
-    link: Link, donor: int, contents: Contents, held: Mapping[str, Array], wanted: list[str]
+async def hear_contents(local: LocalState, donor: int) -> Contents:
+    size = np.zeros(1, np.int64)
+    await run_round(local, RunRound("broadcast", [size], root=donor))
+    text = np.empty(size[0], U8)
+    await run_round(local, RunRound("broadcast", [text], root=donor))
+    return msgspec.msgpack.decode(text.data, type=Contents)
+
+
+async def deliver(
+    local: LocalState, donor: int, contents: Contents, held: Mapping[str, Array], wanted: list[str]
 ) -> tuple[dict[str, Array], tuple[int, ...]]:
     """The `wanted` arrays, from among those `held` or from the donor, and who saw it through."""
     entries = contents.entries
@@ -64,15 +70,15 @@ def deliver(
         n: np.empty(entries[n].shape, BY_NAME[entries[n].dtype]) for n in wanted if n not in arrays
     }
     asked = np.array([name in lacking for name in entries], bool)
-    outcome = link.call("or", [asked])
-    ours = held if link.rank == donor else lacking
+    outcome = await run_round(local, RunRound("or", [asked]))
+    ours = held if local.rank == donor else lacking
     sizes = {name: entries[name].nbytes for name, flag in zip(entries, asked, strict=True) if flag}
     for spans in _rounds(sizes):
         pieces = [
             _bytes(ours[name])[start:stop] if name in ours else np.empty(stop - start, U8)
             for name, start, stop in spans
         ]
-        outcome = link.call("broadcast", pieces, root=donor)
+        outcome = await run_round(local, RunRound("broadcast", pieces, root=donor))
     return arrays | lacking, outcome.ranks
 
 

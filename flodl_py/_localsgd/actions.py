@@ -1,0 +1,271 @@
+"""What the machine asks of its driver. `_training` carries these out, and so does the simulator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, NoReturn, TypeAlias
+
+import msgspec
+import xxhash
+
+from flodl_py._localsgd.outer_step import Outer
+from flodl_py._localsgd.procedure import Action, Procedure, T
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient
+from flodl_py._localsgd.ranges import Ranges
+from flodl_py._localsgd.snapshot import TrainingSnapshot
+from flodl_py._protocol.actions import Level
+from flodl_py._protocol.messages import CheckpointInfo
+from flodl_py._protocol.overview import Logged
+from flodl_py._protocol.records import Contribution, Manifest, Outcome
+from flodl_py._reduce.dtypes import Array
+from flodl_py._reduce.ops import Op
+from flodl_py._reduce.wires import Wire
+
+# The machine only hands these back to the driver.
+Task: TypeAlias = object
+Files: TypeAlias = object  # of a checkpoint
+
+Moment: TypeAlias = Literal["epoch", "skipped epoch", "loader", "batch", "batch's end", "commit"]
+
+
+class Interrupted(BaseException):
+    """The rank is to leave now. A driver fails an interruptible action with it, on SIGTERM."""
+
+
+@dataclass
+class Log(Action[None]):
+    level: Level
+    event: str
+    fields: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class Sleep(Action[None]):
+    seconds: float
+
+
+@dataclass
+class Exit(Action[NoReturn]):
+    """Fails with `SystemExit(code)`."""
+
+    code: int
+
+
+@dataclass
+class Spawn(Action[Task]):
+    """Drive a procedure while the script goes on. It must not touch the machine's state."""
+
+    procedure: Procedure[object]
+
+
+@dataclass
+class Poll(Action[bool]):
+    """Whether the task is over."""
+
+    task: Task
+
+
+@dataclass
+class Wait(Action[T]):
+    """Gives what the task's procedure returned, or fails as it did."""
+
+    task: Task
+
+
+class GroupAction(Action[T]):
+    """On the connection to the run."""
+
+
+@dataclass
+class Connect(GroupAction[tuple[int, Outcome]]):
+    """Gives this rank's number and the round that let it in. It is interruptible."""
+
+    rejoins: bool
+    rank: int | None  # to rejoin as; None takes any
+    is_fresh: bool  # so it must not wait for a run that has finished
+
+
+class Disconnect(GroupAction[None]):
+    pass
+
+
+@dataclass
+class RunRound(GroupAction[Outcome]):
+    """The result replaces the values of `arrays`. A connection that is lost stays closed."""
+
+    op: Op
+    arrays: Sequence[Array] = ()
+    weight: float = 1.0
+    note: bytes = b""
+    grace_s: float | None = None
+    follows: bool = False  # the rank has nothing in hand, so the wait is interruptible
+    wire: Wire = "f32"
+    root: int = 0
+    names: tuple[str, ...] = ()  # of the arrays
+
+    @property
+    def feedback(self) -> tuple[str | None, str]:
+        """A lossy wire's errors are carried for as long as the same tensors are sent."""
+        if self.wire == "f32":
+            return None, ""
+        return "window", xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(self.names))
+
+    def contribution(self, rank: int) -> Contribution:
+        sends = self.root == rank if self.op == "broadcast" else self.weight > 0
+        return Contribution(
+            0, self.weight, sends, note=self.note, grace_s=self.grace_s, follows=self.follows
+        )
+
+
+@dataclass
+class SitOut(GroupAction[None]):
+    """Whether rounds go on without this rank. It never fails: the next round does."""
+
+    away: bool
+
+
+class WeightsAction(Action[T]):
+    """On the anchors. Every driver passes these to `Weights.perform`."""
+
+
+@dataclass
+class Capture(WeightsAction[PseudoGradient]):
+    trains_on: bool
+
+
+class ReadDigest(WeightsAction[int]):
+    """Of the anchors."""
+
+
+@dataclass
+class OuterStep(WeightsAction[float]):
+    """Gives the ranks' divergence."""
+
+    mean: PseudoGradient
+    mean_moved: float
+    outer: Outer
+    writes_model: bool
+
+
+@dataclass
+class Share(WeightsAction[None]):
+    names: tuple[str, ...]
+
+
+class ReadWeights(WeightsAction[dict[str, Array]]):
+    pass
+
+
+@dataclass
+class AdoptWeights(WeightsAction[None]):
+    arrays: Mapping[str, Array]
+    shared: tuple[str, ...]
+
+
+class ScriptAction(Action[T]):
+    """On the script's model, optimizer, scheduler, loader or metrics."""
+
+
+@dataclass
+class TakeBatch(ScriptAction[int]):
+    """The one after the first `skip` positions of `queue`. Gives its samples, or 0 if none."""
+
+    queue: Ranges
+    skip: int
+
+
+@dataclass
+class NameSamples(ScriptAction[list[int]]):
+    """The dataset's indices at these positions of the epoch."""
+
+    positions: list[int]
+
+
+@dataclass
+class Inspect(ScriptAction[bool]):
+    question: Literal["weights are finite", "weights have changed", "gradients hold no work"]
+
+
+class DropWork(ScriptAction[None]):
+    """Put the model back on the anchors, and drop the gradients."""
+
+
+class ScrubOptimizer(ScriptAction[bool]):
+    """Forget an optimizer state that holds NaN or infinity. Gives whether it did."""
+
+
+@dataclass
+class SeekSchedule(ScriptAction[None]):
+    """Bring the learning rate to where one process would have it at this moment."""
+
+    moment: Moment
+
+
+class Observed(NamedTuple):
+    period: int  # batches between the script's steps of its scheduler, or 0
+    metrics: Logged  # since the last time
+
+
+@dataclass
+class Observe(ScriptAction[Observed]):
+    unsent: Logged  # metrics of a window that did not get through
+
+
+@dataclass
+class ShowMetrics(ScriptAction[None]):
+    by_rank: list[Logged]
+    epoch: int
+
+
+@dataclass
+class Pack(ScriptAction[TrainingSnapshot]):
+    """The snapshot is good until the next window."""
+
+    with_optimizer: bool
+
+
+@dataclass
+class Unpack(ScriptAction[None]):
+    """Load all that `AdoptWeights` does not."""
+
+    snapshot: TrainingSnapshot
+    with_optimizer: bool
+    with_settings: bool  # of the optimizer's groups, where no scheduler sets them
+
+
+class CheckpointAction(Action[T]):
+    """On the run's checkpoints."""
+
+
+@dataclass
+class Encode(CheckpointAction[Files]):
+    snapshot: TrainingSnapshot
+
+
+@dataclass
+class FindCheckpoint(CheckpointAction[CheckpointInfo]):
+    """Ask the controller for the run's newest."""
+
+    lineage: str
+
+
+class Download(CheckpointAction[tuple[TrainingSnapshot, str]]):
+    """The run's newest checkpoint, and its path."""
+
+
+@dataclass
+class Upload(CheckpointAction[None]):
+    manifest: Manifest  # whose files the driver fills in
+    files: Files
+
+
+@dataclass
+class WriteLocally(CheckpointAction[str]):
+    """To a new state folder on this rank's own disk. Gives the folder."""
+
+    manifest: Manifest
+    files: Files
+
+
+@dataclass
+class MarkFinished(CheckpointAction[None]):
+    lineage: str

@@ -1,0 +1,74 @@
+"""A rank's place in the run: its rounds, what they tell it, and getting back in after a loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flodl_py._localsgd.actions import Connect, Disconnect, Interrupted, Log, RunRound, Sleep
+from flodl_py._localsgd.local_state import Drain, LocalState, Phase
+from flodl_py._protocol.records import DrainedError, MissedRoundsError, Outcome
+from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, EvictedError
+
+LOST = (ConnectionLostError, EvictedError)
+BEHIND = (MissedRoundsError, *LOST)
+UNREACHABLE = (ConnectionLostError, DeadlineError)
+
+
+class RunOverError(EvictedError):
+    """Unlike other evictions, connecting again does not mend it."""
+
+
+async def run_round(local: LocalState, round_: RunRound) -> Outcome:
+    with noticing_loss(local):
+        outcome = await round_
+    take_note(local, outcome)
+    return outcome
+
+
+@contextmanager
+def noticing_loss(local: LocalState) -> Iterator[None]:
+    try:
+        yield
+    except (*LOST, Interrupted):
+        local.last = None
+        raise
+
+
+def take_note(local: LocalState, outcome: Outcome) -> None:
+    local.last = outcome
+    if local.rank in outcome.drained:
+        staying = set(outcome.members).difference(outcome.drained)
+        if not staying or staying.difference(outcome.absent):  # else none has these weights
+            local.drain = local.drain or Drain.COMMAND
+
+
+async def fall_behind(local: LocalState, error: Exception) -> None:
+    if local.is_current:
+        await Log("warning", "this rank fell behind, and will catch up", {"why": str(error)})
+        local.enter(Phase.RECOVERING)
+
+
+async def connect(local: LocalState) -> None:
+    """Returns once this rank is admitted, or a run has formed with it."""
+    began, deadlines, rejoins = local.now, local.deadlines, local.rank >= 0
+    wanted = local.rank if rejoins else None
+    while local.last is None:
+        try:
+            local.rank, local.last = await Connect(rejoins, wanted, local.is_fresh)
+        except DrainedError:
+            local.drain = local.drain or Drain.COMMAND
+            raise Interrupted from None
+        except UNREACHABLE:
+            if not rejoins or local.now - began > deadlines.patience_s:
+                raise
+            await Sleep(deadlines.reset_s)
+        except ConfigError:  # its number is taken, perhaps only by its own old connection
+            if wanted is None:
+                raise
+            if local.now - began > 2 * deadlines.silence_s:
+                wanted = None
+            await Sleep(deadlines.reset_s)
+
+
+async def disconnect(local: LocalState) -> None:
+    local.last = None
+    await Disconnect()

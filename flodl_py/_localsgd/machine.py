@@ -1,0 +1,369 @@
+"""A training rank without I/O: which epoch and batch come next, when it syncs, and how it leaves.
+
+All syncing happens inside the script's requests for an epoch or a batch.
+"""
+
+import contextlib
+import sys
+from typing import Any, Literal
+
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import events as e
+from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
+from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
+from flodl_py._localsgd.procedure import Action, Answer, Done, Failed, Procedure, Return, resume
+from flodl_py._localsgd.ranges import length
+from flodl_py._localsgd.recovery import recover
+from flodl_py._localsgd.saving import Saver
+from flodl_py._localsgd.sync import PendingSync, SyncReason, WindowSync
+from flodl_py._localsgd.timer import WindowTimer
+from flodl_py.errors import ConfigError, FlodlError
+
+
+class TrainingMachine:
+    timer: WindowTimer  # of the open window, once the rank has joined
+
+    def __init__(self, local: LocalState) -> None:
+        self.local = local
+        self.sync = WindowSync(local)
+        self._saver = Saver(local)
+        self._procedures: list[Procedure[Any]] = []  # a dataset may call `busy()`, so they nest
+        self._loader: Literal["unused", "open", "used up"] = "unused"  # in the script's epoch
+        self._gave_up: e.GaveUp | None = None
+        self._busy_since: list[float] = []  # of each block that the script is in
+        self._exit_code = 0
+
+    def handle(self, event: e.Event | Answer, now: float) -> Action[Any] | Return:
+        """Gives the next action, which must be answered, until the event has its `Return`.
+
+        Raises what the script should see.
+        """
+        self.local.now = now
+        if isinstance(event, Done | Failed):
+            procedure = self._procedures.pop()
+        else:
+            procedure, event = self._serve(event), Done()
+        action = resume(procedure, event)
+        if not isinstance(action, Return):
+            self._procedures.append(procedure)
+        return action
+
+    @property
+    def samples_ahead(self) -> float:
+        """An estimate of all ranks' uncommitted samples."""
+        return self.local.counter.samples * self.timer.crowd
+
+    @property
+    def samples_left(self) -> int:
+        """In this rank's queue."""
+        return length(self.local.queue) - self.local.counter.samples
+
+    def batches_done(self, in_hand: int) -> float:
+        """By all ranks in this epoch, by estimate. `in_hand` of its own are not trained yet."""
+        ledger, counter = self.local.replicated.ledger, self.local.counter
+        assert ledger.size is not None
+        ahead = (counter.batches - in_hand) * self.timer.crowd
+        own_to_come = in_hand + -(-self.samples_left // counter.batch)
+        return min(
+            ledger.done / counter.batch + ahead, -(-ledger.size // counter.batch) - own_to_come
+        )
+
+    def validate(self) -> None:
+        """What holds whenever the script has control. The simulator checks it."""
+        local, ledger = self.local, self.local.replicated.ledger
+        assert local.phase in (Phase.TRAINING, Phase.SYNCING, Phase.FINISHING, Phase.LEFT)
+        assert not self._procedures
+        ledger.validate()
+        if local.phase in (Phase.TRAINING, Phase.SYNCING):
+            assert (self.sync.pending is not None) == (local.phase is Phase.SYNCING)
+            assert local.last and not local.replicated.finished
+            if local.rank in ledger.workers and ledger.size is not None:
+                assert self.samples_left >= 0, "it has trained on samples that are not its own"
+
+    async def _serve(self, event: e.Event) -> object:
+        local = self.local
+        try:
+            match event:
+                case e.BatchWanted(epoch):
+                    return await self._next_batch(epoch)
+                case e.Stepped():
+                    local.counter.step()
+                case e.JoinWanted():
+                    await self._catch_up(local.deadlines.grace_s)
+                case e.EpochWanted(count):
+                    return await self._next_epoch(count)
+                case e.LoaderOpened():
+                    return await self._open_loader()
+                case e.Busy(begins):
+                    await (self._begin_busy() if begins else self._end_busy())
+                case e.Signalled():
+                    local.drain = Drain.SIGNAL
+                case e.GaveUp():
+                    self._gave_up = event
+                case e.LoopLeft():
+                    await self._leave_loop()
+        except a.Interrupted:
+            await self._exit()
+        return None
+
+    # Epochs
+
+    async def _next_epoch(self, count: int) -> int | None:
+        local, self.sync.epochs = self.local, min(count, sys.maxsize)
+        if local.phase is Phase.LEFT:  # the script has caught the first one
+            await a.Exit(self._exit_code)
+        if local.epoch is not None:
+            # After a `break`, what the script has done since is no part of that batch.
+            local.counter.end_batch(None)
+            while await self._is_in_epoch():  # the script left the loader early
+                await self._close_window(SyncReason(spent=True))
+            local.epoch = None
+        if self._gave_up and self._gave_up.ends_epochs:
+            count = 0
+        while not local.replicated.finished:
+            await a.SeekSchedule("epoch")
+            if await self._attend_to_duties():
+                continue
+            if local.replicated.ledger.epoch >= count:
+                if await self._closes_alone():
+                    return None
+            elif await self._is_ready_for_epoch():
+                local.epoch, self._loader = local.replicated.ledger.epoch, "unused"
+                local.counter.rest()
+                return local.epoch
+        await a.SeekSchedule("epoch")
+        return None
+
+    async def _is_ready_for_epoch(self) -> bool:
+        """Or takes a step towards that. Scripts divide by their count of an epoch's batches."""
+        local, ledger = self.local, self.local.replicated.ledger
+        if not self.timer.restart(local.now) and (ledger.size is None or local.queue):
+            return True
+        epoch = ledger.epoch
+        if await self._close_window(SyncReason()) and ledger.epoch > epoch:
+            await a.SeekSchedule("skipped epoch")
+        return False
+
+    async def _closes_alone(self) -> bool:
+        """One more window takes in what followed the last. True if other ranks train on."""
+        local = self.local
+        if not await self._close_window(SyncReason(closing=True)):
+            return False
+        if local.replicated.finished:
+            local.enter(Phase.FINISHING)
+            await self._saver.save_together(script_ends=False)
+            await self._catch_up(0.0)
+        return not local.replicated.finished and local.rank not in local.replicated.ledger.workers
+
+    async def _is_in_epoch(self) -> bool:
+        """Does all that is owed before the next batch, unless the epoch is over."""
+        while True:
+            state = self.local.replicated
+            if state.finished or state.ledger.epoch != self.local.epoch:
+                return False
+            if self.sync.pending or not await self._attend_to_duties():
+                return True
+
+    async def _attend_to_duties(self) -> bool:
+        """Not straight after an epoch's last window, so that the state includes the epoch's end.
+
+        Returns whether the state may have been replaced.
+        """
+        local, state = self.local, self.local.replicated
+        is_due, self.sync.checkpoint_due = self.sync.checkpoint_due, False
+        if is_due and state.saver == local.rank:
+            await self._saver.save_in_background()
+        if state.recovery_due:
+            await self._catch_up(self.timer.grace_s(local.now))
+            return True
+        return False
+
+    # Batches
+
+    async def _open_loader(self) -> int:
+        if self.local.epoch is None:
+            raise ConfigError("Iterate over run.loader inside `for epoch in run.epochs(N)`.")
+        if self._loader == "used up":
+            raise ConfigError(
+                "run.loader gives each sample once an epoch, and this epoch's are used up. "
+                "For another pass, iterate over your own loader."
+            )
+        await self._end_batch(None)
+        return self.local.epoch
+
+    async def _end_batch(self, at: float | None) -> None:
+        if self.local.counter.end_batch(at):
+            await a.SeekSchedule("batch's end")
+
+    async def _next_batch(self, epoch: int) -> bool:
+        local, counter = self.local, self.local.counter
+        await self._end_batch(local.now)
+        if local.epoch != epoch:
+            return False
+        if self._loader == "unused":
+            await a.SeekSchedule("loader")
+            self._loader = "open"
+            self.timer.must_check_in = self.timer.restart(local.now)
+        while await self._is_in_epoch():
+            if self.sync.pending:
+                if await self._must_finish(self.sync.pending):
+                    await self._finish_window()
+                    continue
+            elif reason := await self._reason_to_close():
+                await self._close_window(reason)
+                continue
+            asked_at = local.now
+            if samples := await a.TakeBatch(local.queue, counter.samples):
+                await a.SeekSchedule("batch")
+                counter.begin_batch(samples, asked_at)
+                return True
+            if self.sync.pending:
+                await self._finish_window()
+            elif local.replicated.ledger.size is None:
+                await self._close_window(SyncReason(spent=True))
+            else:
+                starved = bool(counter.samples) and not await self._is_between_steps(dry=True)
+                await self._close_window(SyncReason(starved=starved))
+        self._loader = "used up"
+        return False
+
+    async def _is_between_steps(self, *, dry: bool = False) -> bool:
+        counter = self.local.counter
+        if not (counter.unstepped and counter.samples):
+            return True
+        overdue = dry or 0 < counter.accumulation <= counter.unstepped
+        if overdue and await a.Inspect("gradients hold no work"):
+            counter.rest()
+            return True
+        return False
+
+    # Windows
+
+    async def _must_finish(self, pending: PendingSync) -> bool:
+        if self.local.counter.samples >= pending.report.samples + pending.report.reserve:
+            return True
+        return bool(self.local.drain or await a.Poll(pending.task)) and (
+            await self._is_between_steps()
+        )
+
+    async def _reason_to_close(self) -> SyncReason | None:
+        local, state, counter = self.local, self.local.replicated, self.local.counter
+        if local.drain and not (counter.samples or counter.steps) and self._others_carry_on():
+            raise a.Interrupted
+        stepped = counter.samples and not counter.unstepped
+        if state.wary and stepped and not await a.Inspect("weights are finite"):
+            return SyncReason(culprit=min(counter.last_step_samples, counter.samples))
+        is_urgent = local.drain or self.timer.must_check_in
+        is_due = is_urgent or self.timer.is_due(counter.samples, counter.steps, local.now)
+        if not (is_due and await self._is_between_steps()):
+            return None
+        if is_urgent or state.wary or local.options.policy != "async":
+            return SyncReason()
+        reserve = self.timer.quota
+        if state.ledger.size is not None:
+            reserve = min(reserve, self.samples_left)
+        return SyncReason(reserve=reserve - reserve % counter.profile().stride)
+
+    async def _close_window(self, reason: SyncReason) -> bool:
+        """Returns whether the window is over and applied."""
+        local = self.local
+        if self.sync.pending:
+            await self._finish_window()
+            return False
+        if self._gave_up and local.last and local.last.absent:
+            await a.Sleep(local.deadlines.heartbeat_s)  # it has nothing to do but ask again
+        self.timer.must_check_in = False
+        await self._saver.note_window()
+        await self.sync.start(reason, self.timer.grace_s(local.now), gave_up=bool(self._gave_up))
+        return not reason.reserve and await self._finish_window()
+
+    async def _finish_window(self) -> bool:
+        try:
+            report = await self.sync.finish()
+        except BEHIND as error:
+            await fall_behind(self.local, error)
+            await self._catch_up(0.0)
+            return False
+        if report and report.leaving:
+            raise a.Interrupted
+        if report:
+            self._open_window()
+        return report is not None
+
+    def _open_window(self) -> None:
+        local = self.local
+        window, profile = local.replicated.window(local.options.policy), local.counter.profile()
+        self.timer = WindowTimer(window, local.rank, profile, local.deadlines.grace_s, local.now)
+
+    async def _catch_up(self, grace_s: float) -> None:
+        local = self.local
+        await recover(local, grace_s)
+        self._open_window()
+        if local.epoch in (None, local.replicated.ledger.epoch):
+            await a.SeekSchedule("epoch")
+        if local.phase is Phase.FINISHING:
+            if local.saving is Saving.UNTRIED:
+                await self._saver.save_last(script_ends=False)
+            await disconnect(local)
+            if local.saving is Saving.FAILED:
+                raise FlodlError(
+                    "The training has finished, but neither the controller nor any rank's own disk "
+                    "could take its last checkpoint. The log says why. This process's model has "
+                    "the final weights, so a script that catches this error can still save them."
+                )
+
+    async def _begin_busy(self) -> None:
+        if self.sync.pending:  # the connection is the task's until it is over
+            with contextlib.suppress(FlodlError):  # finishing the window raises it again
+                await a.Wait(self.sync.pending.task)
+        self._busy_since.append(self.local.now)
+        await a.SitOut(True)
+
+    async def _end_busy(self) -> None:
+        began = self._busy_since.pop()
+        if not self._busy_since:
+            await a.SitOut(False)
+            self.local.counter.excuse(self.local.now - began)
+
+    # Leaving
+
+    def _others_carry_on(self) -> bool:
+        """Whether a committed round has shown that some other rank takes this state further."""
+        local, workers = self.local, self.local.replicated.ledger.workers
+        if local.phase is not Phase.TRAINING or local.last is None:
+            return False
+        if local.rank not in workers:  # its last window said that it is leaving
+            return bool(workers)
+        # No round tells of a signal, so all ranks may have one, and each count on the rest.
+        return local.drain is Drain.COMMAND and bool(workers.keys() - local.last.drained)
+
+    async def _exit(self) -> None:
+        """A drained rank exits 0 only if the model outlives it."""
+        local = self.local
+        local.drain = local.drain or Drain.SIGNAL
+        await a.Log("info", "leaving the run", {"on": local.drain.value})
+        if local.replicated.ledger.batches and not (local.is_fresh or self._others_carry_on()):
+            if local.phase is Phase.TRAINING:
+                await self._saver.save_together(script_ends=True)
+            elif local.saving is not Saving.ON_DISK:
+                await disconnect(local)
+                await self._saver.save_last(script_ends=True)
+            self._exit_code = int(local.saving is not Saving.ON_DISK)
+        await self._leave()
+        await a.Exit(self._exit_code)
+
+    async def _leave_loop(self) -> None:
+        """What was committed is sound even if the script has failed."""
+        local, state = self.local, self.local.replicated
+        if local.phase in (Phase.TRAINING, Phase.SYNCING) and local.last:
+            if not self.sync.pending:
+                await a.SitOut(True)
+            if state.saver == local.rank and state.ledger.batches:
+                await self._saver.save_last(script_ends=False, insists=False)
+        await self._leave()
+
+    async def _leave(self) -> None:
+        await disconnect(self.local)
+        self.local.epoch = None
+        self.local.enter(Phase.LEFT)
+        await self._saver.wait()

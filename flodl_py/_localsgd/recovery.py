@@ -1,0 +1,190 @@
+"""Brings every rank that is present to the same state: at the start, for a late joiner, for a rank
+that fell behind, and at the end. It takes an admit, a roll call and, if needed, a transfer.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+import xxhash
+
+from flodl_py._base.run_name import finished_error
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import transfer
+from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
+from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
+from flodl_py._localsgd.saving import persistently
+from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, TrainingSnapshot
+from flodl_py._localsgd.spec import check_spec
+from flodl_py._protocol.records import Outcome
+from flodl_py.errors import PeerFailedError, SchemaMismatchError
+
+_ROLL_CALL_GRACES = 10  # every rank is on its way to it, so only a stalled one misses it
+_STRAY_ROUNDS = 3  # spoiled by a rank that came in by connect() and not by join()
+
+
+class ReplicaStatus(msgspec.Struct, frozen=True):
+    """A rank's note in a roll call."""
+
+    profile: RankProfile
+    current: bool  # it has missed no window
+    windows: int  # -1 if it is fresh
+    digest: int
+    spec: int  # a digest too
+    finished: bool
+    lacks_optimizer: bool
+    saving: Saving
+
+
+def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
+    """The donor: furthest on, and then with the majority, so that only the odd one out changes."""
+    best = max((s.current, s.windows) for s in statuses.values())
+    able = {rank: s for rank, s in statuses.items() if (s.current, s.windows) == best}
+    versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
+    votes = Counter(versions.values())
+    return min(able, key=lambda rank: (-votes[versions[rank]], able[rank].lacks_optimizer, rank))
+
+
+async def recover(local: LocalState, grace_s: float) -> None:
+    """Returns with this rank current. If the training has finished, every member has it all."""
+    admitted, strays = False, 0
+    while True:
+        try:
+            if not admitted:
+                await _get_in(local, grace_s)
+            admitted = False
+            try:
+                roll = await _call_the_roll(local)
+            except SchemaMismatchError:
+                admitted, strays = True, strays + 1
+                if strays > _STRAY_ROUNDS:
+                    raise
+                continue
+            if await _agree(local, roll):
+                return
+        except BEHIND as error:
+            if isinstance(error, RunOverError) or local.rank < 0:
+                raise
+            await fall_behind(local, error)
+        except PeerFailedError:  # raised on every rank alike, so all call the roll again
+            admitted = True
+
+
+async def _get_in(local: LocalState, grace_s: float) -> None:
+    if local.phase is Phase.TRAINING:
+        await run_round(local, a.RunRound("admit", grace_s=grace_s))
+        return
+    if local.phase is Phase.FINISHING and local.drain is Drain.COMMAND:
+        local.drain = None  # the training is over, so the script should get to its end
+    if local.drain:  # it has nothing in hand, and may wait long
+        raise a.Interrupted
+    if local.last:
+        await run_round(local, a.RunRound("admit", follows=True))
+    else:
+        await connect(local)
+
+
+async def _call_the_roll(local: LocalState) -> Outcome:
+    if local.phase is Phase.RECOVERING:
+        await local.drop_work()
+    status = ReplicaStatus(
+        local.counter.profile(),
+        local.is_current,
+        -1 if local.is_fresh else local.replicated.windows,
+        await local.read_digest(),
+        xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(local.spec)),
+        local.replicated.finished,
+        local.lacks_optimizer,
+        local.saving,
+    )
+    note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
+    return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
+
+
+async def _agree(local: LocalState, roll: Outcome) -> bool:
+    """Take the state of the rank that is furthest on. Returns whether the recovery is over."""
+    statuses = {r: msgspec.msgpack.decode(n, type=ReplicaStatus) for r, n in roll.notes.items()}
+    donor = elect(statuses)
+    theirs = statuses[donor]
+    if not theirs.current and roll.absent:
+        return False  # a rank that is away may be further on, and the next admit waits for it
+    if not theirs.current and donor == local.rank:
+        await _resume_from_checkpoint(local)
+    restarting = {
+        rank
+        for rank, s in statuses.items()
+        if not s.current or s.digest != theirs.digest or s.lacks_optimizer
+    }
+    present = roll.ranks
+    if restarting - {donor} or (theirs.finished and len(statuses) > 1):
+        if local.rank == donor:
+            lacking = any(s.lacks_optimizer for rank, s in statuses.items() if rank != donor)
+            present = await transfer.send(local, await a.Pack(with_optimizer=lacking))
+        else:
+            present = await _receive(local, donor, restarts=local.rank in restarting)
+    if local.rank in restarting:
+        await local.drop_work()
+    state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
+    state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent})
+    local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
+    local.lacks_optimizer = False
+    if (best := max(status.saving for status in statuses.values())) > Saving.FAILED:
+        local.saving = best
+    return not (state.finished and (roll.absent or roll.knocking))
+
+
+async def _receive(local: LocalState, donor: int, *, restarts: bool) -> tuple[int, ...]:
+    """Returns the ranks that saw the transfer through."""
+    contents = await transfer.hear_contents(local, donor)
+    header, wanted = contents.header, []
+    if restarts:
+        check_spec(local.spec, header.spec, "the run", "Start every rank with one script.")
+        if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
+            raise RunOverError("This rank's training is over, and another has taken its place.")
+        wanted = [
+            n for n in contents.entries if local.lacks_optimizer or not n.startswith(OPTIMIZER)
+        ]
+    elif header.replicated.finished:  # a frozen tensor may have been written to in place
+        wanted = [name for name in contents.entries if name.startswith(MODEL)]
+    held = await a.ReadWeights() if wanted else {}
+    arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
+    if restarts:
+        if header.replicated.windows:
+            await a.Log(
+                "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
+            )
+        await _load(local, TrainingSnapshot(header, arrays))
+    elif wanted:
+        await a.AdoptWeights(held | arrays, local.replicated.shared)
+    return present
+
+
+async def _resume_from_checkpoint(local: LocalState) -> None:
+    """If it is ahead of this rank."""
+    run, state = local.spec.run, local.replicated
+    found = await persistently(local, lambda: a.FindCheckpoint(state.lineage))
+    manifest = found.manifest
+    is_ours = manifest is not None and manifest.lineage == state.lineage
+    if manifest and manifest.finished and not is_ours:
+        raise finished_error(run, found.path)
+    if not (manifest and (local.is_fresh or (is_ours and manifest.step > state.windows))):
+        if found.finished and not state.finished:
+            raise RunOverError("The run finished while this rank was out of it.")
+        return
+    snapshot, path = await persistently(local, a.Download)
+    advice = "Run the same script as before, or start another run with --run."
+    check_spec(local.spec, snapshot.header.spec, f"the checkpoint {path}", advice)
+    local.lacks_optimizer = True
+    await _load(local, snapshot)
+    ledger = local.replicated.ledger
+    fields = {"path": path, "epoch": ledger.epoch, "samples": ledger.done}
+    await a.Log("info", "resumed from a checkpoint", fields)
+
+
+async def _load(local: LocalState, snapshot: TrainingSnapshot) -> None:
+    theirs = snapshot.header.replicated
+    missed_an_epoch = local.replicated.ledger.epoch != theirs.ledger.epoch
+    local.replicated, local.saving = theirs, Saving.UNTRIED
+    await a.AdoptWeights(snapshot.arrays, theirs.shared)
+    await a.Unpack(snapshot, local.lacks_optimizer, local.is_fresh or missed_an_epoch)

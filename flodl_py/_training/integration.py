@@ -1,0 +1,53 @@
+"""All that a framework's callback may use of the training layer. `make lint` holds them to it."""
+
+from collections.abc import Iterator
+
+from flodl_py._localsgd.events import GaveUp
+from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.outer_step import Nesterov, SlowMo
+from flodl_py._training.batches import batches_of as check_loader
+from flodl_py._training.driver import TrainingDriver
+from flodl_py._training.extra_state import check_extra
+from flodl_py._training.optimizer_settings import load_settings, settings_of
+from flodl_py._training.order import order_of as check_sampler
+from flodl_py._training.run import Run, join
+
+__all__ = [
+    "Nesterov",
+    "Policy",
+    "Run",
+    "RunControl",
+    "SlowMo",
+    "check_extra",
+    "check_loader",
+    "check_sampler",
+    "join",
+    "load_settings",
+    "settings_of",
+]
+
+
+class RunControl:
+    """Where this rank stands in the epoch, as of the batch that it took last, and how to stop."""
+
+    def __init__(self, run: Run) -> None:
+        assert isinstance(run._driver, TrainingDriver)
+        self._driver = run._driver
+
+    @property
+    def is_dry(self) -> bool:
+        """It holds no further batch, so taking one would close its window."""
+        return self._driver.machine.samples_left <= 0
+
+    def batches_done(self, in_hand: int = 0) -> float:
+        """By all ranks, as far as this one can tell. `in_hand` of its own are not trained yet."""
+        return self._driver.machine.batches_done(in_hand)
+
+    def give_up(self) -> None:
+        """Call before skipping the epochs that are left. Other ranks may go on with them."""
+        self._driver.send(GaveUp(ends_epochs=False))
+
+    def finish(self, epochs: Iterator[int]) -> None:
+        """End the training after this epoch. Only leaving the loop would count as a departure."""
+        self._driver.send(GaveUp(ends_epochs=True))
+        next(epochs, None)

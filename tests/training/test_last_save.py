@@ -1,0 +1,108 @@
+"""No rank reports success while the model is on no disk."""
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+import flodl_py
+from tests.harness.cluster import each, errors_of, in_background
+from tests.harness.processes import flodl
+from tests.harness.remote import RemoteError, everywhere
+from tests.training.kit import Tallying, counted_once
+
+TERMINATE = "lambda r: len(r.batches) == 7 and signal.raise_signal(signal.SIGTERM)"
+
+
+@pytest.fixture
+def own_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLODL_RESCUE_DIR", str(tmp_path / "own"))
+    return tmp_path / "own"
+
+
+def fill_the_disk_of(daemons):
+    unlimited = psutil.RLIM_INFINITY
+    psutil.Process(daemons.controller.pid).rlimit(psutil.RLIMIT_FSIZE, (2000, unlimited))
+
+
+def terminated_ranks(daemons, count):
+    """Each sends itself SIGTERM after a few batches."""
+    ranks = [daemons.remote(rank) for rank in range(count)]
+    everywhere(ranks, "from tests.training.kit import *")
+    for rank in ranks:
+        rank.begin(f"r = Tallying(4000, policy='sync'); r.train({TERMINATE})")
+    return ranks
+
+
+def test_a_finished_model_that_the_controller_cannot_take_goes_to_a_ranks_disk(
+    host, own_disk, tmp_path, capsys
+):
+    fill_the_disk_of(host(2, flags=["--state", tmp_path / "state"]))
+    first, _ = each([Tallying(400), Tallying(400)], Tallying.train)
+    (folder,) = own_disk.iterdir()
+    assert str(folder) in capsys.readouterr().err
+    assert "finished run" in flodl("export", folder, tmp_path / "out").stdout
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "out")["sums"], first.model.sums)
+
+
+def test_a_finished_model_that_no_disk_takes_is_an_error_on_every_rank(host, own_disk, tmp_path):
+    fill_the_disk_of(host(2, flags=["--state", tmp_path / "state"]))
+    own_disk.write_text("in the way")
+    ranks = [Tallying(400), Tallying(400)]
+    for rank, error in zip(ranks, errors_of(ranks, Tallying.train), strict=True):
+        assert isinstance(error, flodl_py.FlodlError)
+        assert "could take its last checkpoint" in str(error)
+        rank.assert_each_counted_once()
+
+
+def test_a_script_that_ends_with_no_state_folder_leaves_no_files(world, own_disk):
+    world(1)
+    Tallying(40).train()
+    assert not own_disk.exists()
+
+
+@pytest.mark.parametrize("has_state", [True, False], ids=["full disk", "no state folder"])
+def test_the_last_ranks_to_get_sigterm_leave_a_folder_that_resumes(
+    host, own_disk, tmp_path, has_state
+):
+    daemons = host(2, flags=["--state", tmp_path / "state"] * has_state)
+    fill_the_disk_of(daemons)
+    for rank in terminated_ranks(daemons, 2):
+        with pytest.raises(RemoteError, match="SystemExit: 0"):
+            rank.finish()
+    (folder,) = own_disk.iterdir()
+    host(1, flags=["--state", folder])
+    resumed = Tallying(4000, batch=100).train()
+    resumed.assert_each_counted_once()
+    assert sum(map(len, resumed.batches)) == 4000 - 2 * 7 * 4
+
+
+def test_the_last_ranks_to_get_sigterm_all_fail_if_no_disk_takes_the_model(
+    host, own_disk, tmp_path
+):
+    daemons = host(2, flags=["--state", tmp_path / "state"])
+    fill_the_disk_of(daemons)
+    own_disk.write_text("in the way")
+    for rank in terminated_ranks(daemons, 2):
+        with pytest.raises(RemoteError, match="SystemExit: 1"):
+            rank.finish()
+        rank.wait_for_text("FLODL_RESCUE_DIR")
+
+
+def test_a_checkpoint_that_runs_out_of_memory_does_not_end_the_rank(
+    host, tmp_path, gate, monkeypatch
+):
+    host(1, flags=["--state", tmp_path, "--checkpoint-every", 0.05])
+    save, tries = safetensors.torch.save, []
+
+    def fail_once(*arguments):
+        tries.append(gate.open())
+        if len(tries) == 1:
+            raise MemoryError
+        return save(*arguments)
+
+    monkeypatch.setattr(safetensors.torch, "save", fail_once)
+    in_background(Tallying(2000).train, gate).result(60)
+    assert flodl("export", tmp_path, tmp_path / "out").returncode == 0
+    sums = safetensors.torch.load_file(tmp_path / "out")["sums"]
+    assert counted_once(sums) == (list(range(2000)), [])
