@@ -37,6 +37,7 @@ _Kind: TypeAlias = Literal["go on", "end", "exit", "fail"]
 class Directive(msgspec.Struct, array_like=True):
     kind: _Kind
     failure: Failure | None = None
+    exit_code: int = 0
     rank: int = -1
     seed: int = 0
     epoch: int | None = None
@@ -111,10 +112,11 @@ class Primary:
         try:
             yield
         except (Exception, SystemExit) as error:
-            directive = Directive("exit")
-            if isinstance(error, FlodlError) and type(error) is not FlodlError:
+            if isinstance(error, SystemExit):
+                directive = Directive("exit", exit_code=int(bool(error.code)))
+            elif isinstance(error, FlodlError) and type(error) is not FlodlError:
                 directive = Directive("fail", Failure.of(error))
-            elif isinstance(error, Exception):
+            else:
                 text = f"The first member of this inner_group failed: {error!r}"
                 directive = Directive("fail", Failure("peer", text, self._channel.primary))
             with contextlib.suppress(ConnectionLostError):
@@ -150,7 +152,7 @@ class Primary:
         written = tuple(objects.tensors.items) if was_reset else state.shared if was_written else ()
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
         where = state.seed, self._driver.local.epoch, objects.batches.cursor
-        return Directive(kind, None, self.rank, *where, written, changes, described)
+        return Directive(kind, None, 0, self.rank, *where, written, changes, described)
 
 
 class Follower:
@@ -196,7 +198,7 @@ class Follower:
         if directive.failure:
             raise directive.failure.error()
         if directive.kind == "exit":
-            raise SystemExit(0)
+            raise SystemExit(directive.exit_code)
         self.rank = directive.rank
         self._take_changes(directive)
         return None if directive.kind == "end" or answers.dry else directive

@@ -114,6 +114,15 @@ def test_a_signal_to_one_member_drains_the_pair_and_all_its_members_resume(
     assert set(load_file(tmp_path / "out.safetensors")) == {"weight", "bias"}
 
 
+def test_every_member_fails_if_the_state_cannot_be_saved(cluster, pairs, tmp_path, monkeypatch):
+    (tmp_path / "runs").write_text("in the way")
+    monkeypatch.setenv("FLODL_RESCUE_DIR", str(tmp_path / "runs"))
+    members = pairs(cluster([1]), "until_stopped")
+    members[1].wait_for("under way")
+    members[1].signal(signal.SIGTERM)
+    assert [member.wait() for member in members] == [1, 1]
+
+
 @pytest.mark.slow
 def test_a_frozen_member_fails_its_group_after_the_groups_own_timeout(cluster, pairs):
     speaker, _ = pairs(cluster([1]), "freeze")
