@@ -35,7 +35,8 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak --seconds 600 --faults 300
 
 simulate: $(INSTALLED)
-	$(BIN)/python -m tests.simulation 0 50000
+	$(BIN)/python -m tests.simulation rounds 0 50000
+	$(BIN)/python -m tests.simulation training 0 20000
 
 $(RUNNABLE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

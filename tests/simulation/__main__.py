@@ -1,11 +1,21 @@
-"""`python -m tests.simulation FIRST STOP` runs those seeds, and says which paths they reached."""
+"""`python -m tests.simulation rounds|training FIRST STOP` runs those seeds, on every core."""
 
 import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-from tests.simulation.campaign import RECOVERY_PATHS, run_seeds
+from tests.simulation.campaign import run_seeds
 
-first, stop = map(int, sys.argv[1:])
-counts = run_seeds(range(first, stop))
-for path in RECOVERY_PATHS:
-    print(f"{counts[path]:8}  {path}")
-print(f"{stop - first} seeds passed")
+_SEEDS_A_JOB = 250
+
+if __name__ == "__main__":
+    kind, seeds = sys.argv[1], range(*map(int, sys.argv[2:]))
+    jobs = [seeds[start : start + _SEEDS_A_JOB] for start in range(0, len(seeds), _SEEDS_A_JOB)]
+    counts = Counter()
+    with ProcessPoolExecutor() as pool:
+        for each in pool.map(partial(run_seeds, kind=kind), jobs):
+            counts.update(each)
+    for path, count in counts.items():
+        print(f"{count:8}  {path}")
+    print(f"{len(seeds)} seeds passed")

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from tests.simulation.training.paths import TRAINING_PATHS
+from tests.simulation.training.world import TrainingWorld
 from tests.simulation.world import World
 
 # Each path, by the event that the code logs there and words from the reason that it gives.
@@ -45,15 +47,19 @@ RECOVERY_PATHS = {
 }
 
 
-def run_seeds(seeds):
+_KINDS = {"rounds": (World, RECOVERY_PATHS), "training": (TrainingWorld, TRAINING_PATHS)}
+
+
+def run_seeds(seeds, kind="rounds"):
+    world, paths = _KINDS[kind]
     events = Counter()
     for seed in seeds:
         try:
-            events.update(World(seed).run())
+            events.update(world(seed).run())
         except Exception as error:
-            error.add_note(f"Repeat with: python -m tests.simulation {seed} {seed + 1}")
+            error.add_note(f"Repeat with: python -m tests.simulation {kind} {seed} {seed + 1}")
             raise
     return {
         path: sum(n for (name, why), n in events.items() if name == event and words in (why or ""))
-        for path, (event, words) in RECOVERY_PATHS.items()
+        for path, (event, words) in paths.items()
     }

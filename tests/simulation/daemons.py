@@ -94,7 +94,7 @@ class ControllerProcess(Daemon):
     def __init__(self, world):
         super().__init__(world)
         config = ControllerConfig(
-            len(world.slots), world.max_wait_s, DEADLINES, SIZING, world.route
+            len(world.slots), world.max_wait_s, DEADLINES, world.sizing, world.route
         )
         self.machine = Controller(
             config,
@@ -127,7 +127,12 @@ class RelayProcess(Daemon):
         self.host = host
         self._dialing = False
         self.machine = Relay(
-            world.new_id("host"), host.name, DEADLINES, SIZING, self._create_shared, world.clock.now
+            world.new_id("host"),
+            host.name,
+            DEADLINES,
+            world.sizing,
+            self._create_shared,
+            world.clock.now,
         )
         self._dial()
         self.flush()

@@ -1,0 +1,76 @@
+"""What can happen to a training, beyond what can happen to any run."""
+
+from tests.simulation import faults
+
+
+def _slot(world):
+    return world.random.choice(world.slots)
+
+
+def terminate_rank(world):
+    process = _slot(world).process
+    process.run(process.terminate)
+
+
+def terminate_all(world):
+    """As a launcher does, or a cloud that takes its machines back."""
+    for slot in world.slots:
+        slot.process.later(world.random.choice((0.0, 0.0, 0.05)), slot.process.terminate)
+
+
+def kill_all(world):
+    for slot in world.slots:
+        if slot.process.alive:
+            slot.process.kill()
+
+
+def _drain(world, name):
+    controller = world.controller
+
+    def insist():
+        if controller.machine.drain(name, world.clock.now):
+            controller.later(0.25, insist)
+        controller.flush()
+
+    controller.run(insist)
+
+
+def drain_host(world):
+    _drain(world, world.random.choice(world.hosts).name)
+
+
+def stop(world):
+    _drain(world, None)
+
+
+def give_nan(world):
+    _slot(world).process.next_whim = "NaN"
+
+
+def _for_a_while(world, owner, condition):
+    setattr(owner, condition, True)
+    seconds = world.disturb(world.random.choice((2.0, 20.0)))
+    world.clock.after(seconds, setattr, owner, condition, False)
+
+
+def fill_controller_disk(world):
+    _for_a_while(world, world.store, "is_full")
+
+
+def fill_every_disk(world):
+    fill_controller_disk(world)
+    for slot in world.random.choice((world.slots, world.slots[:1])):
+        _for_a_while(world, slot, "disk_is_full")
+
+
+def exhaust_memory(world):
+    _for_a_while(world, _slot(world), "lacks_memory")
+
+
+OF_SAVES = (fill_controller_disk, fill_every_disk, exhaust_memory)
+ALL = (
+    *faults.ALL,
+    *(faults.sit_out, faults.kill_rank, give_nan, give_nan, kill_all),
+    *(terminate_rank, terminate_all, drain_host, stop) * 2,
+    *OF_SAVES,
+)

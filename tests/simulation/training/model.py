@@ -1,0 +1,71 @@
+"""A numpy model from whose weights one can read how often each sample was counted.
+
+Training on a sample draws a number t, and adds 1, t and t squared to that sample's three weights.
+Averaging and the outer step scale all three alike, so a x c equals b x b only if one t went in.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flodl_py._localsgd.spec import Description
+from flodl_py._localsgd.weights import ModelTensor
+
+
+@dataclass
+class NumpyTensor(ModelTensor):
+    values: np.ndarray
+    is_trainable: bool = False
+
+    def read(self):
+        return self.values
+
+    def overwrite(self, values):
+        self.values[...] = values
+
+
+class TallyModel:
+    def __init__(self, rows, *, has_counter, start):
+        """Ranks differ in `start`, as they do in their seeds."""
+        self.tally = np.zeros((rows, 3))
+        self.dense = np.full(4, start, np.float32)  # which a lossy wire rounds
+        self.thawed = np.full(2, start, np.float32)  # in the second epoch
+        self.counter = np.zeros(1, np.int64)  # a buffer, which takes a second round
+        names = ["tally", "dense", "thawed", *["counter"] * has_counter]
+        self.items = {name: self._describe(name) for name in names}
+        self.descriptions = {n: Description(t.dtype.name, t.shape) for n, t in self.items.items()}
+
+    def _describe(self, name):
+        values = getattr(self, name)
+        is_trainable = name in ("tally", "dense")
+        return NumpyTensor(
+            name, values.dtype, values.shape, name != "counter", values, is_trainable
+        )
+
+    def stage(self, items, *, fetch):
+        return [item.values for item in items]
+
+    def write_back(self, items):
+        pass
+
+    def step(self, gradients):
+        for row, t in gradients:
+            self.tally[row] += (1.0, t, t * t)
+        self.dense += len(gradients) / 7
+        self.counter += 1
+        if self.items["thawed"].is_trainable:
+            self.thawed += 1
+
+    def to_bytes(self):
+        return b"".join(item.values.tobytes() for item in self.items.values())
+
+
+def assert_counted_once(tally, ledger):
+    """The weights hold every sample that the ledger calls committed, once, and no other."""
+    a, b, c = tally.reshape(-1, 3).T
+    committed = np.arange(len(a)) < (ledger.epoch + 1) * ledger.size
+    for queue in (ledger.pool, *(worker.queue for worker in ledger.workers.values())):
+        for start, stop in queue:
+            committed[ledger.epoch * ledger.size :][start:stop] = False
+    assert np.array_equal(a > 1e-9, committed), "the weights and the ledger disagree"
+    assert (abs(a * c - b * b) <= 1e-10 * b * b)[committed].all(), "a sample was counted twice"

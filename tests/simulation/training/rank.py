@@ -1,0 +1,263 @@
+"""A rank that runs a training script: the real machine and weights, under a simulated driver."""
+
+import contextlib
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import events as e
+from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.local_state import LocalState
+from flodl_py._localsgd.machine import TrainingMachine
+from flodl_py._localsgd.procedure import Done, Failed, Return, resume
+from flodl_py._localsgd.ranges import part, positions
+from flodl_py._localsgd.replicated import ReplicatedState
+from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
+from flodl_py._localsgd.spec import RunSpec, Sampling
+from flodl_py._localsgd.weights import Weights
+from flodl_py._protocol.records import JoinRequest
+from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
+from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
+from tests.simulation.network import Process
+from tests.simulation.training.model import TallyModel, assert_counted_once
+from tests.simulation.training.session import Session
+from tests.simulation.training.store import Checkpoint
+from tests.simulation.training.tasks import sleep, spawn
+
+
+class TrainingRank(Process):
+    def __init__(self, world, slot):
+        super().__init__(world)
+        job, rng = world.job, world.random
+        self.slot = slot
+        self.fd_receiver = {}
+        self.next_whim = None  # "dawdle", "sit out", "leave" or "NaN", after the next step
+        self.ending = None  # "finished", "killed", an exit code or an error
+        self.last_round = self.last_window = None  # outcomes
+        self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
+        shared = ("tally", "dense")
+        self.weights = Weights(self.model, shared, lossy=job.options.wire != "f32")
+        spec = RunSpec("run", self.model.descriptions, Sampling("sequential", job.size), "", "", {})
+        state = ReplicatedState.initial(world.new_id("lineage"), 0, job.size, shared)
+        self._batch_size, self._step_s = rng.choice((2, 3, 4)), rng.choice((0.01, 0.03, 0.1))
+        self.local = LocalState(spec, job.options, DEADLINES, RankProfile(self._batch_size), state)
+        self.machine = TrainingMachine(self.local)
+        self._session = None
+        self._gradients = []
+        self._listens = self._is_signalled = self._is_interruptible = False
+        self.later(0.0, lambda: spawn(self, self._main()))
+
+    # The script
+
+    async def _main(self):
+        try:
+            await self._ask(e.JoinWanted())
+            self._listens = True
+            await self._train()
+            ending = "finished"
+        except SystemExit as error:
+            ending = error.code
+        except Exception as error:
+            ending = error
+        if self._listens and isinstance(ending, int | str | FlodlError):
+            await self._ask(e.LoopLeft())
+        self.ending = ending
+        self.world.clock.after(0.0, self.world.on_exit, self)
+        Process.kill(self)
+
+    async def _train(self):
+        job, model = self.world.job, self.model
+        while (epoch := await self._ask(e.EpochWanted(job.epochs))) is not None:
+            model.items["thawed"].is_trainable = job.thaws and epoch > 0
+            await self._ask(e.LoaderOpened())
+            count = 0
+            while await self._ask(e.BatchWanted(epoch)):
+                self.weights.watch_for_thaws()
+                t, count = self.world.draw(), count + 1
+                self._gradients += [(epoch * job.size + place, t) for place in self._batch]
+                await sleep(self, self._step_s)
+                if count % job.accumulation == 0 or not self.machine.samples_left:
+                    model.step(self._gradients)
+                    self._gradients = []
+                    await self._ask(e.Stepped())
+                    await self._act_on_a_whim()
+
+    async def _act_on_a_whim(self):
+        whim, self.next_whim = self.next_whim, None
+        if whim == "leave":
+            raise FlodlError("The script failed.")
+        if whim == "NaN":
+            self.model.dense[0] = np.nan
+        elif whim == "dawdle":
+            await sleep(self, 8.0)
+        elif whim == "sit out":
+            await self._ask(e.Busy(begins=True))
+            await sleep(self, self.world.random.choice((0.01, 0.8, 5.0)))
+            await self._ask(e.Busy(begins=False))
+
+    # The process
+
+    def terminate(self):
+        """SIGTERM, which has a handler only inside the loop over the epochs."""
+        if not self._listens:
+            self.kill()
+            return
+        self._is_signalled = True
+        if self._is_interruptible:
+            self._session.end(a.Interrupted())
+
+    def kill(self, *, silently=False):
+        super().kill(silently=silently)
+        self.ending = "killed"
+        self.world.on_death(self)
+
+    def on_message(self, _, message, payload):
+        self._session.receive(message, payload)
+
+    def on_close(self, _):
+        self._session.end(ConnectionLostError("The relay closed the connection."))
+
+    # The driver
+
+    def _handle(self, event):
+        if self._is_signalled:
+            self.machine.handle(e.Signalled(), self.world.clock.now)
+        return self.machine.handle(event, self.world.clock.now)
+
+    async def _ask(self, event):
+        result = await self._drive(self._handle, event)
+        self.machine.validate()
+        return result
+
+    async def _drive(self, advance, event):
+        while not isinstance(action := advance(event), Return):
+            try:
+                event = Done(await self._perform(action))
+            except (FlodlError, MemoryError, SystemExit, a.Interrupted) as error:
+                event = Failed(error)
+        return action.value
+
+    async def _perform(self, action):
+        match action:
+            case a.SeekSchedule("commit"):
+                self.world.on_window(self)
+            case a.SeekSchedule() | a.ShowMetrics() | a.Unpack():
+                pass  # there is no scheduler and no optimizer
+            case a.TakeBatch(queue, skip):
+                self._batch = positions(part(queue, skip, self._batch_size))
+                return len(self._batch)
+            case a.WeightsAction():
+                return self.weights.perform(action)
+            case a.RunRound():
+                return await self._run_round(action)
+            case a.Connect():
+                return await self._connect(action)
+            case a.Disconnect() | a.SitOut() if self._session is None:
+                pass
+            case a.Disconnect():
+                self._session.leave()
+            case a.SitOut(away):
+                self._session.sit_out(away)
+            case a.Log(_, event, fields):
+                self.world.reach(event, fields.get("why") or fields.get("on"))
+            case a.Sleep(seconds):
+                await sleep(self, seconds)
+            case a.Exit(code):
+                raise SystemExit(code)
+            case a.Spawn(procedure):
+                return spawn(self, self._drive(lambda answer: resume(procedure, answer), Done()))
+            case a.Poll(task):
+                return task.is_done
+            case a.Wait(task):
+                return await task
+            case a.Observe():
+                return a.Observed(0, {})
+            case a.NameSamples(places):
+                return places
+            case a.Inspect("weights are finite"):
+                return bool(np.isfinite(self.model.dense).all())
+            case a.Inspect("weights have changed"):
+                return self.weights.has_changed()
+            case a.Inspect("gradients hold no work"):
+                return not self._gradients
+            case a.DropWork():
+                self.weights.drop_work()
+                self._gradients = []
+            case a.ScrubOptimizer():
+                return False
+            case a.Pack():
+                header = Header(self.local.spec, self.local.replicated, None, None, None, None)
+                return TrainingSnapshot(header, self.weights.arrays())
+            case a.Encode(snapshot):
+                return self._encode(snapshot)
+            case a.WriteLocally(manifest, files):
+                return await self._write_locally(Checkpoint(manifest, *files))
+            case _:
+                return await self._ask_the_controller(action)
+        return None
+
+    @contextlib.contextmanager
+    def _interruptible(self, is_so):
+        if is_so and self._is_signalled:
+            raise a.Interrupted
+        self._is_interruptible = is_so
+        try:
+            yield
+        finally:
+            self._is_interruptible = False
+
+    async def _connect(self, action):
+        if not self.slot.host.relay.alive:
+            raise ConnectionLostError("Connection refused")
+        rank = action.rank if action.rejoins else self.slot.rank
+        request = JoinRequest(
+            rank, carries_on=action.rejoins, trains=True, flexible=not action.rejoins
+        )
+        with self._interruptible(True):
+            self._session = Session(self, request)
+            await self._session.admitted()
+        return self._session.rank, self._session.last
+
+    async def _run_round(self, action):
+        with self._interruptible(action.follows):
+            outcome = self.last_round = await self._session.run(action)
+        if action.op == "average":
+            self.last_window = outcome
+        return outcome
+
+    def _encode(self, snapshot):
+        if self.slot.lacks_memory:
+            raise MemoryError
+        header = replace(snapshot.header, replicated=snapshot.header.replicated.at_rest())
+        assert_counted_once(snapshot.arrays[MODEL + "tally"], header.replicated.ledger)
+        return msgspec.json.encode(header), {n: x.copy() for n, x in snapshot.arrays.items()}
+
+    async def _write_locally(self, checkpoint):
+        await sleep(self, 0.05)
+        if self.slot.disk_is_full:
+            raise ConfigError("No space left on device")
+        self.world.rescued.append(checkpoint)
+        return "folder"
+
+    async def _ask_the_controller(self, action):
+        world, host = self.world, self.slot.host
+        if isinstance(action, a.FindCheckpoint) and not self.local.is_fresh:
+            world.on_saving()
+        await sleep(self, 0.3 if isinstance(action, a.Upload) else 4 * HOST_LATENCY_S)
+        daemons = (host.relay, world.controller)
+        if any(not daemon.alive or daemon.frozen for daemon in daemons) or any(
+            route.up_at > world.clock.now for route in host.routes
+        ):
+            raise ConnectionLostError("The relay cannot reach the controller.")
+        match action:
+            case a.FindCheckpoint(lineage):
+                return world.store.find(lineage)
+            case a.Download():
+                return world.store.newest.open(), "state"
+            case a.Upload(manifest, files):
+                return world.store.take(Checkpoint(manifest, *files))
+            case a.MarkFinished(lineage):
+                return world.store.finished.add(lineage)
+        raise AssertionError(f"no driver performs {action}")
