@@ -246,6 +246,7 @@ class Relay:
                     self._dismiss(session, failure, failure.text)
             case m.Welcome():
                 self.welcome = message
+                self.uplink.close_replaced()
                 self.outbox.log("info", "controller connected")
             case m.Refused(failure):
                 self.outbox.append(Close(self.uplink.peer))

@@ -11,6 +11,7 @@ class Uplink:
         self.peer: Peer | None = None
         self.dials = 0
         self.heard_at = now
+        self._replaced: Peer | None = None
         self._outbox = outbox
         self._deadlines = deadlines
         self._owes_beat = False
@@ -23,11 +24,18 @@ class Uplink:
 
     def replace(self, peer: Peer, now: float) -> None:
         if self.peer is not None:
-            self._outbox.append(Close(self.peer))
+            self.close_replaced()
+            self._replaced = self.peer
         self.peer = peer
         self.dials += 1
         self.heard(now)
         self._wary_until, self._is_unheard = now, False
+
+    def close_replaced(self) -> None:
+        """Once the new link is answered. A close that overtook the hello would look like death."""
+        if self._replaced is not None:
+            self._outbox.append(Close(self._replaced))
+        self._replaced = None
 
     def _is_silent(self, now: float) -> bool:
         return now - self.heard_at >= self._deadlines.redial_s
