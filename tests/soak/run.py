@@ -11,12 +11,13 @@ from collections import Counter
 
 import psutil
 
+from flodl_py._base.deadlines import Deadlines
 from tests.harness.cluster import Cluster
 from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import Process, wait_until
 
-SCALE = 0.3
-SILENCE_S = 5 * SCALE
+# Not shortened: on a crowded machine, a relay in a large round can wait over a second for a core.
+SILENCE_S = Deadlines().silence_s
 HANG_S = 30
 # Host 0 and its ranks are never killed, so that whatever they leak has the whole run to show.
 RANKS_ON = [2, 2, 1]
@@ -152,10 +153,14 @@ class Soak:
                 assert first == result, f"two results for one round: {first} and {report}"
                 if self._bystanders and report["began"] > self._burst_began:
                     assert run == self._run_before, "the run ended"
-                    assert self._bystanders <= set(ranks), f"a bystander was lost: {report}"
+                    assert self._bystanders <= set(ranks), self._explain_loss(report)
                 if report["began"] > since and len(ranks) == len(self.ranks):
                     self._run = run
                     yield process
+
+    def _explain_loss(self, report):
+        log = [line for line in self.cluster.controller.lines if "rank lost" in line]
+        return "\n".join([f"a bystander was lost, of {self._bystanders}: {report}", *log[-5:]])
 
     def usage(self):
         """MiB, threads and descriptors: the least of a few looks, since rounds come and go."""
@@ -182,9 +187,7 @@ def soak(seconds, least_faults, seed=0):
     """Runs for `seconds`, and longer if that is needed to reach `least_faults`."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as state:
-        cluster = Cluster(
-            RANKS_ON, flags=["--state", state], scale=SCALE, proxied=True, reach=REACH
-        )
+        cluster = Cluster(RANKS_ON, flags=["--state", state], proxied=True, reach=REACH)
         with contextlib.closing(cluster):
             run = Soak(cluster.start(), seed)
             for _ in range(5):  # until every buffer has been used
