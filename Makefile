@@ -2,19 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNNABLE := .venv/runnable
 INSTALLED := .venv/installed
+# Many tests wait on deadlines, so two at a time nearly halves the run. The files keep their order,
+# which ends in short ones: xdist's own would leave the few longest tests to the last.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-pytorch lint bench soak simulate
 
 demo: $(RUNNABLE)
 	$(BIN)/flodl run -n 3 examples/train_lm.py
 
-# Many tests wait on deadlines, so two at a time nearly halves the run.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(PARALLEL)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-pytorch: $(INSTALLED)
 	$(BIN)/python -m tests.distributed.pytorch_suite

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -19,6 +20,10 @@ for name in list(os.environ):
 # The tests start hundreds of processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 ForkServer.enable()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a pass over all that was imported would stall the ranks and proxies in here
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -16,7 +16,7 @@ def count_up(group, size=1):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
 def test_the_round_in_flight_completes_once_and_numbering_goes_on(cluster, tmp_path, number):
-    started = cluster([2, 1], flags=["--state", tmp_path], proxied=True)
+    started = cluster([2, 1], flags=["--state", tmp_path], proxied=True, scale=0.6)
     groups, link = started.connect_all(), started.proxies[1].down
     each(groups, count_up)
     link.hold_after(3_000_000)

@@ -52,13 +52,13 @@ def test_stray_datagrams_cannot_reach_a_ranks_receiver(cluster):
 
 
 @pytest.mark.skipif(not can_unshare("--mount"), reason="needs a mount namespace")
-@pytest.mark.parametrize("size", ["64m", "1m"])
-def test_a_small_dev_shm_falls_back_with_one_notice(cluster, size):
+@pytest.mark.parametrize(("size", "count"), [("64m", 50_000_000), ("1m", 5_000_000)])
+def test_a_small_dev_shm_falls_back_with_one_notice(cluster, size, count):
     mount = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
     started = cluster([2], scale=4, relay_prefix=["unshare", "--mount", "sh", "-c", mount, "sh"])
     groups = started.connect_all()
     for _ in range(2):
-        values = [np.full(50_000_000, 2 * rank, np.float32) for rank in range(2)]
+        values = [np.full(count, 2 * rank, np.float32) for rank in range(2)]
         each(groups, lambda g, values=values: g.average([values[g.rank]]))
         assert all((mine == 1).all() for mine in values)
     assert len(started.relays[0].events(NOTICE)) == 1

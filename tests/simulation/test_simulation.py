@@ -50,7 +50,7 @@ def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
 
     monkeypatch.setattr(Buffer, "take", take_regardless)
     with pytest.raises(AssertionError, match=r"different results|was reused|wrong"):
-        run_seeds(range(1000))
+        run_seeds(sorted(range(1000), key=lambda seed: seed != 271))  # few seeds find it
 
 
 def test_it_catches_errors_that_advance_without_a_commit(monkeypatch):

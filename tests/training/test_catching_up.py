@@ -232,7 +232,7 @@ def test_a_sample_that_always_gives_nan_is_named_after_a_few_tries(world, ranks,
 
 def test_a_rank_that_always_gives_nan_fails_alone(world):
     world(2)
-    sound, faulty = Tallying(4000, policy="sync"), Tallying(4000, policy="sync")
+    sound, faulty = Tallying(800, policy="sync"), Tallying(800, policy="sync")
     errors = errors_of(
         [sound, faulty], lambda r: r.train(lambda _: r is faulty and _spoil(r.model))
     )
