@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future
 
 import flodl_py
-from tests.harness.forkserver import NO_TORCH
+from tests.harness.forkserver import FRESH, NO_TORCH
 from tests.harness.processes import FLODL, PATIENCE_S, Process
 from tests.harness.proxy import Proxy
 from tests.harness.remote import Remote, everywhere
@@ -85,9 +85,8 @@ class Cluster:
             f"h{host}",
             *self._peer_flags(host),
         ]
-        relay = self.own(
-            Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, NO_TORCH)
-        )
+        server = FRESH if self._relay_prefix else NO_TORCH  # a prefix may act before the imports
+        relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, server))
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]
         relay.wait_for("controller connected")
