@@ -38,9 +38,10 @@ _HOMES = {
     "join": "_training.run",
 }
 
-# Older pickles look for Round, RoundFrame and RoundKind in these modules.
-for _former in ("client", "client.group", "client.flodl_tensors", "wire", "wire.flodl_frames"):
-    sys.modules[f"{__name__}.{_former}"] = sys.modules[__name__]
+# Older pickles look for public classes in these modules.
+for _former in ("client.group", "client.flodl_tensors", "training.outer", "wire.flodl_frames"):
+    for _name in (_former.partition(".")[0], _former):
+        sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
 
 if TYPE_CHECKING:
     from flodl_py._client.agreement import Agreement

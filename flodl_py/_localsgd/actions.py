@@ -1,7 +1,6 @@
 """What the machine asks of its driver. `_training` carries these out, and so does the simulator."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn, TypeAlias
 
 import msgspec
@@ -28,43 +27,37 @@ Moment: TypeAlias = Literal["epoch", "skipped epoch", "loader", "batch", "batch'
 
 
 class Interrupted(BaseException):
-    """The rank is to leave now. A driver fails an interruptible action with it, on SIGTERM."""
+    """The rank is to leave now. After `Signalled`, a driver fails a long wait with it."""
 
 
-@dataclass
 class Log(Action[None]):
     level: Level
     event: str
-    fields: dict[str, object] = field(default_factory=dict)
+    fields: Mapping[str, object] = {}
 
 
-@dataclass
 class Sleep(Action[None]):
     seconds: float
 
 
-@dataclass
 class Exit(Action[NoReturn]):
     """Fails with `SystemExit(code)`."""
 
     code: int
 
 
-@dataclass
 class Spawn(Action[Task]):
     """Drive a procedure while the script goes on. It must not touch the machine's state."""
 
     procedure: Procedure[object]
 
 
-@dataclass
 class Poll(Action[bool]):
     """Whether the task is over."""
 
     task: Task
 
 
-@dataclass
 class Wait(Action[T]):
     """Gives what the task's procedure returned, or fails as it did."""
 
@@ -75,7 +68,6 @@ class GroupAction(Action[T]):
     """On the connection to the run."""
 
 
-@dataclass
 class Connect(GroupAction[tuple[int, Outcome]]):
     """Gives this rank's number and the round that let it in. It is interruptible."""
 
@@ -88,7 +80,6 @@ class Disconnect(GroupAction[None]):
     pass
 
 
-@dataclass
 class RunRound(GroupAction[Outcome]):
     """The result replaces the values of `arrays`. A connection that is lost stays closed."""
 
@@ -116,7 +107,6 @@ class RunRound(GroupAction[Outcome]):
         )
 
 
-@dataclass
 class SitOut(GroupAction[None]):
     """Whether rounds go on without this rank. It never fails: the next round does."""
 
@@ -127,7 +117,6 @@ class WeightsAction(Action[T]):
     """On the anchors. Every driver passes these to `Weights.perform`."""
 
 
-@dataclass
 class Capture(WeightsAction[PseudoGradient]):
     trains_on: bool
 
@@ -136,7 +125,6 @@ class ReadDigest(WeightsAction[int]):
     """Of the anchors."""
 
 
-@dataclass
 class OuterStep(WeightsAction[float]):
     """Gives the ranks' divergence."""
 
@@ -146,7 +134,6 @@ class OuterStep(WeightsAction[float]):
     writes_model: bool
 
 
-@dataclass
 class Share(WeightsAction[None]):
     names: tuple[str, ...]
 
@@ -155,7 +142,6 @@ class ReadWeights(WeightsAction[dict[str, Array]]):
     pass
 
 
-@dataclass
 class AdoptWeights(WeightsAction[None]):
     arrays: Mapping[str, Array]
     shared: tuple[str, ...]
@@ -165,7 +151,6 @@ class ScriptAction(Action[T]):
     """On the script's model, optimizer, scheduler, loader or metrics."""
 
 
-@dataclass
 class TakeBatch(ScriptAction[int]):
     """The one after the first `skip` positions of `queue`. Gives its samples, or 0 if none."""
 
@@ -173,14 +158,12 @@ class TakeBatch(ScriptAction[int]):
     skip: int
 
 
-@dataclass
 class NameSamples(ScriptAction[list[int]]):
     """The dataset's indices at these positions of the epoch."""
 
     positions: list[int]
 
 
-@dataclass
 class Inspect(ScriptAction[bool]):
     question: Literal["weights are finite", "weights have changed", "gradients hold no work"]
 
@@ -193,7 +176,6 @@ class ScrubOptimizer(ScriptAction[bool]):
     """Forget an optimizer state that holds NaN or infinity. Gives whether it did."""
 
 
-@dataclass
 class SeekSchedule(ScriptAction[None]):
     """Bring the learning rate to where one process would have it at this moment."""
 
@@ -205,25 +187,21 @@ class Observed(NamedTuple):
     metrics: Logged  # since the last time
 
 
-@dataclass
 class Observe(ScriptAction[Observed]):
     unsent: Logged  # metrics of a window that did not get through
 
 
-@dataclass
 class ShowMetrics(ScriptAction[None]):
     by_rank: list[Logged]
     epoch: int
 
 
-@dataclass
 class Pack(ScriptAction[TrainingSnapshot]):
     """The snapshot is good until the next window."""
 
     with_optimizer: bool
 
 
-@dataclass
 class Unpack(ScriptAction[None]):
     """Load all that `AdoptWeights` does not."""
 
@@ -236,12 +214,10 @@ class CheckpointAction(Action[T]):
     """On the run's checkpoints."""
 
 
-@dataclass
 class Encode(CheckpointAction[Files]):
     snapshot: TrainingSnapshot
 
 
-@dataclass
 class FindCheckpoint(CheckpointAction[CheckpointInfo]):
     """Ask the controller for the run's newest."""
 
@@ -252,13 +228,11 @@ class Download(CheckpointAction[tuple[TrainingSnapshot, str]]):
     """The run's newest checkpoint, and its path."""
 
 
-@dataclass
 class Upload(CheckpointAction[None]):
     manifest: Manifest  # whose files the driver fills in
     files: Files
 
 
-@dataclass
 class WriteLocally(CheckpointAction[str]):
     """To a new state folder on this rank's own disk. Gives the folder."""
 
@@ -266,6 +240,5 @@ class WriteLocally(CheckpointAction[str]):
     files: Files
 
 
-@dataclass
 class MarkFinished(CheckpointAction[None]):
     lineage: str

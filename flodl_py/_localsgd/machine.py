@@ -1,4 +1,4 @@
-"""A training rank without I/O: which epoch and batch come next, when it syncs, and how it leaves.
+"""A training rank without I/O: which epoch and batch come next, and when it syncs.
 
 All syncing happens inside the script's requests for an epoch or a batch.
 """
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
+from flodl_py._localsgd.leaving import leave_drained, leave_loop, others_carry_on
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.procedure import Action, Answer, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.ranges import length
@@ -101,9 +102,10 @@ class TrainingMachine:
                 case e.GaveUp():
                     self._gave_up = event
                 case e.LoopLeft():
-                    await self._leave_loop()
+                    await leave_loop(local, self._saver)
         except a.Interrupted:
-            await self._exit()
+            self._exit_code = await leave_drained(local, self._saver)
+            await a.Exit(self._exit_code)
         return None
 
     # Epochs
@@ -248,7 +250,7 @@ class TrainingMachine:
 
     async def _reason_to_close(self) -> SyncReason | None:
         local, state, counter = self.local, self.local.replicated, self.local.counter
-        if local.drain and not (counter.samples or counter.steps) and self._others_carry_on():
+        if local.drain and not (counter.samples or counter.steps) and others_carry_on(local):
             raise a.Interrupted
         stepped = counter.samples and not counter.unstepped
         if state.wary and stepped and not await a.Inspect("weights are finite"):
@@ -324,46 +326,3 @@ class TrainingMachine:
         if not self._busy_since:
             await a.SitOut(False)
             self.local.counter.excuse(self.local.now - began)
-
-    # Leaving
-
-    def _others_carry_on(self) -> bool:
-        """Whether a committed round has shown that some other rank takes this state further."""
-        local, workers = self.local, self.local.replicated.ledger.workers
-        if local.phase is not Phase.TRAINING or local.last is None:
-            return False
-        if local.rank not in workers:  # its last window said that it is leaving
-            return bool(workers)
-        # No round tells of a signal, so all ranks may have one, and each count on the rest.
-        return local.drain is Drain.COMMAND and bool(workers.keys() - local.last.drained)
-
-    async def _exit(self) -> None:
-        """A drained rank exits 0 only if the model outlives it."""
-        local = self.local
-        local.drain = local.drain or Drain.SIGNAL
-        await a.Log("info", "leaving the run", {"on": local.drain.value})
-        if local.replicated.ledger.batches and not (local.is_fresh or self._others_carry_on()):
-            if local.phase is Phase.TRAINING:
-                await self._saver.save_together(script_ends=True)
-            elif local.saving is not Saving.ON_DISK:
-                await disconnect(local)
-                await self._saver.save_last(script_ends=True)
-            self._exit_code = int(local.saving is not Saving.ON_DISK)
-        await self._leave()
-        await a.Exit(self._exit_code)
-
-    async def _leave_loop(self) -> None:
-        """What was committed is sound even if the script has failed."""
-        local, state = self.local, self.local.replicated
-        if local.phase in (Phase.TRAINING, Phase.SYNCING) and local.last:
-            if not self.sync.pending:
-                await a.SitOut(True)
-            if state.saver == local.rank and state.ledger.batches:
-                await self._saver.save_last(script_ends=False, insists=False)
-        await self._leave()
-
-    async def _leave(self) -> None:
-        await disconnect(self.local)
-        self.local.epoch = None
-        self.local.enter(Phase.LEFT)
-        await self._saver.wait()

@@ -5,13 +5,14 @@ event loop: `await action` hands the action to the driver, whose answer resumes 
 """
 
 from collections.abc import Coroutine, Generator
-from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
 
-class Action(Generic[T]):
+class Action(Struct, Generic[T]):
     """Something for the driver to do. It answers with `Done` and a `T`, or with `Failed`."""
 
     def __await__(self) -> Generator["Action[T]", T, T]:
@@ -21,21 +22,18 @@ class Action(Generic[T]):
 Procedure: TypeAlias = Coroutine[Action[Any], Any, T]
 
 
-@dataclass(slots=True)
-class Done:
+class Done(Struct):
     result: Any = None
 
 
-@dataclass(slots=True)
-class Failed:
+class Failed(Struct):
     error: BaseException
 
 
 Answer: TypeAlias = Done | Failed
 
 
-@dataclass(slots=True)
-class Return:
+class Return(Struct):
     """The procedure is over."""
 
     value: Any = None

@@ -2,9 +2,9 @@
 
 import pytest
 
-from flodl_py._localsgd import actions, recovery
+from flodl_py._localsgd import actions, leaving, machine, recovery
+from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.local_state import Drain, Saving
-from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.weights import Weights
 from tests.simulation.campaign import run_seeds
@@ -42,13 +42,12 @@ def test_it_catches_a_failed_final_save_that_counts_as_stored(monkeypatch):
 
 
 def test_it_catches_signalled_ranks_that_each_count_on_the_others(monkeypatch):
-    others_carry_on = TrainingMachine._others_carry_on
+    def trusting(local):
+        has_company = len(local.replicated.ledger.workers) > 1
+        return others_carry_on(local) or (local.drain is Drain.SIGNAL and has_company)
 
-    def trusting(self):
-        has_company = len(self.local.replicated.ledger.workers) > 1
-        return others_carry_on(self) or (self.local.drain is Drain.SIGNAL and has_company)
-
-    monkeypatch.setattr(TrainingMachine, "_others_carry_on", trusting)
+    for module in (leaving, machine):
+        monkeypatch.setattr(module, "others_carry_on", trusting)
     assert_caught(UNSAVED)
 
 

@@ -1,1 +1,0 @@
-"""Only a path that older pickles name. Training is in `_training`."""
