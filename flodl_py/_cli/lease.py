@@ -79,13 +79,12 @@ class RankLease:
             connection.abort("the launcher stopped")
 
     def _serve(self, connection: Connection) -> Parser[None]:
-        assert connection.framing
         self._connection = connection
         connection.send(Lease(self._count, self._ranks, self._name))
         for rank in self._retired:
             connection.send(Retire(rank))
         while True:
-            message, _ = yield from connection.framing.read()
+            message, _ = yield from connection.receive()
             if isinstance(message, Refused):
                 self._fail(message.failure.error())
             elif isinstance(message, Retire):

@@ -36,9 +36,8 @@ async def _dial(
 
 
 def _listen_idly(connection: Connection) -> Parser[None]:
-    assert connection.framing
     while True:
-        yield from connection.framing.read()
+        yield from connection.receive()
 
 
 async def _shake_hands(service: Service, address: Address, salt: Salt) -> None:
@@ -77,14 +76,13 @@ async def _measure_link(controller: Address, salt: Salt) -> Bandwidth:
     prober, now = LinkProber(outbox, deadlines, Sizing()), asyncio.get_running_loop().time
 
     def measure(connection: Connection) -> Parser[None]:
-        assert connection.framing
         connection.on_closed.append(lambda _: ended.set())
         prober.begin([connection], now())
         while not prober.found:
             while outbox:
                 probe = cast(Send, outbox.popleft())
                 connection.send(probe.message, probe.payload)
-            echo, _ = yield from connection.framing.read()
+            echo, _ = yield from connection.receive()
             if not isinstance(echo, Echo):
                 raise unexpected(echo)
             prober.echoed(connection, echo, now())

@@ -88,7 +88,6 @@ class ControlService:
             self._schedule(0.0)
 
     def serve(self, connection: Connection, first: m.Request) -> Parser[None]:
-        assert connection.framing
         client = _Client(connection, self._deadlines)
         task = asyncio.create_task(self._serve_client(client))
         self._clients.add(task)
@@ -97,7 +96,7 @@ class ControlService:
         frame: _Frame = (first, None)
         while not client.requests.full():
             client.requests.put_nowait(frame)
-            frame = yield from connection.framing.read()
+            frame = yield from connection.receive()
         raise unexpected(frame[0])
 
     async def close(self) -> None:

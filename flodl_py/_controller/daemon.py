@@ -26,7 +26,7 @@ from flodl_py._protocol import handshake
 from flodl_py._protocol.actions import Action, Peer
 from flodl_py._protocol.messages import Request
 from flodl_py._protocol.overview import Overview
-from flodl_py._protocol.parsing import Parser, read
+from flodl_py._protocol.parsing import Parser
 from flodl_py.errors import ConfigError
 
 _SAVE_RETRY_S = 1.0
@@ -117,16 +117,9 @@ async def running_controller(
 
     def serve(connection: Connection) -> Parser[None]:
         limiter.enter(connection)
-        magic = bytes((yield from read(len(handshake.MAGIC))))
-        connection.framing = yield from handshake.accept(
-            connection.write,
-            salt,
-            handshake.Service.CONTROLLER,
-            magic,
-            loopback=connection.loopback,
-        )
+        yield from connection.accept(salt, handshake.Service.CONTROLLER)
         limiter.leave(connection)
-        first, payload = yield from connection.framing.read()
+        first, payload = yield from connection.receive()
         if isinstance(first, Request):
             yield from service.serve(connection, first)
         driver.watch(connection, connection)

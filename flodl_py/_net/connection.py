@@ -8,10 +8,12 @@ from typing import cast
 
 from flodl_py._base.limits import MIB
 from flodl_py._base.logs import Logger
+from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_loopback
 from flodl_py._protocol.frames import Framing
+from flodl_py._protocol.handshake import MAGIC, Service, accept
 from flodl_py._protocol.messages import Message, Refused
-from flodl_py._protocol.parsing import Buffer, Feeder, Parser
+from flodl_py._protocol.parsing import Buffer, Feeder, Parser, read
 from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import FlodlError
@@ -87,6 +89,15 @@ class Connection(asyncio.BufferedProtocol):
         self._finish("its connection was reset" if exc else "its connection closed")
         while self.on_gone:
             self.on_gone.pop()()
+
+    def accept(self, salt: Salt, service: Service, magic: bytes = b"") -> Parser[None]:
+        """The listener's side of the handshake. Pass `magic` if that has been read already."""
+        magic = magic or bytes((yield from read(len(MAGIC))))
+        self.framing = yield from accept(self.write, salt, service, magic, loopback=self.loopback)
+
+    def receive(self) -> Parser[tuple[Message, Bytes | None]]:
+        assert self.framing
+        return self.framing.read()
 
     def write(self, *buffers: Buffer) -> None:
         """The loop keeps references, so the buffers must not change until the peer has them."""

@@ -45,9 +45,8 @@ class Driver:
         connection.on_closed.append(lambda reason: self.closed(peer, reason))
 
     def serve(self, connection: Connection, peer: Peer) -> Parser[None]:
-        assert connection.framing
         while True:
-            message, payload = yield from connection.framing.read()
+            message, payload = yield from connection.receive()
             if not connection.closed:
                 self.receive(peer, message, payload)
             del payload  # not to hold a chunk while the connection idles

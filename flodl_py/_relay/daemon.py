@@ -68,14 +68,8 @@ class _Daemon:
             self._flodl.limiter.enter(connection)
             self._track(flodl_rank, connection)
             yield from flodl_rank.serve()
-        connection.framing = yield from handshake.accept(
-            connection.write,
-            self._salt,
-            handshake.Service.RELAY,
-            magic,
-            loopback=connection.loopback,
-        )
-        first, _ = yield from connection.framing.read()
+        yield from connection.accept(self._salt, handshake.Service.RELAY, magic)
+        first, _ = yield from connection.receive()
         self._limiter.leave(connection)
         if isinstance(first, Hello):
             rank = NativeRank(connection, first, self.relay, self.driver)

@@ -60,14 +60,13 @@ class NativeRank:
 
     def serve_proxy(self, proxy: Connection) -> Parser[None]:
         """Take a helper's word for a process that cannot be seen from here."""
-        assert proxy.framing
         relay, driver = self._relay, self._driver
         relay.watch(self._session, True, driver.now())
         # Losing the helper alone says nothing about the rank.
         proxy.on_closed.append(lambda _: relay.watch(self._session, False, driver.now()))
         self._connection.on_closed.append(proxy.abort)
         while True:
-            message, _ = yield from proxy.framing.read()
+            message, _ = yield from proxy.receive()
             match message:
                 case Heartbeat():
                     relay.heard(self, driver.now())

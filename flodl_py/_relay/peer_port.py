@@ -18,7 +18,7 @@ from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.messages import Greet
-from flodl_py._protocol.parsing import Parser, read
+from flodl_py._protocol.parsing import Parser
 from flodl_py._relay.machine import Relay
 from flodl_py._relay.peers import Dial
 from flodl_py.errors import ConfigError, FlodlError, ProtocolError
@@ -103,10 +103,7 @@ class PeerPort:
 
     def _accept(self, connection: Connection) -> Parser[None]:
         self._limiter.enter(connection)
-        magic = bytes((yield from read(len(handshake.MAGIC))))
-        connection.framing = yield from handshake.accept(
-            connection.write, self._salt, _PEER, magic, loopback=connection.loopback
-        )
+        yield from connection.accept(self._salt, _PEER)
         host = yield from self._read_greeting(connection)
         self._limiter.leave(connection)
         connection.send(Greet(self._relay.host, host))
@@ -141,8 +138,7 @@ class PeerPort:
         self._relay.peers.dialled(order.host, self._driver.now())
 
     def _read_greeting(self, connection: Connection) -> Parser[str]:
-        assert connection.framing
-        greeting, _ = yield from connection.framing.read()
+        greeting, _ = yield from connection.receive()
         if not isinstance(greeting, Greet):
             raise unexpected(greeting)
         if greeting.to != self._relay.host:

@@ -33,11 +33,10 @@ class Tunnel:
         self._idle: Connection | None = None  # the far end, while it owes no answer
 
     def serve(self, first: Request) -> Parser[None]:
-        assert self._rank.framing
         opening = asyncio.create_task(self._open(first))
         self._rank.on_gone.append(opening.cancel)
         while True:
-            message, payload = yield from self._rank.framing.read()
+            message, payload = yield from self._rank.receive()
             upstream, self._idle = self._idle, None
             if upstream is None or not isinstance(message, Request):
                 raise unexpected(message)
@@ -50,12 +49,11 @@ class Tunnel:
             self._give_up(str(error))
 
     def _answers(self, upstream: Connection, first: Request) -> Parser[None]:
-        assert upstream.framing
         upstream.on_closed.append(self._give_up)
         self._rank.on_closed.append(upstream.abort)
         upstream.send(first)
         while not self._rank.closed:
-            message, payload = yield from upstream.framing.read()
+            message, payload = yield from upstream.receive()
             self._rank.send(message, payload)
             if isinstance(message, Refused):
                 self._rank.close()
@@ -63,7 +61,7 @@ class Tunnel:
                 self._idle = upstream
         upstream.abort("its rank has gone")
         while True:
-            yield from upstream.framing.read()
+            yield from upstream.receive()
 
     def _give_up(self, why: str) -> None:
         error = ConnectionLostError(f"The relay cannot reach the controller: {why}.")
