@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,28 +21,25 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="TOML with these options; flags beat it.")
-]
+
+def _option(metavar: str, text: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text)
+
+
+def _address(text: str) -> Any:
+    return _option("HOST:PORT", text)
+
+
+_Config = Annotated[Path | None, _option("FILE", "TOML with these options; flags beat it.")]
 _MaxWait = Annotated[
-    float | None,
-    typer.Option(metavar="SECONDS", help="Evict a live rank that is this late. Default: never."),
+    float | None, _option("SECONDS", "Evict a live rank that is this late. Default: never.")
 ]
 _CheckpointEvery = Annotated[
-    float | None,
-    typer.Option(metavar="SECONDS", help="Default: 30 times what one takes, and at least 10."),
+    float | None, _option("SECONDS", "Default: 30 times what one takes, and at least 10.")
 ]
 _Run = Annotated[
-    str | None,
-    typer.Option(
-        "--run", metavar="NAME", help="Of the training. Default: FLODL_RUN, else default."
-    ),
+    str | None, _option("NAME", "Of the training. Default: FLODL_RUN, else default.", "--run")
 ]
-
-
-def _address(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar="HOST:PORT", help=text)
-    return option
 
 
 _Controller = Annotated[str | None, _address("Default: FLODL_CONTROLLER, else 127.0.0.1:1337.")]
@@ -55,8 +52,7 @@ _Advertise = Annotated[
 ]
 _DialOnly = Annotated[bool, typer.Option("--dial-only", help="Do not listen for other relays.")]
 _Name = Annotated[
-    str | None,
-    typer.Option("--name", metavar="NAME", help="For the status and logs. Default: the hostname."),
+    str | None, _option("NAME", "For the status and logs. Default: the hostname.", "--name")
 ]
 _Status = Annotated[
     str | None,
@@ -84,25 +80,20 @@ def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG...]")] = None,
     ranks: Annotated[
-        int | None,
-        typer.Option("-n", metavar="RANKS", help="On this host. Default: one per GPU, else one."),
+        int | None, _option("RANKS", "On this host. Default: one per GPU, else one.", "-n")
     ] = None,
     controller: Annotated[
         str | None, _address("Join this controller's run. Default: a run on this host alone.")
     ] = None,
-    max_restarts: Annotated[
-        int, typer.Option(metavar="N", help="Start a rank that fails again, up to N times.")
-    ] = 0,
+    max_restarts: Annotated[int, _option("N", "Start a rank that fails again, up to N times.")] = 0,
     max_wait: _MaxWait = None,
     state: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Keep checkpoints here, and resume from them."),
+        Path | None, _option("DIR", "Keep checkpoints here, and resume from them.")
     ] = None,
     checkpoint_every: _CheckpointEvery = None,
     name: _Run = None,
     stop_grace: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="For ranks to finish when stopped. Default: 3."),
+        float | None, _option("SECONDS", "For ranks to finish when stopped. Default: 3.")
     ] = None,
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,
@@ -137,18 +128,16 @@ def run(
 @app.command()
 def controller(
     world_size: Annotated[
-        int | None, typer.Option(metavar="N", help="A run forms when this many ranks have joined.")
+        int | None, _option("N", "A run forms when this many ranks have joined.")
     ] = None,
     listen: Annotated[str | None, _address("Default: 0.0.0.0:1337.")] = None,
     state: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Holds checkpoints, and lets a run outlive this process."),
+        Path | None, _option("DIR", "Holds checkpoints, and lets a run outlive this process.")
     ] = None,
     max_wait: _MaxWait = None,
     checkpoint_every: _CheckpointEvery = None,
     route: Annotated[
-        str | None,
-        typer.Option(metavar="auto|star|mesh", help="Between hosts. Default: auto, the quicker."),
+        str | None, _option("auto|star|mesh", "Between hosts. Default: auto, the quicker.")
     ] = None,
     status: _Status = None,
     config: _Config = None,
@@ -221,8 +210,7 @@ def status(
 def doctor(
     controller: _Controller = None,
     parameters: Annotated[
-        int,
-        typer.Option(metavar="N", min=1, max=10**12, help="Of the model, for the estimates."),
+        int, typer.Option(metavar="N", min=1, max=10**12, help="Of the model, for the estimates.")
     ] = 124_000_000,
 ) -> None:
     """Check that this machine can join a run, and measure its link."""
@@ -286,11 +274,10 @@ def inspect(
         ),
     ],
     plan: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", readable=False, help="A placement plan in TOML."),
+        Path | None, typer.Option(metavar="FILE", readable=False, help="A placement plan in TOML.")
     ] = None,
     world_size: Annotated[
-        int | None, typer.Option(metavar="N", help="The number of ranks that share the plan.")
+        int | None, _option("N", "The number of ranks that share the plan.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:

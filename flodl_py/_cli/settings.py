@@ -12,15 +12,7 @@ from flodl_py._base.run_name import find_run_name
 from flodl_py._base.variables import variable
 from flodl_py._cli.config_file import ControllerFile, RelayFile, load_config, path_in
 from flodl_py._controller.routing import RouteChoice
-from flodl_py._net.address import (
-    ANY_LOOPBACK_PORT,
-    CONTROLLER_PORT,
-    Address,
-    default_relay_address,
-    host_name,
-    parse_address,
-    parse_status,
-)
+from flodl_py._net import address
 from flodl_py._net.address import listen as listen_on
 from flodl_py._relay.peer_port import Peering
 from flodl_py.errors import ConfigError
@@ -29,22 +21,22 @@ from flodl_py.errors import ConfigError
 @dataclass(frozen=True)
 class ControllerSettings:
     world_size: int
-    listen: Address
+    listen: address.Address
     state: Path | None
     max_wait_s: float | None
     checkpoint_every_s: float | None
     route: RouteChoice
-    status: Address | None
+    status: address.Address | None
     salt_file: Path | None
 
 
 @dataclass(frozen=True)
 class RelaySettings:
-    controller: Address
-    listen: Address
+    controller: address.Address
+    listen: address.Address
     name: str
     peering: Peering
-    status: Address | None
+    status: address.Address | None
     salt_file: Path | None
 
 
@@ -52,7 +44,7 @@ class RelaySettings:
 class LaunchSettings:
     command: list[str]  # the script and its arguments
     ranks: int | None
-    controller: Address | None
+    controller: address.Address | None
     max_restarts: int
     max_wait_s: float | None
     state: Path | None
@@ -61,7 +53,7 @@ class LaunchSettings:
     stop_grace_s: float | None
     name: str
     peering: Peering
-    status: Address | None
+    status: address.Address | None
 
 
 def controller_settings(
@@ -92,12 +84,12 @@ def controller_settings(
     check_choice(source, route := "auto" if route is None else route, get_args(RouteChoice))
     return ControllerSettings(
         _rank_count(world_size, its_source),
-        where or Address("0.0.0.0", CONTROLLER_PORT),
+        where or address.Address("0.0.0.0", address.CONTROLLER_PORT),
         state,
         _seconds(*pick("max_wait", max_wait)),
         _interval(*pick("checkpoint_every", checkpoint_every), state),
         cast(RouteChoice, route),
-        _status(status, {f"status in {config}": file.status}, ANY_LOOPBACK_PORT),
+        _status(status, {f"status in {config}": file.status}, address.ANY_LOOPBACK_PORT),
         path_in(config, "salt_file", file.salt_file),
     )
 
@@ -132,8 +124,8 @@ def relay_settings(
     )
     return RelaySettings(
         target,
-        where or default_relay_address(target),
-        host_name(name or file.name or socket.gethostname()),
+        where or address.default_relay_address(target),
+        address.host_name(name or file.name or socket.gethostname()),
         peering,
         _status(status, {f"status in {config}": file.status}, None),
         path_in(config, "salt_file", file.salt_file),
@@ -185,30 +177,30 @@ def launch_settings(
         _interval(checkpoint_every, "--checkpoint-every", state),
         find_run_name(run),
         _seconds(stop_grace, "--stop-grace"),
-        host_name(name or socket.gethostname()),
+        address.host_name(name or socket.gethostname()),
         peering if target else Peering(dial_only=True),  # no other relay could join
-        None if target else _status(status, {}, ANY_LOOPBACK_PORT),
+        None if target else _status(status, {}, address.ANY_LOOPBACK_PORT),
     )
 
 
-def controller_address(given: str | None) -> Address:
+def controller_address(given: str | None) -> address.Address:
     """For the commands that ask a running controller. By default it is on this host."""
     target = _address({"--controller": given} | _variable("FLODL_CONTROLLER"))
-    return target or Address("127.0.0.1", CONTROLLER_PORT)
+    return target or address.Address("127.0.0.1", address.CONTROLLER_PORT)
 
 
-def relay_address(controller: Address) -> tuple[Address, bool]:
+def relay_address(controller: address.Address) -> tuple[address.Address, bool]:
     """Where this host's ranks would look for their relay, and whether the user said so."""
     named = _address(_variable("FLODL_RELAY"))
-    return named or default_relay_address(controller), named is not None
+    return named or address.default_relay_address(controller), named is not None
 
 
 def _status(
-    flag: str | None, file: dict[str, str | None], default: Address | None
-) -> Address | None:
+    flag: str | None, file: dict[str, str | None], default: address.Address | None
+) -> address.Address | None:
     for source, text in ({"--status": flag} | _variable("FLODL_STATUS") | file).items():
         if text is not None:
-            return parse_status(text, source)
+            return address.parse_status(text, source)
     return default
 
 
@@ -219,7 +211,7 @@ def _peering(
     if dial_only and (bound or public):
         raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
     if public and not bound:  # a free port could not be forwarded to
-        bound = Address("::" if ":" in public.host else "0.0.0.0", public.port)
+        bound = address.Address("::" if ":" in public.host else "0.0.0.0", public.port)
     return Peering(bound, public, dial_only)
 
 
@@ -227,11 +219,11 @@ def _variable(name: str) -> dict[str, str | None]:
     return {name: variable(name) or None}
 
 
-def _address(sources: dict[str, str | None], *, listening: bool = False) -> Address | None:
+def _address(sources: dict[str, str | None], *, listening: bool = False) -> address.Address | None:
     """From the first source that gives one."""
     for source, text in sources.items():
         if text is not None:
-            return parse_address(text, source, listening=listening)
+            return address.parse_address(text, source, listening=listening)
     return None
 
 

@@ -7,14 +7,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 from flodl_py._client.group import Group
-from flodl_py._client.votes import (
-    Beginning,
-    FirstError,
-    collect_votes,
-    gone,
-    peer_failed,
-    settle,
-)
+from flodl_py._client.votes import Beginning, FirstError, collect_votes, gone, settle
 from flodl_py.errors import ConfigError, SchemaMismatchError
 
 T = TypeVar("T")
@@ -61,7 +54,7 @@ class Agreement:
             first_error.step = None
 
         if lost := set(self._members).difference(self._group.members):
-            first_error.fail(peer_failed(gone(min(lost), None)))
+            first_error.fail(gone(min(lost), None).error())
         with self._call(first_error, stages=None):
             self._attempt(run_steps)
         return results

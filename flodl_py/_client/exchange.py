@@ -16,16 +16,7 @@ from flodl_py._client.chunk_schedule import ChunkPart, ChunkSchedule
 from flodl_py._client.exchange_buffers import ExchangeBuffers, RowType
 from flodl_py._client.runner import RoundRunner
 from flodl_py._client.tensors import Tensor
-from flodl_py._client.votes import (
-    Ending,
-    FirstError,
-    Ready,
-    Sizes,
-    collect_votes,
-    encode,
-    gone,
-    peer_failed,
-)
+from flodl_py._client.votes import Ending, FirstError, Ready, Sizes, collect_votes, encode, gone
 from flodl_py.errors import ConfigError, FlodlError, SchemaMismatchError
 
 _UNADDRESSED = -1  # in a table of row counts, where 0 is an empty tensor
@@ -83,7 +74,7 @@ class Exchange:
             buffers = ExchangeBuffers(tensors, self._runner.stager)
             if strangers := sorted(buffers.outgoing.keys() - self._members):
                 if strangers[0] in self._runner.former_members:
-                    raise peer_failed(gone(strangers[0], self._first_error.step))
+                    raise gone(strangers[0], self._first_error.step).error()
                 raise ConfigError(
                     f"A destination must be one of the members {self._members!s:.200}, "
                     f"but is {strangers[0]}."
@@ -131,7 +122,7 @@ class Exchange:
         except FlodlError as error:
             raise self._first_error.fail(error) from None
         if lost := set(members) - gathered.keys():
-            raise self._first_error.fail(peer_failed(gone(min(lost), self._first_error.step)))
+            raise self._first_error.fail(gone(min(lost), self._first_error.step).error())
         return {
             source: {
                 target: count

@@ -12,13 +12,7 @@ from typing import Self, get_args
 
 import numpy as np
 
-from flodl_py._base.arguments import (
-    check_choice,
-    check_key,
-    checked_rank,
-    checked_ranks,
-    checked_weight,
-)
+from flodl_py._base import arguments
 from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._client.exchange import Exchange
 from flodl_py._client.runner import PLAIN, RoundRunner
@@ -106,12 +100,12 @@ class Group:
 
     def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
-        check_choice("op", op, get_args(ReduceOp))
+        arguments.check_choice("op", op, get_args(ReduceOp))
         return self._in_place(op, tensors, PLAIN)
 
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
         """Replace `tensors` by the root's, bit for bit."""
-        root = checked_rank(root, "root")
+        root = arguments.checked_rank(root, "root")
         contribution = Contribution(0, 1.0, root == self.rank)
         return self._in_place("broadcast", tensors, contribution, root=root)
 
@@ -122,7 +116,7 @@ class Group:
 
     def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
-        check_choice("op", op, get_args(ReduceOp))
+        arguments.check_choice("op", op, get_args(ReduceOp))
         with self._lock:
             schema, source = self._runner.stager.pack([tensor], fetch=True, in_place=False)
             reply = self._runner.run(Call(op, schema, scatters=True), PLAIN, source)
@@ -193,9 +187,9 @@ class Group:
         grace_s: float | None = None,
     ) -> Round:
         """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
-        check_choice("wire", wire, get_args(Wire))
-        check_key(feedback)
-        weight = checked_weight(weight)
+        arguments.check_choice("wire", wire, get_args(Wire))
+        arguments.check_key(feedback)
+        weight = arguments.checked_weight(weight)
         if len(note) > MAX_NOTE_BYTES:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
         contribution = Contribution(0, weight, weight > 0, note=note, grace_s=grace_s)
@@ -219,7 +213,7 @@ class Group:
 
     def _subgroup(self, ranks: Iterable[int], label: str) -> "Group | None":
         """Calls with different labels may come in any order."""
-        listed = checked_ranks(ranks)
+        listed = arguments.checked_ranks(ranks)
         if strangers := set(listed) - set(self.members):
             raise ConfigError(
                 f"A subgroup is made of {self.members}, but got rank {min(strangers)}."

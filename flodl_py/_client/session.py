@@ -19,17 +19,9 @@ from flodl_py._net.blocking import BlockingChannel
 from flodl_py._net.process import this_process
 from flodl_py._net.shared_memory import FdReceiver, Segment
 from flodl_py._protocol import messages as m
+from flodl_py._protocol import records
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.rank_round import RankRound, ResultBuffer
-from flodl_py._protocol.records import (
-    Call,
-    Contribution,
-    Failure,
-    JoinRequest,
-    MissedRoundsError,
-    Outcome,
-    SubgroupRef,
-)
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
@@ -37,7 +29,7 @@ from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
 
 @dataclass
 class Reply:
-    outcome: Outcome
+    outcome: records.Outcome
     result: Bytes | None = None  # good until the next call; None leaves the tensors alone
     order: tuple[int, ...] = ()  # whose payloads a gathered result holds
     sizes: tuple[int, ...] = ()  # of those payloads, in an all-to-all
@@ -45,10 +37,12 @@ class Reply:
 
 class Session(Protocol):
     rank: int
-    last: Outcome
+    last: records.Outcome
 
     def open(self) -> None: ...
-    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply: ...
+    def run(
+        self, call: records.Call, contribution: records.Contribution, source: Packed
+    ) -> Reply: ...
     def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> "Session": ...
     def sit_out(self, away: bool) -> None: ...
     def interrupt(self) -> None: ...
@@ -67,16 +61,16 @@ def closed_error() -> ConnectionLostError:
 
 class RelaySession:
     rank: int
-    last: Outcome
+    last: records.Outcome
 
     def __init__(
         self,
         relay: Address,
         salt: Salt,
-        request: JoinRequest,
+        request: records.JoinRequest,
         *,
         share_memory: bool,
-        subgroup: SubgroupRef | None = None,
+        subgroup: records.SubgroupRef | None = None,
     ) -> None:
         self._relay = relay
         self._salt = salt
@@ -89,7 +83,7 @@ class RelaySession:
         self._fd_receiver: FdReceiver | None = None
         self._mapped: dict[bool, Segment] = {}  # the ring, which is writable, and the result
         self._proxy: subprocess.Popen[bytes] | None = None
-        self._ended: Failure | None = None
+        self._ended: records.Failure | None = None
         self._pid = os.getpid()
         disown_in_children(self)
 
@@ -119,7 +113,7 @@ class RelaySession:
         if self._ended:
             raise self._ended.error()
         group_id = group_number(self.last.run, self.last.group, group_id)
-        ref = SubgroupRef(self.last.run, self._number, group_id, ranks)
+        ref = records.SubgroupRef(self.last.run, self._number, group_id, ranks)
         session = RelaySession(
             self._relay, self._salt, self._request, share_memory=self._share_memory, subgroup=ref
         )
@@ -144,7 +138,7 @@ class RelaySession:
             self._mapped[writable] = self._fd_receiver.receive(key, writable=writable)
         return self._mapped[writable].array
 
-    def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
+    def run(self, call: records.Call, contribution: records.Contribution, source: Packed) -> Reply:
         if self._ended:
             raise self._ended.error()
         channel = self._channel
@@ -163,7 +157,9 @@ class RelaySession:
             self._end(error)
             raise
         first, self.last = contribution.number, end.last
-        raise MissedRoundsError(f"Rounds {first} to {self.last.number} ran without this rank.")
+        raise records.MissedRoundsError(
+            f"Rounds {first} to {self.last.number} ran without this rank."
+        )
 
     def _result(self, done: m.Done) -> Bytes | None:
         if not done.nbytes:
@@ -200,7 +196,7 @@ class RelaySession:
                 f"This rank left the run when {type(error).__name__} interrupted a round. "
                 "Call flodl_py.connect() again."
             )
-        self._ended = self._ended or Failure.of(error)
+        self._ended = self._ended or records.Failure.of(error)
         self._channel.socket.close()
         if self._fd_receiver:
             self._fd_receiver.close()

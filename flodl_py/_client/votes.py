@@ -32,6 +32,9 @@ class Complaint(Struct, frozen=True, array_like=True):
     text: str
     shared: bool = False
 
+    def error(self) -> PeerFailedError:
+        return PeerFailedError(self.text, self.rank, self.step)
+
 
 class Vote(Struct, frozen=True, array_like=True, tag=True):
     complaint: Complaint | None
@@ -67,10 +70,6 @@ B = TypeVar("B", bound=Vote)
 
 encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Sizes | Ready | Beginning | Ending).decode
-
-
-def peer_failed(complaint: Complaint) -> PeerFailedError:
-    return PeerFailedError(complaint.text, complaint.rank, complaint.step)
 
 
 def gone(rank: int, step: int | None) -> Complaint:
@@ -117,7 +116,7 @@ class FirstError:
             return self.error
         if not (causes or symptoms):
             return None
-        return peer_failed(min(causes or symptoms, key=lambda complaint: complaint.rank))
+        return min(causes or symptoms, key=lambda complaint: complaint.rank).error()
 
 
 def votes_of(outcome: Outcome) -> dict[int, Vote]:

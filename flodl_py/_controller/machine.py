@@ -161,7 +161,7 @@ class Controller:
         self.hosts.beat(now)
         if self._config.route != "star":
             self._probes.tick(now)
-        self._chase_the_late(now)
+        self._check_late_ranks(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
         self._settle(now)
 
@@ -357,7 +357,7 @@ class Controller:
         for rank, session in admitted.items():
             self.hosts.send(session.host, m.Admitted(session.number, rank, start))
 
-    def _chase_the_late(self, now: float) -> None:
+    def _check_late_ranks(self, now: float) -> None:
         if self.groups or not self.roster.waiting:
             self._waiting_since = None
         elif self._waiting_since is None:

@@ -8,14 +8,7 @@ from collections.abc import Collection, Mapping
 from flodl_py._base.limits import Sizing
 from flodl_py._controller.roster import Member
 from flodl_py._controller.routing import Route, Router
-from flodl_py._protocol.records import (
-    AttemptId,
-    AttemptPlan,
-    Call,
-    Contribution,
-    HostShare,
-    Outcome,
-)
+from flodl_py._protocol import records
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.scaling import scale_weights
@@ -30,23 +23,23 @@ _WIDEST_ELEMENT_BYTES = 16
 
 
 def make_plan(
-    attempt: AttemptId,
-    call: Call,
-    contributions: Mapping[int, Contribution],
+    attempt: records.AttemptId,
+    call: records.Call,
+    contributions: Mapping[int, records.Contribution],
     members: Mapping[int, Member],
     sizing: Sizing,
     router: Router,
     *,
     rejected: Collection[int],
     headroom: bool,
-) -> AttemptPlan:
+) -> records.AttemptPlan:
     accepted = {rank: contributions[rank] for rank in sorted(contributions) if rank not in rejected}
     scales, divisor = _scales(call, accepted, headroom)
     ranks_on: dict[str, list[int]] = defaultdict(list)
     for rank in sorted(contributions):
         ranks_on[members[rank].session.host].append(rank)
     shares = tuple(
-        HostShare(host, tuple(ranks), {rank: scales[rank] for rank in ranks if rank in scales})
+        records.HostShare(host, tuple(ranks), {r: scales[r] for r in ranks if r in scales})
         for host, ranks in ranks_on.items()
     )
     one_host = len(shares) == 1  # it owns every chunk, and no payload leaves it
@@ -68,7 +61,7 @@ def make_plan(
     chunk_bytes = max(chunk_bytes >> (spread - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
     # flodl ranks get their reply as bf16 even on one host, and all ranks must get the same bits.
     narrow = not one_host or any(each.premultiplied for each in contributions.values())
-    return AttemptPlan(
+    return records.AttemptPlan(
         id=attempt,
         call=call,
         shares=shares,
@@ -79,7 +72,7 @@ def make_plan(
         narrow_result=narrow and call.wire != "f32",
         # On one host a retry is cheap, so the culprit is looked for only once a sum has gone wrong.
         screens_ranks=call.op == "average" and (headroom or not one_host),
-        outcome=Outcome(
+        outcome=records.Outcome(
             attempt.run,
             attempt.group,
             attempt.number,
@@ -97,7 +90,7 @@ def make_plan(
 
 
 def _scales(
-    call: Call, accepted: Mapping[int, Contribution], headroom: bool
+    call: records.Call, accepted: Mapping[int, records.Contribution], headroom: bool
 ) -> tuple[dict[int, float], float]:
     weights = {rank: each.weight for rank, each in accepted.items() if each.contributes}
     if call.op != "average":
@@ -108,7 +101,7 @@ def _scales(
     return scale_weights(weights, premultiplied, headroom=headroom)
 
 
-def _wire_bytes(call: Call) -> int:
+def _wire_bytes(call: records.Call) -> int:
     fold, total = Fold(call.op, call.wire), 0
     for dtype, (start, stop) in layout_of(call.schema).lanes.items():
         codec = fold.part_codec(dtype)

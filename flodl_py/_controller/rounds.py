@@ -17,18 +17,9 @@ from flodl_py._controller.roster import Roster
 from flodl_py._controller.routing import Router
 from flodl_py._controller.subgroup import Membership
 from flodl_py._controller.validation import find_bad_calls, find_bad_sends
+from flodl_py._protocol import records
 from flodl_py._protocol.actions import Action, Outbox
 from flodl_py._protocol.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
-from flodl_py._protocol.records import (
-    CONTROLLER,
-    WORLD,
-    AttemptId,
-    AttemptPlan,
-    Call,
-    Contribution,
-    Failure,
-    Outcome,
-)
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.feedback import Feedback, Residual
@@ -36,7 +27,7 @@ from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.owner import ChunkOwner
 
-_NO_MEMORY = Failure(
+_NO_MEMORY = records.Failure(
     "config",
     "The controller has no memory for this round's error feedback, which takes up to 8 bytes a "
     'value. No tensor was changed. Give it more, or use --route mesh or wire="f32".',
@@ -62,7 +53,7 @@ class Context:
 class Committed(Action):
     """For the status alone."""
 
-    outcome: Outcome
+    outcome: records.Outcome
     op: Op
     nbytes: int
     weights: dict[int, float]
@@ -73,7 +64,7 @@ class Committed(Action):
 
 @dataclass
 class _Attempt:
-    plan: AttemptPlan
+    plan: records.AttemptPlan
     owner: ChunkOwner | None = None
     residual: Residual | None = None
     holders: set[str] = field(default_factory=set)
@@ -81,13 +72,13 @@ class _Attempt:
 
 
 class Rounds:
-    def __init__(self, last: Outcome, membership: Membership, context: Context) -> None:
+    def __init__(self, last: records.Outcome, membership: Membership, context: Context) -> None:
         self.last = last
         self.membership = membership
         self.opened_at: float | None = None  # when the first offer of this round came
         self.feedback = Feedback()  # of the results that the controller has rounded
         self._context = context
-        self._offers: dict[int, tuple[Call, Contribution]] = {}
+        self._offers: dict[int, tuple[records.Call, records.Contribution]] = {}
         self._offered_at: dict[int, float] = {}
         self.away = set(last.absent)
         self._attempt: _Attempt | None = None
@@ -108,7 +99,7 @@ class Rounds:
     def has_offer_of(self, rank: int) -> bool:
         return rank in self._offers
 
-    def offer(self, rank: int, call: Call, contribution: Contribution) -> None:
+    def offer(self, rank: int, call: records.Call, contribution: records.Contribution) -> None:
         self._offers[rank] = call, contribution
 
     def sit_out(self, rank: int, away: bool) -> None:
@@ -146,7 +137,7 @@ class Rounds:
                 hosts.send(share.host, Reduced(plan.id, index), result)
         return False
 
-    def held(self, host: str, attempt_id: AttemptId) -> None:
+    def held(self, host: str, attempt_id: records.AttemptId) -> None:
         if attempt := self._current(attempt_id):
             attempt.holders.add(host)
 
@@ -160,13 +151,13 @@ class Rounds:
         else:
             self._break("the sum is not finite" if abort.overflow else "a relay gave it up")
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: records.Outcome) -> None:
         """A relay heard this from an earlier incarnation."""
         if outcome.run == self.last.run and outcome.number > self.last.number:
             self._context.outbox.log("debug", "outcome recovered", round=outcome.number)
             self._announce(outcome)
 
-    def resume(self, host: str, held: AttemptPlan | None) -> None:
+    def resume(self, host: str, held: records.AttemptPlan | None) -> None:
         """`host` has a new connection, and what was on its way over the old one is lost."""
         if held and (held.id.run, held.id.number) == (self.last.run, self.last.number + 1):
             if self._attempt is None or held.id > self._attempt.plan.id:
@@ -217,7 +208,7 @@ class Rounds:
                 self._started_at = now if self._started_at is None else self._started_at
                 self._start()
 
-    def _summary(self, plan: AttemptPlan, now: float) -> Committed:
+    def _summary(self, plan: records.AttemptPlan, now: float) -> Committed:
         """An attempt that an earlier controller began has no times."""
         started_at = now if self._started_at is None else self._started_at
         wait_s = 0.0 if self.opened_at is None else max(started_at - self.opened_at, 0.0)
@@ -233,7 +224,7 @@ class Rounds:
             for call, _ in self._offers.values()
         )
 
-    def _current(self, attempt_id: AttemptId) -> _Attempt | None:
+    def _current(self, attempt_id: records.AttemptId) -> _Attempt | None:
         return self._attempt if self._attempt and self._attempt.plan.id == attempt_id else None
 
     def _break(self, why: str) -> None:
@@ -272,7 +263,9 @@ class Rounds:
             return
         self._attempts += 1
         plan = make_plan(
-            AttemptId(last.run, last.group, last.number + 1, context.incarnation, self._attempts),
+            records.AttemptId(
+                last.run, last.group, last.number + 1, context.incarnation, self._attempts
+            ),
             call,
             contributions,
             self.membership.members,
@@ -291,7 +284,7 @@ class Rounds:
             )
             plan = replace(plan, outcome=news)
         attempt = _Attempt(plan)
-        if CONTROLLER in plan.owners and call.op != "all_to_all":
+        if records.CONTROLLER in plan.owners and call.op != "all_to_all":
             try:
                 chunk_codec = plan.chunk_codec(self.feedback)
             except MemoryError:
@@ -307,7 +300,7 @@ class Rounds:
         draining, members = self._context.hosts.draining, self.membership.members
         return tuple(rank for rank, member in members.items() if member.session.host in draining)
 
-    def _log_route(self, plan: AttemptPlan) -> None:
+    def _log_route(self, plan: records.AttemptPlan) -> None:
         context, route = self._context, (frozenset(plan.owners), plan.detoured)
         is_large = layout_of(plan.call.schema).nbytes > context.sizing.brief_bytes
         if is_large and len(plan.shares) > 1 and route != self._logged_route:
@@ -315,19 +308,19 @@ class Rounds:
             context.outbox.log(
                 "info",
                 "route chosen",
-                route="star" if CONTROLLER in plan.owners else "mesh",
+                route="star" if records.CONTROLLER in plan.owners else "mesh",
                 owners=sorted(known[host].name for host in route[0] if host),
                 detoured=sorted(known[host].name for host in plan.detoured),
             )
 
     def _decide_alone(
-        self, contributions: dict[int, Contribution], failure: Failure | None
+        self, contributions: dict[int, records.Contribution], failure: records.Failure | None
     ) -> None:
         """A failure or an admission, neither of which moves a payload."""
         context, last = self._context, self.last
-        admitted = {} if failure or last.group != WORLD else context.roster.admit()
+        admitted = {} if failure or last.group != records.WORLD else context.roster.admit()
         ranks = contributions.keys() | admitted.keys()
-        outcome = Outcome(
+        outcome = records.Outcome(
             last.run,
             last.group,
             last.number + 1,
@@ -345,7 +338,7 @@ class Rounds:
             context.outbox.log("info", "rank admitted", rank=rank, round=outcome.number)
             context.hosts.send(session.host, Admitted(session.number, rank, outcome))
 
-    def _announce(self, outcome: Outcome) -> None:
+    def _announce(self, outcome: records.Outcome) -> None:
         if (attempt := self._attempt) and attempt.residual and attempt.plan.id == outcome.attempt:
             self.feedback.commit(attempt.residual)
         self.last = outcome

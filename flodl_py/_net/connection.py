@@ -28,10 +28,7 @@ def _ignore(*_: object) -> None:
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(
-        self,
-        serve: "Callable[[Connection], Parser[None]]",
-        log: Logger,
-        linger_s: float | None,
+        self, serve: "Callable[[Connection], Parser[None]]", log: Logger, linger_s: float | None
     ) -> None:
         self.framing: Framing | None = None  # once the salt is proved
         self.linger_s = linger_s  # how long the peer has to read our last words

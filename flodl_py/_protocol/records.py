@@ -188,12 +188,14 @@ class AttemptPlan(Struct, frozen=True, array_like=True):
         if self.call.contents:
             feedback.drop(self.call.supersedes)
         carries = self.call.feedback is not None and self.narrow_result and chunks
-        return ChunkCodec(
-            self.fold(), chunks, feedback.residual(self.call, chunks) if carries else None
-        )
+        residual = feedback.residual(self.call, chunks) if carries else None
+        return ChunkCodec(self.fold(), chunks, residual)
 
     def chunk_owner(self, chunk_codec: ChunkCodec) -> ChunkOwner:
         return ChunkOwner(chunk_codec, {share.host: len(share.scales) for share in self.shares})
+
+    def share_of(self, host: str) -> HostShare:
+        return next(share for share in self.shares if share.host == host)
 
     def partners(self, host: str) -> set[str]:
         """The relays with which this one exchanges chunks directly."""

@@ -11,18 +11,12 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from flodl_py._base.limits import (
-    GIB,
-    MAX_DIMENSIONS,
-    MAX_ROUND_BYTES,
-    MAX_SCHEMA_BYTES,
-    MAX_TENSORS,
-)
+from flodl_py._base import limits
 from flodl_py._reduce.dtypes import BY_NAME, DType
 from flodl_py.errors import ConfigError
 
 _Shape = Annotated[
-    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_DIMENSIONS)
+    tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=limits.MAX_DIMENSIONS)
 ]
 _decode = msgspec.msgpack.Decoder(list[tuple[str, _Shape]]).decode
 
@@ -84,15 +78,17 @@ def encode_schema(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> bytes:
 @lru_cache(maxsize=16)
 def layout_of(schema: bytes) -> Layout:
     """Raises ConfigError for a schema that is malformed or past the limits."""
-    if len(schema) > MAX_SCHEMA_BYTES:
-        raise ConfigError(f"The tensors' shapes take over {MAX_SCHEMA_BYTES} bytes to describe.")
+    if len(schema) > limits.MAX_SCHEMA_BYTES:
+        raise ConfigError(
+            f"The tensors' shapes take over {limits.MAX_SCHEMA_BYTES} bytes to describe."
+        )
     try:
         specs = [Spec(BY_NAME[name], shape) for name, shape in _decode(schema)]
     except (msgspec.DecodeError, UnicodeDecodeError, KeyError) as error:
         raise ConfigError(f"The tensors' schema is not valid: {error}.") from None
-    if len(specs) > MAX_TENSORS:
+    if len(specs) > limits.MAX_TENSORS:
         raise ConfigError(
-            f"A round holds at most {MAX_TENSORS} tensors, but got {len(specs)}. "
+            f"A round holds at most {limits.MAX_TENSORS} tensors, but got {len(specs)}. "
             "Split them over several calls."
         )
     layout = Layout(specs)
@@ -106,8 +102,8 @@ def chunks_of(schema: bytes, chunk_bytes: int) -> tuple[Chunk, ...]:
 
 
 def check_round_size(nbytes: int) -> None:
-    if nbytes > MAX_ROUND_BYTES:
+    if nbytes > limits.MAX_ROUND_BYTES:
         raise ConfigError(
-            f"A round holds at most {MAX_ROUND_BYTES // GIB} GiB, but this one needs {nbytes} "
-            "bytes. Split the tensors over several calls."
+            f"A round holds at most {limits.MAX_ROUND_BYTES // limits.GIB} GiB, but this one needs "
+            f"{nbytes} bytes. Split the tensors over several calls."
         )

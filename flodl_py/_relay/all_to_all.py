@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flodl_py._protocol.messages import Done, Part, Reduced, Result
-from flodl_py._protocol.records import CONTROLLER, AttemptPlan, HostShare, Outcome
+from flodl_py._protocol.records import CONTROLLER, AttemptPlan, Outcome
 from flodl_py._reduce.dtypes import Array, Bytes
 from flodl_py._relay.attempt import AttemptContext, HostAttempt
 from flodl_py._relay.host_fold import HostFold
@@ -27,27 +27,19 @@ class _Span(NamedTuple):
 
 
 class AllToAll(HostAttempt):
-    def __init__(
-        self,
-        plan: AttemptPlan,
-        share: HostShare,
-        context: AttemptContext,
-        host_fold: HostFold | None,
-    ) -> None:
-        super().__init__(plan, context, host_fold)
+    def __init__(self, plan: AttemptPlan, context: AttemptContext, fold: HostFold | None) -> None:
+        super().__init__(plan, context, fold)
         self._homes = {rank: each.host for each in plan.shares for rank in each.ranks}
         self._senders = {each.host: list(each.scales) for each in plan.shares}
         self._partners = plan.partners(context.host)
         self._heard: dict[int, set[str]] = defaultdict(set)  # by chunk
-        self._sizes: dict[int, dict[int, int]] = {rank: {} for rank in share.ranks}  # by source
+        self._sizes: dict[int, dict[int, int]] = {rank: {} for rank in self._ranks}  # by source
         self._totals: dict[int, int] = defaultdict(int)
         self._spans = {rank: list(self._lay_out(rank)) for rank in sorted(plan.contributors)}
         self._bases, nbytes = {}, 0
-        for rank in share.ranks:
+        for rank in self._ranks:
             self._bases[rank], nbytes = nbytes, nbytes + self._totals[rank]
-        self._make_room(
-            nbytes, [context.sessions[rank] for rank in share.ranks if self._totals[rank]]
-        )
+        self._make_room(nbytes, [context.sessions[r] for r in self._ranks if self._totals[r]])
 
     def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:
         assert session.rank is not None

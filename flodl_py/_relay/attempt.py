@@ -38,16 +38,15 @@ class AttemptContext:
 class HostAttempt(ABC):
     residual: Residual | None = None
 
-    def __init__(
-        self, plan: AttemptPlan, context: AttemptContext, host_fold: HostFold | None
-    ) -> None:
-        """`host_fold` is None if the round has no payload."""
+    def __init__(self, plan: AttemptPlan, context: AttemptContext, fold: HostFold | None) -> None:
+        """`fold` is None if the round has no payload."""
         self.plan = plan
-        self.host_fold = host_fold
+        self.host_fold = fold
         self.held = False
         self.receivers: list[RankSession] = []
         self.segment = _NO_RESULT
         self._context = context
+        self._ranks = plan.share_of(context.host).ranks  # of this host
         self._chunks = plan.chunks()
         self._missing = set(range(len(self._chunks)))
         self._taken = 0  # chunks that have left the ring
@@ -112,9 +111,7 @@ class HostAttempt(ABC):
         """May raise MemoryError."""
         results, self._nbytes, self.receivers = self._context.results, nbytes, receivers
         if nbytes:
-            self.segment = results.take(
-                nbytes, shared=any(session.can_map for session in receivers)
-            )
+            self.segment = results.take(nbytes, shared=any(each.can_map for each in receivers))
         self._streamed = [s for s in receivers if not (s.can_map and self.segment.key)]
         results.users.update(session.number for session in self._streamed)
 

@@ -179,9 +179,7 @@ class FlodlRank:
         assert self._round
         if done.outcome.failure:
             raise done.outcome.failure.error()
-        result = (
-            self._segment.array if self._segment and done.segment else self._result_buffer.array
-        )
+        result = (self._segment if self._segment and done.segment else self._result_buffer).array
         self._reply = self._round.reply(
             result if done.nbytes else None, done.outcome.mass, self._version, self._service.salt
         )

@@ -44,12 +44,8 @@ class HostFold:
         self._chunks = plan.chunks()
         self._buffer = buffer
         self._outbox = outbox
-        queues = {
-            rank: pending.queue for rank in share.scales if (pending := sessions[rank].pending)
-        }
-        sharing = {
-            rank for rank, queue in queues.items() if sessions[rank].can_map and not queue.started
-        }
+        queues = {r: pending.queue for r in share.scales if (pending := sessions[r].pending)}
+        sharing = {r for r, queue in queues.items() if sessions[r].can_map and not queue.started}
         self._segment = _take_ring(buffer, sizing.ring_bytes, shared=bool(sharing))
         layout = layout_of(plan.call.schema)
         slot = slot_bytes(plan.fold(), layout, plan.chunk_bytes, len(queues))

@@ -3,16 +3,9 @@
 from collections import defaultdict
 
 from flodl_py._base.limits import Sizing
+from flodl_py._protocol import records
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.messages import Done, Offers, Part, Reduced
-from flodl_py._protocol.records import (
-    CONTROLLER,
-    AttemptId,
-    AttemptPlan,
-    Call,
-    Contribution,
-    Outcome,
-)
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.feedback import Feedback
 from flodl_py._relay.all_to_all import AllToAll
@@ -28,7 +21,7 @@ class HostGroup:
     def __init__(
         self,
         host: str,
-        last: Outcome,
+        last: records.Outcome,
         post: Post,
         outbox: Outbox,
         memory: SharedMemory,
@@ -43,7 +36,7 @@ class HostGroup:
         self._sizing = sizing
         self._host = host
         self._post = post
-        self._started: AttemptId | None = None
+        self._started: records.AttemptId | None = None
         self._early: list[tuple[Part, Bytes | None]] = []  # of one attempt, ahead of its plan
         self._outbox = outbox
         self._context = AttemptContext(
@@ -63,13 +56,13 @@ class HostGroup:
         return None if awaited else self.report()
 
     def report(self) -> None:
-        batches: dict[Call, dict[int, Contribution]] = defaultdict(dict)
+        batches: dict[records.Call, dict[int, records.Contribution]] = defaultdict(dict)
         for session in self.sessions.values():
             if (pending := session.pending) and not pending.reported:
                 pending.reported = True
                 batches[pending.offer.call][session.number] = pending.offer.contribution
         for call, contributions in batches.items():
-            self._post(CONTROLLER, Offers(self.last.group, call, contributions), None)
+            self._post(records.CONTROLLER, Offers(self.last.group, call, contributions), None)
 
     def remove(self, rank: int) -> None:
         del self.sessions[rank]
@@ -78,7 +71,7 @@ class HostGroup:
             self.attempt = None  # a held result stays: another host may have heard its commit
         self.report_if_ready()
 
-    def relink(self) -> AttemptPlan | None:
+    def relink(self) -> records.AttemptPlan | None:
         """Forget what went over the old link. Returns the plan whose result is held, if any."""
         for session in self.sessions.values():
             if session.pending:
@@ -87,18 +80,18 @@ class HostGroup:
             self.attempt = None
         return self.attempt.plan if self.attempt else None
 
-    def start(self, plan: AttemptPlan) -> None:
+    def start(self, plan: records.AttemptPlan) -> None:
         """May raise MemoryError."""
         self.attempt, self._started = None, plan.id
         early, self._early = self._early, []
-        share = next(share for share in plan.shares if share.host == self._host)
+        share = plan.share_of(self._host)
         # If a rank has just gone, the controller is about to hear of it and plan again.
         if all(rank in self.sessions for rank in share.ranks):
             fold = None
             if plan.chunks():
                 fold = HostFold(plan, share, self.sessions, self._ring, self._sizing, self._outbox)
             kind = AllToAll if plan.call.op == "all_to_all" else Reduction
-            self.attempt = kind(plan, share, self._context, fold)
+            self.attempt = kind(plan, self._context, fold)
             self.attempt.advance()
         for part, payload in early:
             self.take_chunk(part, payload)
@@ -113,7 +106,7 @@ class HostGroup:
             if not self._early or self._early[0][0].attempt == message.attempt:
                 self._early.append((message, payload))
 
-    def _is_ahead(self, attempt_id: AttemptId) -> bool:
+    def _is_ahead(self, attempt_id: records.AttemptId) -> bool:
         is_to_come = attempt_id.run == self.last.run and attempt_id.number > self.last.number
         return is_to_come and (self._started is None or attempt_id > self._started)
 
@@ -125,7 +118,7 @@ class HostGroup:
             self.attempt.host_fold.added(session, finite)
             self.attempt.advance()
 
-    def decide(self, outcome: Outcome) -> None:
+    def decide(self, outcome: records.Outcome) -> None:
         if outcome.number < self.last.number:
             return
         attempt = self.attempt
@@ -140,7 +133,9 @@ class HostGroup:
                 self.feedback.commit(attempt.residual)
             self.attempt = None
 
-    def _deliver(self, session: RankSession, outcome: Outcome, attempt: HostAttempt | None) -> Done:
+    def _deliver(
+        self, session: RankSession, outcome: records.Outcome, attempt: HostAttempt | None
+    ) -> Done:
         if outcome.attempt is None:
             return Done(outcome)
         if not (attempt and attempt.held and attempt.plan.id == outcome.attempt):

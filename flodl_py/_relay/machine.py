@@ -8,17 +8,10 @@ from flodl_py._base.limits import MAX_RANKS, MAX_SUBGROUPS, Sizing
 from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol import messages as m
+from flodl_py._protocol import records
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
 from flodl_py._protocol.link_probe import LinkProber
-from flodl_py._protocol.records import (
-    CONTROLLER,
-    WORLD,
-    AttemptPlan,
-    Failure,
-    JoinRequest,
-    Outcome,
-    SubgroupRef,
-)
+from flodl_py._protocol.records import CONTROLLER, WORLD, Failure, JoinRequest, Outcome, SubgroupRef
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py._reduce.layout import layout_of
 from flodl_py._relay.block_queue import BlockQueue
@@ -29,7 +22,7 @@ from flodl_py._relay.session import Pending, RankSession
 from flodl_py._relay.uplink import Uplink
 from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 
-_PARENT_CLOSED = Failure("lost", "This subgroup ended when its rank left the run.")
+_ENDED = Failure("lost", "This subgroup ended when its rank left the run.")
 
 
 class Relay:
@@ -72,20 +65,18 @@ class Relay:
         return session
 
     def attach_subgroup(
-        self, peer: Peer, subgroup: SubgroupRef, can_map: bool, now: float
+        self, peer: Peer, ref: SubgroupRef, can_map: bool, now: float
     ) -> RankSession:
         """A member enters a subgroup. It need not wait for the others, or for the controller."""
-        parent, world = self.sessions.get(subgroup.session), self._groups.get(WORLD)
-        if not (
-            parent and world and world.last.run == subgroup.run and parent.rank in subgroup.ranks
-        ):
+        parent, world = self.sessions.get(ref.session), self._groups.get(WORLD)
+        if not (parent and world and world.last.run == ref.run and parent.rank in ref.ranks):
             raise ConnectionLostError("This rank is no longer in the run. Connect again.")
-        if subgroup.group in parent.subgroups or len(parent.subgroups) >= MAX_SUBGROUPS:
+        if ref.group in parent.subgroups or len(parent.subgroups) >= MAX_SUBGROUPS:
             raise ConfigError(f"A rank can have {MAX_SUBGROUPS} subgroups open. Close some.")
-        session = RankSession(parent.number, peer, parent.request, can_map, now, subgroup=subgroup)
-        parent.subgroups[subgroup.group] = self._by_peer[peer] = session
-        self.uplink.send(m.Enter(subgroup))
-        start = Outcome(subgroup.run, subgroup.group, 0, subgroup.ranks)
+        session = RankSession(parent.number, peer, parent.request, can_map, now, subgroup=ref)
+        parent.subgroups[ref.group] = self._by_peer[peer] = session
+        self.uplink.send(m.Enter(ref))
+        start = Outcome(ref.run, ref.group, 0, ref.ranks)
         self._admit(session, m.Admitted(session.number, parent.rank, start))
         return session
 
@@ -173,7 +164,7 @@ class Relay:
                 self.outbox.send(session.peer, m.Heartbeat())
         for group in list(self._groups.values()):
             group.report()
-            self._chase_the_late(group, now)
+            self._check_late_ranks(group, now)
 
     def shut_down(self) -> None:
         self.uplink.send(m.Leave())
@@ -194,10 +185,8 @@ class Relay:
             case m.Offer(group_id, call, contribution, eager):
                 group = self._open_round(session, group_id, message)
                 layout = layout_of(call.schema)
-                if contribution.number > group.last.number + 1:
-                    raise ProtocolError(
-                        f"Round {contribution.number} cannot follow {group.last.number}."
-                    )
+                if (number := contribution.number) > group.last.number + 1:
+                    raise ProtocolError(f"Round {number} cannot follow {group.last.number}.")
                 nbytes = layout.nbytes if contribution.contributes else 0
                 session.pending = Pending(message, BlockQueue(nbytes, self._sizing, started=eager))
                 if payload is not None:
@@ -312,7 +301,7 @@ class Relay:
         group.sessions[rank] = session
         self.outbox.send(session.peer, admitted)
 
-    def _start(self, plan: AttemptPlan) -> None:
+    def _start(self, plan: records.AttemptPlan) -> None:
         if group := self._group_of(plan.outcome):
             try:
                 group.start(plan)
@@ -320,7 +309,7 @@ class Relay:
                 for session in [session for session in group.sessions.values() if session.pending]:
                     self._evict(session, "its relay has no memory for the result or error feedback")
 
-    def _chase_the_late(self, group: HostGroup, now: float) -> None:
+    def _check_late_ranks(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
         attempt = group.attempt
         if not (attempt and attempt.host_fold and (late := attempt.starved_by())):
@@ -349,12 +338,7 @@ class Relay:
         self.outbox.append(Close(session.peer))
 
     def _remove(
-        self,
-        session: RankSession,
-        reason: str,
-        *,
-        clean: bool = False,
-        failure: Failure = _PARENT_CLOSED,
+        self, session: RankSession, reason: str, *, clean: bool = False, failure: Failure = _ENDED
     ) -> None:
         """`failure` is for the rank's subgroups, which end with it."""
         if session.subgroup:

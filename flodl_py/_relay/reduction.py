@@ -1,7 +1,7 @@
 """An attempt in which each chunk's parts meet at its owner, and every host gets the result."""
 
 from flodl_py._protocol.messages import Done, Part, Reduced, Result
-from flodl_py._protocol.records import CONTROLLER, AttemptPlan, HostShare, Outcome
+from flodl_py._protocol.records import CONTROLLER, AttemptPlan, Outcome
 from flodl_py._reduce.codecs import convert_into
 from flodl_py._reduce.dtypes import Array, Bytes
 from flodl_py._reduce.layout import Chunk, layout_of
@@ -12,14 +12,8 @@ from flodl_py.errors import ProtocolError
 
 
 class Reduction(HostAttempt):
-    def __init__(
-        self,
-        plan: AttemptPlan,
-        share: HostShare,
-        context: AttemptContext,
-        host_fold: HostFold | None,
-    ) -> None:
-        super().__init__(plan, context, host_fold)
+    def __init__(self, plan: AttemptPlan, context: AttemptContext, fold: HostFold | None) -> None:
+        super().__init__(plan, context, fold)
         self._host = context.host
         self._chunk_codec = plan.chunk_codec(context.feedback)
         self._fold, self.residual = self._chunk_codec.fold, self._chunk_codec.residual
@@ -31,7 +25,7 @@ class Reduction(HostAttempt):
         self._copies = len(plan.contributors) if self._fold.concatenates else 1
         if self._chunks:
             root = plan.call.root if plan.call.op == "broadcast" else None  # it has the result
-            receivers = [context.sessions[rank] for rank in share.ranks if rank != root]
+            receivers = [context.sessions[rank] for rank in self._ranks if rank != root]
             self._make_room(self._stride * self._copies, receivers)
 
     def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:

@@ -21,12 +21,7 @@ from flodl_py.errors import ConnectionLostError, FlodlError
 
 class Tunnel:
     def __init__(
-        self,
-        rank: Connection,
-        controller: Address,
-        salt: Salt,
-        deadlines: Deadlines,
-        log: Logger,
+        self, rank: Connection, controller: Address, salt: Salt, deadlines: Deadlines, log: Logger
     ) -> None:
         self._rank = rank
         self._dial = partial(dial_controller, controller, salt, deadlines, log)

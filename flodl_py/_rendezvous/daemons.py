@@ -40,14 +40,8 @@ def daemons_for_one(salt: Salt | None, extras: Extras) -> ManagedRelay:
     return ManagedRelay(spec, salt or Salt.generate())
 
 
-def _leading_spec(
-    rendezvous_id: str, endpoint: ControllerEndpoint, extras: Extras
-) -> HostDaemonSpec:
-    return HostDaemonSpec(
-        rendezvous_id,
-        Address(endpoint.host, endpoint.port),
-        Lead(endpoint.world_size, endpoint.alone, extras),
-    )
+def _leading_spec(label: str, at: ControllerEndpoint, extras: Extras) -> HostDaemonSpec:
+    return HostDaemonSpec(label, Address(at.host, at.port), Lead(at.world_size, at.alone, extras))
 
 
 def _lead(store: TypedStore, participant: Participant, size: int, extras: Extras) -> ManagedRelay:

@@ -109,11 +109,9 @@ class Participant:
 
     def refuse(self, infos: list[RankInfo], error: FlodlError) -> None:
         """For rank 0, so that every rank raises the error and none waits."""
+        result = RendezvousResult(self.rendezvous_id, refusal=Failure.of(error))
         for info in infos[1:]:
-            self._store.post(
-                info.public_key.hex(),
-                RendezvousResult(self.rendezvous_id, refusal=Failure.of(error)),
-            )
+            self._store.post(info.public_key.hex(), result)
         self._await_readers(infos)
 
     def post_results(self, infos: list[RankInfo], endpoint: ControllerEndpoint, salt: Salt) -> None:
@@ -152,9 +150,8 @@ class Participant:
         return result, result.endpoint, Salt(secret)
 
     def _info_of(self, rank: int) -> RankInfo:
-        return self._store.wait(
-            rank, lambda: self._store.peek(f"{self.rendezvous_id}/{rank}", RankInfo)
-        )
+        key = f"{self.rendezvous_id}/{rank}"
+        return self._store.wait(rank, partial(self._store.peek, key, RankInfo))
 
     def _post_info(self) -> RendezvousResult | None:
         """The store may still name an earlier rendezvous, so the info follows each new name."""

@@ -64,9 +64,8 @@ def relay_of_step(size: int, salt: Salt | None, extras: Extras) -> ManagedRelay:
         return ManagedRelay(HostDaemonSpec(label, Address(first, port)), salt)
     # Other relays dial this one at the address from which it reaches the controller.
     own = (address_towards(second[0]) if second else None) or LOOPBACK
-    return ManagedRelay(
-        HostDaemonSpec(label, Address(own, port), Lead(size, not second, extras)), salt
-    )
+    lead = Lead(size, not second, extras)
+    return ManagedRelay(HostDaemonSpec(label, Address(own, port), lead), salt)
 
 
 def _is_this_node(name: str) -> bool:

@@ -1,7 +1,4 @@
-"""Importing this registers the backend for `torch.distributed.init_process_group("flodl")`.
-
-It has no public names.
-"""
+"""Importing this registers the "flodl" backend of torch.distributed. It has no public names."""
 
 from flodl_py.distributed._registration import register as _register
 

@@ -1,6 +1,7 @@
 """For each collective of torch's: check the caller's tensors, and say what is to be run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -37,9 +38,8 @@ def _together(name: str, options: Options, calls: Sequence[CollectiveCall]) -> C
             each.call()
 
     outputs = [tensor for each in calls for tensor in each.outputs]
-    return CollectiveCall(
-        name, options, call, outputs, [tensor for each in calls for tensor in each.inputs]
-    )
+    inputs = [tensor for each in calls for tensor in each.inputs]
+    return CollectiveCall(name, options, call, outputs, inputs)
 
 
 def _pairs(name: str, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -61,9 +61,8 @@ class CallBuilder:
         name = "broadcast"
         tensor = only_tensor(name, tensors)
         check_rank(name, options.root, self._size)
-        return CollectiveCall(
-            name, options, lambda: self._run.broadcast(tensor, options.root), [tensor]
-        )
+        call = partial(self._run.broadcast, tensor, options.root)
+        return CollectiveCall(name, options, call, [tensor])
 
     def all_reduce(self, tensors: Tensors, options: Options) -> CollectiveCall:
         name = "all_reduce"
@@ -72,15 +71,14 @@ class CallBuilder:
             return self.all_reduce_coalesced([tensor], options)
         if options.op != "sum":
             raise unsupported(f"{name} of a sparse tensor with {options.op}", "It has only SUM.")
-        each = CollectiveCall(name, options, lambda: self._run.all_reduce_sparse(tensor), [tensor])
-        return each._replace(allows_sparse=True)
+        call = partial(self._run.all_reduce_sparse, tensor)
+        return CollectiveCall(name, options, call, [tensor], allows_sparse=True)
 
     def all_reduce_coalesced(self, tensors: Sequence[Tensor], options: Options) -> CollectiveCall:
         name, tensors = "all_reduce", list(tensors)
         check_reducible(name, tensors, options.op)
-        return CollectiveCall(
-            name, options, lambda: self._run.all_reduce(tensors, options.op), tensors
-        )
+        call = partial(self._run.all_reduce, tensors, options.op)
+        return CollectiveCall(name, options, call, tensors)
 
     def reduce(self, tensors: Tensors, options: Options) -> CollectiveCall:
         name, op, root = "reduce", options.op, options.root
@@ -96,9 +94,8 @@ class CallBuilder:
         outputs, tensor = one_for_each_rank(name, lists, self._size), only_tensor(name, tensors)
         check_fits(name, outputs[self._place], tensor)
         check_one_dtype(name, [tensor, *outputs])
-        return CollectiveCall(
-            name, options, lambda: self._run.all_gather(outputs, tensor), outputs, [tensor]
-        )
+        call = partial(self._run.all_gather, outputs, tensor)
+        return CollectiveCall(name, options, call, outputs, [tensor])
 
     def all_gather_coalesced(
         self, lists: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], options: Options
@@ -133,9 +130,8 @@ class CallBuilder:
         check_fits(name, output, inputs[self._place])
         check_one_dtype(name, inputs)
         check_reducible(name, [output], op)
-        return CollectiveCall(
-            name, options, lambda: self._run.reduce_scatter(output, inputs, op), [output], inputs
-        )
+        call = partial(self._run.reduce_scatter, output, inputs, op)
+        return CollectiveCall(name, options, call, [output], inputs)
 
     def reduce_scatter_single(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: Options
@@ -188,6 +184,5 @@ class CallBuilder:
     ) -> CollectiveCall:
         written, read = list(outputs.values()), list(inputs.values())
         check_one_dtype(name, written + read)
-        return CollectiveCall(
-            name, options, lambda: self._run.all_to_all(outputs, inputs), written, read
-        )
+        call = partial(self._run.all_to_all, outputs, inputs)
+        return CollectiveCall(name, options, call, written, read)

@@ -53,7 +53,7 @@ def _copy_in(tensor: Tensor, readers: list[tuple[int, Callable[[Tensor], object]
 
 
 @dataclass(eq=False)
-class _Letter:
+class _EarlyMessage:
     """A message that came before the one that a `recv` waited for."""
 
     source: int
@@ -72,7 +72,7 @@ class Inbox:
         self._watchdog = watchdog
         self._changed = threading.Condition()
         self._requests: list[_Request] = []
-        self._letters: list[_Letter] = []
+        self._early: list[_EarlyMessage] = []
         self._readers: dict[int, tuple[Group, threading.Thread]] = {}
         self._lost: dict[int, Exception] = {}
         self._closed = False
@@ -82,10 +82,10 @@ class Inbox:
     ) -> None:
         request = _Request(tensor, sources, tag, work)
         with self._changed:
-            letter = next((x for x in self._letters if x.source in sources and x.tag == tag), None)
+            early = next((x for x in self._early if x.source in sources and x.tag == tag), None)
             error: Exception | None = destroyed_error() if self._closed else None
-            if letter:
-                self._letters.remove(letter)
+            if early:
+                self._early.remove(early)
             elif not error and (error := self._listen(request)) is None:
                 request.alarm = self._watchdog.set(
                     timeout_s, lambda: self._expire(request, timeout_s)
@@ -93,23 +93,23 @@ class Inbox:
                 self._requests.append(request)
                 self._changed.notify_all()
                 return
-        if letter:
-            self._hand_over(letter, request)
+        if early:
+            self._hand_over(early, request)
         else:
             work.finish(error)
 
     def deliver(self, source: int, tag: int, payload: Tensor) -> None:
-        letter = _Letter(source, tag, payload)
+        early = _EarlyMessage(source, tag, payload)
         with self._changed:
             if (request := self._claim(source, tag)) is None:
-                self._letters.append(letter)
+                self._early.append(early)
                 return
-        self._hand_over(letter, request)
+        self._hand_over(early, request)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            requests, self._requests, self._letters = self._requests, [], []
+            requests, self._requests, self._early = self._requests, [], []
             self._changed.notify_all()
         for request in requests:
             self._watchdog.cancel(request.alarm)
@@ -150,11 +150,11 @@ class Inbox:
                 return request
         return None
 
-    def _hand_over(self, letter: _Letter, request: _Request) -> None:
+    def _hand_over(self, early: _EarlyMessage, request: _Request) -> None:
         error = None
         try:
-            payload = letter.payload
-            request.take(letter.source, len(payload), lambda room: room.copy_(payload))
+            payload = early.payload
+            request.take(early.source, len(payload), lambda room: room.copy_(payload))
         except Exception as raised:
             error = raised
         request.work.finish(error)

@@ -6,23 +6,18 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
+from flodl_py.placement import _placements as placements
 from flodl_py.placement._errors import PlacementError, about, listing
 from flodl_py.placement._files import PathLike, as_path, read_text
-from flodl_py.placement._placements import (
-    Indices,
-    Local,
-    Omit,
-    OnRank,
-    Placement,
-    Range,
-    Replicated,
-    Shard,
-)
 from flodl_py.placement._plan import PlacementPlan
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 _NON_EMPTY = msgspec.Meta(min_length=1)
-_WHOLE: dict[str, Placement] = {"replicated": Replicated(), "local": Local(), "omit": Omit()}
+_WHOLE: dict[str, placements.Placement] = {
+    "replicated": placements.Replicated(),
+    "local": placements.Local(),
+    "omit": placements.Omit(),
+}
 
 
 class _Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -31,15 +26,15 @@ class _Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ranks: Annotated[list[_Natural], _NON_EMPTY] | None = None
     expected_shape: list[_Natural] | None = None
 
-    def placement_for(self, rank: int, ranks: Sequence[int]) -> Placement:
+    def placement_for(self, rank: int, ranks: Sequence[int]) -> placements.Placement:
         return _WHOLE[self.placement]
 
 
 class _OnRankRule(_Rule):
     rank: _Natural
 
-    def placement_for(self, rank: int, ranks: Sequence[int]) -> Placement:
-        return OnRank(self.rank)
+    def placement_for(self, rank: int, ranks: Sequence[int]) -> placements.Placement:
+        return placements.OnRank(self.rank)
 
 
 class _ShardRule(_Rule):
@@ -47,16 +42,16 @@ class _ShardRule(_Rule):
     parts: Annotated[int, msgspec.Meta(ge=1)] | None = None
     index: _Natural | None = None
 
-    def placement_for(self, rank: int, ranks: Sequence[int]) -> Placement:
+    def placement_for(self, rank: int, ranks: Sequence[int]) -> placements.Placement:
         parts = self.parts or len(ranks)
         if self.index is not None:
-            return Shard(self.axis, self.index, parts)
+            return placements.Shard(self.axis, self.index, parts)
         if len(ranks) % parts:
             raise PlacementError(
                 f"{parts} parts cannot be dealt evenly to {len(ranks)} ranks; "
                 "leave `parts` out, or give `index`"
             )
-        return Shard(self.axis, ranks.index(rank) % parts, parts)
+        return placements.Shard(self.axis, ranks.index(rank) % parts, parts)
 
 
 class _RangeRule(_Rule):
@@ -64,16 +59,16 @@ class _RangeRule(_Rule):
     start: _Natural
     end: _Natural
 
-    def placement_for(self, rank: int, ranks: Sequence[int]) -> Placement:
-        return Range(self.axis, self.start, self.end)
+    def placement_for(self, rank: int, ranks: Sequence[int]) -> placements.Placement:
+        return placements.Range(self.axis, self.start, self.end)
 
 
 class _IndicesRule(_Rule):
     axis: _Natural
     indices: list[_Natural]
 
-    def placement_for(self, rank: int, ranks: Sequence[int]) -> Placement:
-        return Indices(self.axis, self.indices)
+    def placement_for(self, rank: int, ranks: Sequence[int]) -> placements.Placement:
+        return placements.Indices(self.axis, self.indices)
 
 
 _RULES: dict[str, type[_Rule]] = {

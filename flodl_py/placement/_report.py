@@ -41,16 +41,13 @@ class InspectReport(msgspec.Struct):
 def build_report(path: Path, plan_file: Path | None, world_size: int) -> InspectReport:
     checkpoint = Checkpoint(path)
     stored = [checkpoint[name] for name in sorted(checkpoint, key=_natural_order)]
-    rows = [
-        TensorRow(tensor.name, tensor.dtype_code, tensor.shape, tensor.nbytes) for tensor in stored
-    ]
+    rows = [TensorRow(each.name, each.dtype_code, each.shape, each.nbytes) for each in stored]
     shares = []
     if plan_file is not None:
         plans = read_plans(plan_file, range(world_size), world_size)
         shares = [_share(checkpoint, plan, rows) for plan in plans]
-    return InspectReport(
-        printable(str(checkpoint.path)), sum(row.bytes for row in rows), rows, shares
-    )
+    total = sum(row.bytes for row in rows)
+    return InspectReport(printable(str(checkpoint.path)), total, rows, shares)
 
 
 def render(report: InspectReport) -> Iterator[str]:

@@ -10,19 +10,7 @@ from flodl_py._reduce.dtypes import INTEGERS
 from flodl_py._reduce.layout import Layout, Spec
 from flodl_py._reduce.ops import ReduceOp, check_domain
 from flodl_py.errors import ConfigError
-from flodl_py.program._nodes import (
-    WORLD,
-    AllGather,
-    AllReduce,
-    Body,
-    Broadcast,
-    Collective,
-    Copy,
-    If,
-    Loop,
-    Node,
-    ReduceScatter,
-)
+from flodl_py.program import _nodes as nodes
 from flodl_py.program._settings import checked_natural
 from flodl_py.program._tensors import checked_spec
 from flodl_py.program._walk import walk
@@ -35,12 +23,12 @@ class Fit:
 
     def __init__(self, rank: int, world: Ranks, buffers: Mapping[str, Tensor]) -> None:
         self.rank = rank
-        self.groups = {WORLD: world}
+        self.groups = {nodes.WORLD: world}
         self.sent: dict[tuple[int, str], Spec] = {}  # by group id and buffer
         self.written: dict[str, Tensor] = {}
         self._buffers = buffers
 
-    def check(self, program: Body, subgroups: Mapping[int, Iterable[int]]) -> None:
+    def check(self, program: nodes.Body, subgroups: Mapping[int, Iterable[int]]) -> None:
         """Covers every node that this rank could reach, whichever branches it then takes."""
         if not isinstance(self._buffers, Mapping):
             raise ConfigError(
@@ -59,8 +47,8 @@ class Fit:
                 raise ConfigError(f"{visit}: {error}") from None
 
     def _add_subgroup(self, group: int, listed: Iterable[int]) -> None:
-        world = self.groups[WORLD]
-        if group == WORLD:
+        world = self.groups[nodes.WORLD]
+        if group == nodes.WORLD:
             raise ConfigError("Group 0 is the group that the program runs on. Use ids from 1.")
         if not isinstance(listed, Iterable):
             raise ConfigError(f"Subgroup {group} must be a list of ranks, but is {listed!r}.")
@@ -72,36 +60,36 @@ class Fit:
             )
         self.groups[group] = tuple(ranks)
 
-    def _check_node(self, node: Node) -> None:
-        if isinstance(node, Collective):
+    def _check_node(self, node: nodes.Node) -> None:
+        if isinstance(node, nodes.Collective):
             self._check_collective(node)
-        elif isinstance(node, Copy):
+        elif isinstance(node, nodes.Copy):
             self._check_output(node, self._spec(node.input).shape)
-        elif isinstance(node, If) and isinstance(node.condition, str):
+        elif isinstance(node, nodes.If) and isinstance(node.condition, str):
             if math.prod((spec := self._spec(node.condition)).shape) != 1:
                 raise ConfigError(f"A condition must hold one element, but this is {spec}.")
-        elif isinstance(node, Loop) and isinstance(node.count, str):
+        elif isinstance(node, nodes.Loop) and isinstance(node.count, str):
             spec = self._spec(node.count)
             if math.prod(spec.shape) != 1 or spec.dtype not in INTEGERS:
                 raise ConfigError(f"A count must hold one integer, but this is {spec}.")
 
-    def _check_collective(self, node: Collective) -> None:
+    def _check_collective(self, node: nodes.Collective) -> None:
         if (ranks := self.groups.get(node.group)) is None:
             raise ConfigError(
                 f"Group {node.group} has no ranks. Pass subgroups={{{node.group}: [...]}} to run()."
             )
-        if isinstance(node, Broadcast) and node.root not in ranks:
+        if isinstance(node, nodes.Broadcast) and node.root not in ranks:
             raise ConfigError(f"The root must be one of {list(ranks)}, but is {node.root}.")
         if self.rank not in ranks:
             return
         match node:
-            case AllReduce():
+            case nodes.AllReduce():
                 _check_op(node.op, node.buffer, self._send(node.group, node.buffer, written=True))
-            case Broadcast():
+            case nodes.Broadcast():
                 self._send(node.group, node.buffer, written=self.rank != node.root)
-            case AllGather():
+            case nodes.AllGather():
                 self._check_output(node, (len(ranks), *self._send(node.group, node.input).shape))
-            case ReduceScatter():
+            case nodes.ReduceScatter():
                 spec = self._send(node.group, node.input)
                 _check_op(node.op, node.input, spec)
                 if not spec.shape or spec.shape[0] % len(ranks):
@@ -111,7 +99,9 @@ class Fit:
                     )
                 self._check_output(node, (spec.shape[0] // len(ranks), *spec.shape[1:]))
 
-    def _check_output(self, node: AllGather | ReduceScatter | Copy, shape: tuple[int, ...]) -> None:
+    def _check_output(
+        self, node: nodes.AllGather | nodes.ReduceScatter | nodes.Copy, shape: tuple[int, ...]
+    ) -> None:
         needed = Spec(self._spec(node.input).dtype, shape)
         found = self._spec(node.output, written=True)
         if found.dtype != needed.dtype or math.prod(found.shape) != math.prod(shape):

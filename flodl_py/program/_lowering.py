@@ -3,44 +3,36 @@
 from typing import cast
 
 from flodl_py.errors import ConfigError
-from flodl_py.program._nodes import (
-    WORLD,
-    AllGather,
-    Body,
-    Broadcast,
-    Collective,
-    Copy,
-    ReduceScatter,
-)
+from flodl_py.program import _nodes as nodes
 from flodl_py.program._tree import Tree, assemble, bottom_up, pop_bodies
 from flodl_py.program._walk import walk
 
 
-def needs_transport(node: Collective) -> bool:
-    return node.group != WORLD or (isinstance(node, Broadcast) and node.root != 0)
+def needs_transport(node: nodes.Collective) -> bool:
+    return node.group != nodes.WORLD or (isinstance(node, nodes.Broadcast) and node.root != 0)
 
 
-def lower(program: Body) -> Body:
+def lower(program: nodes.Body) -> nodes.Body:
     _refuse_other_ranks(program)
     lowered: list[Tree | None] = []  # None holds the place of a node that was dropped
     for tree in bottom_up(program):
         bodies = pop_bodies(lowered, tree._lengths())
         if not tree._communicates:
             lowered.append(tree)
-        elif isinstance(tree, AllGather | ReduceScatter):
-            lowered.append(Copy(tree.input, tree.output))
-        elif isinstance(tree, Collective):
+        elif isinstance(tree, nodes.AllGather | nodes.ReduceScatter):
+            lowered.append(nodes.Copy(tree.input, tree.output))
+        elif isinstance(tree, nodes.Collective):
             lowered.append(None)
         else:
             kept = [[node for node in body if node is not None] for body in bodies]
             lowered.append(assemble(type(tree), tree._settings(), kept))
-    return cast(Body, lowered[0])
+    return cast(nodes.Body, lowered[0])
 
 
-def _refuse_other_ranks(program: Body) -> None:
+def _refuse_other_ranks(program: nodes.Body) -> None:
     for visit in walk(program.body):
-        if isinstance(node := visit.node, Collective) and needs_transport(node):
-            setting = "root" if node.group == WORLD else "group"
+        if isinstance(node := visit.node, nodes.Collective) and needs_transport(node):
+            setting = "root" if node.group == nodes.WORLD else "group"
             raise ConfigError(
                 f"{visit} cannot be lowered to a single rank, which has only {setting} 0, not "
                 f"{setting} {getattr(node, setting)}. Use {setting}=0, or give the program a "

@@ -8,13 +8,7 @@ from typing import ClassVar, TypeAlias, final
 from flodl_py._base.arguments import checked_rank
 from flodl_py._reduce.ops import ReduceOp
 from flodl_py.errors import ConfigError
-from flodl_py.program._settings import (
-    checked_condition,
-    checked_count,
-    checked_name,
-    checked_natural,
-    checked_op,
-)
+from flodl_py.program import _settings as settings
 from flodl_py.program._tree import Checks, Tree
 
 WORLD = 0  # the id of the group that a program is run on
@@ -45,9 +39,9 @@ class AllReduce(Tree):
 
     _IS_COLLECTIVE = True
     _SETTINGS: ClassVar[Checks] = {
-        "buffer": checked_name,
-        "op": checked_op,
-        "group": checked_natural,
+        "buffer": settings.checked_name,
+        "op": settings.checked_op,
+        "group": settings.checked_natural,
     }
 
 
@@ -62,9 +56,9 @@ class AllGather(Tree):
 
     _IS_COLLECTIVE = True
     _SETTINGS: ClassVar[Checks] = {
-        "input": checked_name,
-        "output": checked_name,
-        "group": checked_natural,
+        "input": settings.checked_name,
+        "output": settings.checked_name,
+        "group": settings.checked_natural,
     }
 
 
@@ -80,10 +74,10 @@ class ReduceScatter(Tree):
 
     _IS_COLLECTIVE = True
     _SETTINGS: ClassVar[Checks] = {
-        "input": checked_name,
-        "output": checked_name,
-        "op": checked_op,
-        "group": checked_natural,
+        "input": settings.checked_name,
+        "output": settings.checked_name,
+        "op": settings.checked_op,
+        "group": settings.checked_natural,
     }
 
 
@@ -98,9 +92,9 @@ class Broadcast(Tree):
 
     _IS_COLLECTIVE = True
     _SETTINGS: ClassVar[Checks] = {
-        "buffer": checked_name,
+        "buffer": settings.checked_name,
         "root": checked_rank,
-        "group": checked_natural,
+        "group": settings.checked_natural,
     }
 
 
@@ -112,7 +106,7 @@ class Copy(Tree):
     input: str
     output: str
 
-    _SETTINGS: ClassVar[Checks] = {"input": checked_name, "output": checked_name}
+    _SETTINGS: ClassVar[Checks] = {"input": settings.checked_name, "output": settings.checked_name}
 
 
 @final
@@ -133,7 +127,7 @@ class Region(Tree):
     name: str
     body: Sequence["Node"]
 
-    _SETTINGS: ClassVar[Checks] = {"name": checked_name}
+    _SETTINGS: ClassVar[Checks] = {"name": settings.checked_name}
     _BODIES: ClassVar[Checks] = {"body": checked_body}
 
 
@@ -145,7 +139,7 @@ class Loop(Tree):
     count: int | str
     body: Sequence["Node"]
 
-    _SETTINGS: ClassVar[Checks] = {"count": checked_count}
+    _SETTINGS: ClassVar[Checks] = {"count": settings.checked_count}
     _BODIES: ClassVar[Checks] = {"body": checked_body}
 
 
@@ -158,7 +152,7 @@ class If(Tree):
     then: Sequence["Node"]
     otherwise: Sequence["Node"] = ()
 
-    _SETTINGS: ClassVar[Checks] = {"condition": checked_condition}
+    _SETTINGS: ClassVar[Checks] = {"condition": settings.checked_condition}
     _BODIES: ClassVar[Checks] = {"then": checked_body, "otherwise": checked_body}
 
 

@@ -4,13 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from flodl_py.program._lowering import needs_transport
-from flodl_py.program._nodes import (
-    AllGather,
-    AllReduce,
-    Broadcast,
-    Collective,
-    ReduceScatter,
-)
+from flodl_py.program._nodes import AllGather, AllReduce, Broadcast, Collective, ReduceScatter
 from flodl_py.program._program import Program, check_program
 from flodl_py.program._walk import walk
 

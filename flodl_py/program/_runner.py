@@ -6,27 +6,15 @@ from contextlib import ExitStack
 from flodl_py._client.group import Group
 from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError, FlodlError
+from flodl_py.program import _nodes as nodes
 from flodl_py.program._check import ProgramCheck, require_all
 from flodl_py.program._fit import Fit, Ranks
 from flodl_py.program._lowering import lower
-from flodl_py.program._nodes import (
-    WORLD,
-    AllGather,
-    AllReduce,
-    Body,
-    Broadcast,
-    Collective,
-    Copy,
-    If,
-    Loop,
-    Node,
-    ReduceScatter,
-)
 from flodl_py.program._tensors import duplicate, fill
 
 
 def run(
-    program: Body,
+    program: nodes.Body,
     group: Group,
     buffers: Mapping[str, Tensor],
     subgroups: Mapping[int, Iterable[int]],
@@ -71,7 +59,7 @@ def _copies(fit: Fit) -> list[tuple[Tensor, Tensor]]:
 def _open_groups(world: Group, fit: Fit, cleanup: ExitStack) -> dict[int, Group]:
     """By id, the groups in which this rank has work. Ids with the same ranks share one."""
     used = {key: fit.groups[key] for key, _ in fit.sent}
-    opened = {fit.groups[WORLD]: world}
+    opened = {fit.groups[nodes.WORLD]: world}
     for ranks in sorted(set(used.values()) - opened.keys()):
         subgroup = world.subgroup(ranks)
         assert subgroup is not None  # a rank sends only in groups that list it
@@ -95,37 +83,37 @@ class _Runner:
         self._apart = False  # whether subgroups ran since the ranks last met
         self._problem: FlodlError | None = None  # this rank's first, in that time
 
-    def run(self, body: Sequence[Node]) -> None:
+    def run(self, body: Sequence[nodes.Node]) -> None:
         entered = [iter(body)]
         while entered:
             node = next(entered[-1], None)
             if node is None:
                 entered.pop()
-            elif isinstance(node, Collective):
+            elif isinstance(node, nodes.Collective):
                 self._communicate(node)
-            elif isinstance(node, Copy):
+            elif isinstance(node, nodes.Copy):
                 fill(self._buffers[node.output], [self._buffers[node.input]])
-            elif isinstance(node, If):
+            elif isinstance(node, nodes.If):
                 entered.append(iter(node.then if self._decide(node) else node.otherwise))
-            elif isinstance(node, Loop):
+            elif isinstance(node, nodes.Loop):
                 entered.append(_repeat(node.body, self._decide(node)))
             else:
                 entered.append(iter(node.body))
         self._meet()
 
-    def _decide(self, node: If | Loop) -> int:
-        setting = node.condition if isinstance(node, If) else node.count
+    def _decide(self, node: nodes.If | nodes.Loop) -> int:
+        setting = node.condition if isinstance(node, nodes.If) else node.count
         if not isinstance(setting, str):
             return setting
         element = self._buffers[setting].item()
-        value = bool(element) if isinstance(node, If) else max(int(element), 0)
+        value = bool(element) if isinstance(node, nodes.If) else max(int(element), 0)
         if node._communicates:
             self._meet()
             self._check.on_value(setting, value)
         return value
 
-    def _communicate(self, node: Collective) -> None:
-        if node.group == WORLD:
+    def _communicate(self, node: nodes.Collective) -> None:
+        if node.group == nodes.WORLD:
             self._meet()
             self._call(node)
             return
@@ -142,24 +130,24 @@ class _Runner:
             self._apart = False
             self._check.on_success(self._problem)
 
-    def _call(self, node: Collective) -> None:
+    def _call(self, node: nodes.Collective) -> None:
         group, ranks, buffers = self._groups[node.group], self._ranks[node.group], self._buffers
         match node:
-            case AllReduce():
+            case nodes.AllReduce():
                 require_all(ranks, group.all_reduce([buffers[node.buffer]], node.op).ranks)
-            case Broadcast():
+            case nodes.Broadcast():
                 group.broadcast([buffers[node.buffer]], node.root)
                 require_all(ranks, group.members)
-            case AllGather():
+            case nodes.AllGather():
                 gathered = group.all_gather(buffers[node.input])
                 require_all(ranks, gathered)
                 fill(buffers[node.output], [gathered[rank] for rank in ranks])
-            case ReduceScatter():
+            case nodes.ReduceScatter():
                 share = group.reduce_scatter(buffers[node.input], node.op)
                 require_all(ranks, group.members)
                 fill(buffers[node.output], [share])
 
 
-def _repeat(body: Sequence[Node], count: int) -> Iterator[Node]:
+def _repeat(body: Sequence[nodes.Node], count: int) -> Iterator[nodes.Node]:
     for _ in range(count if body else 0):  # lowering leaves empty loops behind
         yield from body

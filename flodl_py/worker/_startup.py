@@ -4,38 +4,31 @@ from dataclasses import replace
 
 import torch
 
-from flodl_py.worker._capabilities import (
-    Capabilities,
-    FallbackReason,
-    classify,
-    default_index,
-    failed,
-    probe,
-)
+from flodl_py.worker import _capabilities as capabilities
 from flodl_py.worker._executor import Executor
 from flodl_py.worker._spiking import poisson_call
 from flodl_py.worker._streams import device_stream
 from flodl_py.worker._ternary import product_call
 
 
-def start(index: int | None) -> tuple[Capabilities, Executor]:
+def start(index: int | None) -> tuple[capabilities.Capabilities, Executor]:
     """An executor on CUDA device `index`, or on the CPU with the reason in the report."""
-    report = probe(index)
+    report = capabilities.probe(index)
     cpu = Executor(torch.device("cpu"))
     if report.fallback is not None:
         return report, cpu
     try:
-        index = default_index() if index is None else index
+        index = capabilities.default_index() if index is None else index
         device = torch.device("cuda", index)
         gpu = Executor(device, device_stream(device))
         if sample_results(gpu) == sample_results(cpu):
             return replace(report, kernels_available=True), gpu
-        reason = FallbackReason.KERNEL_SPECIALIZATION_UNAVAILABLE
+        reason = capabilities.FallbackReason.KERNEL_SPECIALIZATION_UNAVAILABLE
         detail = "kernels gave other results on the GPU than on the CPU"
     except Exception as error:  # prefer_gpu promises an accelerator whatever the driver does
-        reason, detail = classify(error), str(error)
+        reason, detail = capabilities.classify(error), str(error)
     others = tuple(device for device in report.usable_devices if device != index)
-    return failed(replace(report, usable_devices=others), reason, detail), cpu
+    return capabilities.failed(replace(report, usable_devices=others), reason, detail), cpu
 
 
 def sample_results(executor: Executor) -> list[list[float]]:

@@ -15,13 +15,7 @@ from torch.nn.functional import embedding_bag, pad
 from flodl_py._reduce.wires import TRITS_PER_BYTE
 from flodl_py.errors import ConfigError
 from flodl_py.worker._arguments import F32, Array, KernelCall, integer, output, readable
-from flodl_py.worker._packing import (
-    all_finite,
-    as_bytes,
-    byte_trits,
-    checked_words,
-    decode,
-)
+from flodl_py.worker._packing import all_finite, as_bytes, byte_trits, checked_words, decode
 from flodl_py.worker._tiles import ceil_div, row_tiles, rows_per_tile, spans
 
 BLOCK_COLUMNS = 4096  # makes the table of partial sums 1 MiB
