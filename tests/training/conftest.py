@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests.harness.cluster import Cluster
+from tests.harness.forkserver import TORCH
+from tests.harness.remote import Remote
 from tests.training.kit import Gate
 
 
@@ -56,12 +59,23 @@ def _aim_at(cluster, monkeypatch):
 
 
 @pytest.fixture
-def group_of_one(monkeypatch):
-    """torch's default group, in this process."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.group.WORLD
-    dist.destroy_process_group()
+def group_of_one():
+    """Call it for a process in which `dist.group.WORLD` is a gloo group.
+
+    Not this one: torch's caches keep a group, and a data worker that is forked from another thread
+    crashes as it frees them.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            process = stack.enter_context(Remote({"GLOO_SOCKET_IFNAME": "lo"}, server=TORCH))
+            process.do("import torch.distributed as dist")
+            process.do(
+                'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
+            )
+            return process
+
+        yield start
 
 
 @pytest.fixture

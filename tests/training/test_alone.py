@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._training import state_codec
+from tests.harness.remote import RemoteError
 from tests.training.kit import assert_identical, fit, mlp, regression
 
 
@@ -93,13 +94,14 @@ def test_what_cannot_be_shared_is_refused_before_connecting(monkeypatch, changes
 
 
 def test_a_sharded_model_is_refused_by_tensor_name(host, group_of_one):
-    from torch.distributed.fsdp import fully_shard
-
     host(1)
-    model = mlp()
-    fully_shard(model[2], mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-    with pytest.raises(flodl_py.ConfigError, match=r"'2\.weight' is a DTensor"):
-        join(model=model)
+    rank = group_of_one()
+    rank.do(
+        "from torch.distributed.fsdp import fully_shard; from tests.training.test_alone import *"
+    )
+    rank.do('model = mlp(); fully_shard(model[2], mesh=dist.init_device_mesh("cpu", (1,)))')
+    with pytest.raises(RemoteError, match=r"ConfigError: .*'2\.weight' is a DTensor"):
+        rank.do("join(model=model)")
 
 
 @pytest.mark.parametrize("arguments", [(0, 0.5), (1, 1), (1, -0.1), (float("nan"), 0), ("1", 0)])

@@ -7,8 +7,9 @@ import torch
 
 import flodl_py
 from tests.harness.cluster import each, errors_of, in_background
+from tests.harness.forkserver import TORCH
 from tests.harness.processes import flodl
-from tests.harness.remote import RemoteError, everywhere
+from tests.harness.remote import Remote, RemoteError, everywhere
 from tests.training.kit import Tallying, counted_once
 
 TERMINATE = "lambda r: len(r.batches) == 7 and signal.raise_signal(signal.SIGTERM)"
@@ -27,7 +28,7 @@ def fill_the_disk_of(daemons):
 
 def terminated_ranks(daemons, count):
     """Each sends itself SIGTERM after a few batches."""
-    ranks = [daemons.remote(rank) for rank in range(count)]
+    ranks = [daemons.own(Remote({}, server=TORCH)) for _ in range(count)]
     everywhere(ranks, "from tests.training.kit import *")
     for rank in ranks:
         rank.begin(f"r = Tallying(4000, policy='sync'); r.train({TERMINATE})")

@@ -149,14 +149,18 @@ def halvings(steps_after, **options):
     return found
 
 
-def test_a_given_period_makes_the_first_rates_right_in_an_inner_group_too(world, group_of_one):
-    def train(group):
-        return halvings(lambda index: index % 4 == 3, scheduler_period=4, inner_group=group)
+def every_fourth(group=None):
+    return halvings(lambda index: index % 4 == 3, scheduler_period=4, inner_group=group)
 
+
+def test_a_given_period_makes_the_first_rates_right_in_an_inner_group_too(world, group_of_one):
     world(2)
-    for groups in ([None, None], [group_of_one, None]):
-        first, second = each(groups, train)
-        assert first | second == {batch: batch // 4 for batch in range(40)}
+    first, second = each([None, None], every_fourth)
+    assert first | second == {batch: batch // 4 for batch in range(40)}
+    member = group_of_one()
+    member.do("from tests.training.test_schedule import every_fourth")
+    member.begin("list(every_fourth(dist.group.WORLD).items())")
+    assert every_fourth() | dict(member.finish()) == first | second
 
 
 def test_a_step_by_the_epoch_may_be_made_inside_the_loaders_loop(world):
