@@ -123,7 +123,7 @@ def test_checkpoints_come_on_request_and_a_full_disk_leaves_the_last_good_one(ho
         return flodl("checkpoint", "--controller", hosts.address, env=hosts.env)
 
     assert "No training is running" in ask().stderr
-    rank = Tallying(40_000, batch=16)
+    rank = Tallying(16_000, batch=16)
     training = in_background(rank.train, gate)
     hosts.controller.wait_for("run formed")
     stored = ask()

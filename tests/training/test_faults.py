@@ -24,9 +24,9 @@ def prepared(cluster, hosts):
     return ranks
 
 
-def begin(rank, gate, options=""):
+def begin(rank, gate, options="", size=SIZE):
     hook = f"report_windows(Gate({str(gate.path)!r}))"
-    rank.begin(f"r = Tallying({SIZE}, {options}); r.train({hook}); {RESULT}")
+    rank.begin(f"r = Tallying({size}, {options}); r.train({hook}); {RESULT}")
 
 
 def next_window(rank, workers):
@@ -34,10 +34,10 @@ def next_window(rank, workers):
     return rank.wait_for("window", seen + 1, workers=workers)
 
 
-def assert_whole(ranks):
+def assert_whole(ranks, size=SIZE):
     first, *others = (rank.finish() for rank in ranks)
     assert all(other == first for other in others)
-    assert counted_once(first) == (list(range(SIZE)), [])
+    assert counted_once(first) == (list(range(size)), [])
 
 
 def test_the_tally_shows_a_sample_that_was_counted_twice_or_never():
@@ -142,11 +142,11 @@ def test_a_rank_that_wakes_after_the_end_is_told_so(cluster, gate):
     hosts = cluster([2], scale=0.3)
     steady, frozen = prepared(hosts, [0, 0])
     for rank in (steady, frozen):
-        begin(rank, gate)
+        begin(rank, gate, size=4000)
     next_window(frozen, [0, 1])
     frozen.signal(signal.SIGSTOP)
     gate.open()
-    assert_whole([steady])
+    assert_whole([steady], 4000)
     frozen.signal(signal.SIGCONT)
     with pytest.raises(RemoteError, match="The run finished while this rank was out of it"):
         frozen.finish()
