@@ -77,6 +77,7 @@ def _options(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
+    context: typer.Context,
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG...]")] = None,
     ranks: Annotated[
@@ -91,42 +92,26 @@ def run(
         Path | None, _option("DIR", "Keep checkpoints here, and resume from them.")
     ] = None,
     checkpoint_every: _CheckpointEvery = None,
-    name: _Run = None,
+    run: _Run = None,
     stop_grace: Annotated[
         float | None, _option("SECONDS", "For ranks to finish when stopped. Default: 3.")
     ] = None,
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,
     dial_only: _DialOnly = False,
-    host: _Name = None,
+    name: _Name = None,
     status: _Status = None,
 ) -> None:
     """Start a relay and RANKS copies of SCRIPT on this host."""
     from flodl_py._cli.launcher import launch
     from flodl_py._cli.settings import launch_settings
 
-    settings = launch_settings(
-        script,
-        arguments or [],
-        ranks,
-        controller,
-        max_restarts,
-        max_wait,
-        state,
-        checkpoint_every,
-        name,
-        stop_grace=stop_grace,
-        peer_listen=peer_listen,
-        advertise=advertise,
-        dial_only=dial_only,
-        name=host,
-        status=status,
-    )
-    raise typer.Exit(launch(settings))
+    raise typer.Exit(launch(launch_settings(**context.params)))
 
 
 @app.command()
 def controller(
+    context: typer.Context,
     world_size: Annotated[
         int | None, _option("N", "A run forms when this many ranks have joined.")
     ] = None,
@@ -147,22 +132,12 @@ def controller(
     from flodl_py._cli.daemons import run_controller
     from flodl_py._cli.settings import controller_settings
 
-    run_controller(
-        controller_settings(
-            config,
-            world_size=world_size,
-            listen=listen,
-            state=state,
-            max_wait=max_wait,
-            checkpoint_every=checkpoint_every,
-            route=route,
-            status=status,
-        )
-    )
+    run_controller(controller_settings(**context.params))
 
 
 @app.command()
 def relay(
+    context: typer.Context,
     controller: Annotated[str | None, _address("Default: FLODL_CONTROLLER.")] = None,
     listen: Annotated[
         str | None, _address("Default: FLODL_RELAY, else 127.0.0.1 at the controller's port + 4.")
@@ -180,17 +155,7 @@ def relay(
     from flodl_py._cli.daemons import run_relay
     from flodl_py._cli.settings import relay_settings
 
-    settings = relay_settings(
-        config,
-        controller=controller,
-        listen=listen,
-        name=name,
-        peer_listen=peer_listen,
-        advertise=advertise,
-        dial_only=dial_only,
-        status=status,
-    )
-    run_relay(settings, listen_fd)
+    run_relay(relay_settings(**context.params), listen_fd)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import math
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -13,7 +14,7 @@ from flodl_py._base.variables import variable
 from flodl_py._cli.config_file import ControllerFile, RelayFile, load_config, path_in
 from flodl_py._controller.routing import RouteChoice
 from flodl_py._net import address
-from flodl_py._net.address import listen as listen_on
+from flodl_py._net.address import Address, parse_address, parse_status
 from flodl_py._relay.peer_port import Peering
 from flodl_py.errors import ConfigError
 
@@ -21,22 +22,22 @@ from flodl_py.errors import ConfigError
 @dataclass(frozen=True)
 class ControllerSettings:
     world_size: int
-    listen: address.Address
+    listen: Address
     state: Path | None
     max_wait_s: float | None
     checkpoint_every_s: float | None
     route: RouteChoice
-    status: address.Address | None
+    status: Address | None
     salt_file: Path | None
 
 
 @dataclass(frozen=True)
 class RelaySettings:
-    controller: address.Address
-    listen: address.Address
+    controller: Address
+    listen: Address
     name: str
     peering: Peering
-    status: address.Address | None
+    status: Address | None
     salt_file: Path | None
 
 
@@ -44,7 +45,7 @@ class RelaySettings:
 class LaunchSettings:
     command: list[str]  # the script and its arguments
     ranks: int | None
-    controller: address.Address | None
+    controller: Address | None
     max_restarts: int
     max_wait_s: float | None
     state: Path | None
@@ -53,178 +54,128 @@ class LaunchSettings:
     stop_grace_s: float | None
     name: str
     peering: Peering
-    status: address.Address | None
+    status: Address | None
 
 
-def controller_settings(
-    config: Path | None,
-    *,
-    world_size: int | None = None,
-    listen: str | None = None,
-    state: Path | None = None,
-    max_wait: float | None = None,
-    checkpoint_every: float | None = None,
-    route: str | None = None,
-    status: str | None = None,
-) -> ControllerSettings:
-    file = load_config(config, ControllerFile)
+@dataclass(frozen=True)
+class _Sources:
+    """A command's flags, by the names of its parameters, and its config file."""
 
-    def pick(key: str, flag: Any) -> tuple[Any, str]:
-        """The value, and what to call it in an error."""
-        if flag is None and getattr(file, key) is not None:
-            return getattr(file, key), f"{key} in {config}"
-        return flag, f"--{key.replace('_', '-')}"
+    flags: Mapping[str, Any]
+    config: Path | None = None
+    file: ControllerFile | RelayFile | None = None
 
-    world_size, its_source = pick("world_size", world_size)
+    def pick(self, key: str, variable_name: str = "") -> tuple[Any, str]:
+        """The value from the first source that gives one, and what to call it in an error."""
+        if self.flags.get(key) is None:
+            if variable_name and (text := variable(variable_name)):
+                return text, variable_name
+            if (value := getattr(self.file, key, None)) is not None:
+                return value, f"{key} in {self.config}"
+        return self.flags.get(key), f"--{key.replace('_', '-')}"
+
+    def address(self, key: str, variable_name: str = "", listening: bool = False) -> Address | None:
+        text, source = self.pick(key, variable_name)
+        return None if text is None else parse_address(text, source, listening=listening)
+
+    def controller(self) -> Address | None:
+        return self.address("controller", "FLODL_CONTROLLER")
+
+    def status(self, default: Address | None) -> Address | None:
+        text, source = self.pick("status", "FLODL_STATUS")
+        return default if text is None else parse_status(text, source)
+
+    def peering(self, dial_only: bool) -> Peering:
+        bound, public = self.address("peer_listen", listening=True), self.address("advertise")
+        if dial_only and (bound or public):
+            raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
+        if public and not bound:  # a free port could not be forwarded to
+            bound = Address("::" if ":" in public.host else "0.0.0.0", public.port)
+        return Peering(bound, public, dial_only)
+
+
+def controller_settings(config: Path | str | None, **flags: Any) -> ControllerSettings:
+    file = load_config(config := _path(config), ControllerFile)
+    given = _Sources(flags, config, file)
+    world_size, its_source = given.pick("world_size")
     if world_size is None:
         raise ConfigError("Say how many ranks form a run, with --world-size N.")
-    where = _address({"--listen": listen, f"listen in {config}": file.listen}, listening=True)
-    state = state or path_in(config, "state", file.state)
-    route, source = pick("route", route)
+    where = given.address("listen", listening=True)
+    state = _path(flags.get("state")) or path_in(config, "state", file.state)
+    route, source = given.pick("route")
     check_choice(source, route := "auto" if route is None else route, get_args(RouteChoice))
     return ControllerSettings(
         _rank_count(world_size, its_source),
-        where or address.Address("0.0.0.0", address.CONTROLLER_PORT),
+        where or Address("0.0.0.0", address.CONTROLLER_PORT),
         state,
-        _seconds(*pick("max_wait", max_wait)),
-        _interval(*pick("checkpoint_every", checkpoint_every), state),
+        _seconds(*given.pick("max_wait")),
+        _interval(*given.pick("checkpoint_every"), state),
         cast(RouteChoice, route),
-        _status(status, {f"status in {config}": file.status}, address.ANY_LOOPBACK_PORT),
+        given.status(address.ANY_LOOPBACK_PORT),
         path_in(config, "salt_file", file.salt_file),
     )
 
 
-def relay_settings(
-    config: Path | None,
-    *,
-    controller: str | None = None,
-    listen: str | None = None,
-    name: str | None = None,
-    peer_listen: str | None = None,
-    advertise: str | None = None,
-    dial_only: bool = False,
-    status: str | None = None,
-) -> RelaySettings:
-    file = load_config(config, RelayFile)
-    target = _address(
-        {"--controller": controller}
-        | _variable("FLODL_CONTROLLER")
-        | {f"controller in {config}": file.controller}
-    )
-    if target is None:
+def relay_settings(config: Path | str | None, **flags: Any) -> RelaySettings:
+    file = load_config(config := _path(config), RelayFile)
+    given = _Sources(flags, config, file)
+    if (target := given.controller()) is None:
         raise ConfigError("Say where the controller is, with --controller or FLODL_CONTROLLER.")
-    where = _address(
-        {"--listen": listen} | _variable("FLODL_RELAY") | {f"listen in {config}": file.listen},
-        listening=True,
-    )
-    peering = _peering(
-        {"--peer-listen": peer_listen, f"peer_listen in {config}": file.peer_listen},
-        {"--advertise": advertise, f"advertise in {config}": file.advertise},
-        dial_only or file.dial_only,
-    )
+    where = given.address("listen", "FLODL_RELAY", listening=True)
+    peering = given.peering(flags.get("dial_only") or file.dial_only)
     return RelaySettings(
         target,
         where or address.default_relay_address(target),
-        address.host_name(name or file.name or socket.gethostname()),
+        address.host_name(flags.get("name") or file.name or socket.gethostname()),
         peering,
-        _status(status, {f"status in {config}": file.status}, None),
+        given.status(None),
         path_in(config, "salt_file", file.salt_file),
     )
 
 
-def launch_settings(
-    script: Path,
-    arguments: list[str],
-    ranks: int | None,
-    controller: str | None,
-    max_restarts: int,
-    max_wait: float | None,
-    state: Path | None,
-    checkpoint_every: float | None,
-    run: str | None,
-    *,
-    stop_grace: float | None = None,
-    peer_listen: str | None = None,
-    advertise: str | None = None,
-    dial_only: bool = False,
-    name: str | None = None,
-    status: str | None = None,
-) -> LaunchSettings:
+def launch_settings(ranks: int | None, max_restarts: int, **flags: Any) -> LaunchSettings:
+    given, script, state = _Sources(flags), Path(flags["script"]), _path(flags["state"])
     if not script.exists():
         raise ConfigError(f"There is no script at {script}. Options go before the script's name.")
     if max_restarts < 0:
         raise ConfigError(f"--max-restarts must not be negative, but is {max_restarts}.")
-    target = _address({"--controller": controller} | _variable("FLODL_CONTROLLER"))
-    its_flags = {
-        "--max-wait": max_wait,
-        "--state": state,
-        "--checkpoint-every": checkpoint_every,
-        "--status": status,
-    }
-    for flag, value in its_flags.items():
+    target = given.controller()
+    for value, flag in map(given.pick, ("max_wait", "state", "checkpoint_every", "status")):
         if target and value is not None:
             raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
-    peering = _peering({"--peer-listen": peer_listen}, {"--advertise": advertise}, dial_only)
+    peering = given.peering(flags["dial_only"])
     if peering.listen:  # found out now, or the relay would be started again and again
-        listen_on(peering.listen, "--peer-listen").close()
+        address.listen(peering.listen, "--peer-listen").close()
     return LaunchSettings(
-        [str(script), *arguments],
+        [str(script), *(flags["arguments"] or ())],
         None if ranks is None else _rank_count(ranks, "-n"),
         target,
         max_restarts,
-        _seconds(max_wait, "--max-wait"),
+        _seconds(*given.pick("max_wait")),
         state,
-        _interval(checkpoint_every, "--checkpoint-every", state),
-        find_run_name(run),
-        _seconds(stop_grace, "--stop-grace"),
-        address.host_name(name or socket.gethostname()),
+        _interval(*given.pick("checkpoint_every"), state),
+        find_run_name(flags["run"]),
+        _seconds(*given.pick("stop_grace")),
+        address.host_name(flags["name"] or socket.gethostname()),
         peering if target else Peering(dial_only=True),  # no other relay could join
-        None if target else _status(status, {}, address.ANY_LOOPBACK_PORT),
+        None if target else given.status(address.ANY_LOOPBACK_PORT),
     )
 
 
-def controller_address(given: str | None) -> address.Address:
+def controller_address(flag: str | None) -> Address:
     """For the commands that ask a running controller. By default it is on this host."""
-    target = _address({"--controller": given} | _variable("FLODL_CONTROLLER"))
-    return target or address.Address("127.0.0.1", address.CONTROLLER_PORT)
+    target = _Sources({"controller": flag}).controller()
+    return target or Address("127.0.0.1", address.CONTROLLER_PORT)
 
 
-def relay_address(controller: address.Address) -> tuple[address.Address, bool]:
+def relay_address(controller: Address) -> tuple[Address, bool]:
     """Where this host's ranks would look for their relay, and whether the user said so."""
-    named = _address(_variable("FLODL_RELAY"))
+    named = _Sources({}).address("relay", "FLODL_RELAY")
     return named or address.default_relay_address(controller), named is not None
 
 
-def _status(
-    flag: str | None, file: dict[str, str | None], default: address.Address | None
-) -> address.Address | None:
-    for source, text in ({"--status": flag} | _variable("FLODL_STATUS") | file).items():
-        if text is not None:
-            return address.parse_status(text, source)
-    return default
-
-
-def _peering(
-    listen: dict[str, str | None], advertise: dict[str, str | None], dial_only: bool
-) -> Peering:
-    bound, public = _address(listen, listening=True), _address(advertise)
-    if dial_only and (bound or public):
-        raise ConfigError("A --dial-only relay takes neither --peer-listen nor --advertise.")
-    if public and not bound:  # a free port could not be forwarded to
-        bound = address.Address("::" if ":" in public.host else "0.0.0.0", public.port)
-    return Peering(bound, public, dial_only)
-
-
-def _variable(name: str) -> dict[str, str | None]:
-    return {name: variable(name) or None}
-
-
-def _address(sources: dict[str, str | None], *, listening: bool = False) -> address.Address | None:
-    """From the first source that gives one."""
-    for source, text in sources.items():
-        if text is not None:
-            return address.parse_address(text, source, listening=listening)
-    return None
+def _path(given: Path | str | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def _rank_count(count: int, what: str) -> int:
