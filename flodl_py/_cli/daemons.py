@@ -4,11 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
-
-import uvloop
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger, get_logger
@@ -17,7 +13,7 @@ from flodl_py._cli.invitation import invitation
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
-from flodl_py._daemon.process import allow_all_descriptors, keep_freed_chunks, stop_signal
+from flodl_py._daemon.process import first_of, run_daemon, stop_signal
 from flodl_py._net.address import Address, listen, local_address
 from flodl_py._relay.daemon import running_relay
 
@@ -45,14 +41,14 @@ def run_controller(settings: ControllerSettings) -> None:
         checkpoint_every_s=settings.checkpoint_every_s,
     )
 
-    async def start(stack: AsyncExitStack) -> asyncio.Future[None]:
-        address, crashed = await stack.enter_async_context(controller)
-        log.info("listening", address=str(address))
-        path = find_salt_file(settings.salt_file) if given else salt_file(address)
-        log.info("run this on each machine", **invitation(address, path))
-        return crashed
+    async def serve(stopped: asyncio.Future[int]) -> None:
+        async with controller as (address, crashed):
+            log.info("listening", address=str(address))
+            path = find_salt_file(settings.salt_file) if given else salt_file(address)
+            log.info("run this on each machine", **invitation(address, path))
+            await first_of(stopped, crashed)
 
-    _serve(start, log)
+    _run(serve, log)
 
 
 def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
@@ -67,12 +63,12 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
         sock, settings.controller, settings.name, salt, deadlines, settings.peering, status=status
     )
 
-    async def start(stack: AsyncExitStack) -> asyncio.Future[None]:
-        crashed = await stack.enter_async_context(daemon)
-        log.info("listening", address=str(local_address(sock)))
-        return crashed
+    async def serve(stopped: asyncio.Future[int]) -> None:
+        async with daemon as crashed:
+            log.info("listening", address=str(local_address(sock)))
+            await first_of(stopped, crashed)
 
-    _serve(start, log)
+    _run(serve, log)
 
 
 def _salt_path(port: int) -> Path:
@@ -81,17 +77,9 @@ def _salt_path(port: int) -> Path:
     return Path(home) / "flodl" / f"salt-{port}"
 
 
-def _serve(start: Callable[[AsyncExitStack], Awaitable[asyncio.Future[None]]], log: Logger) -> None:
+def _run(serve: Callable[[asyncio.Future[int]], Awaitable[None]], log: Logger) -> None:
     async def until_stopped() -> None:
-        stopped = stop_signal()
-        async with AsyncExitStack() as stack:
-            crashed = await start(stack)
-            reasons: list[asyncio.Future[Any]] = [stopped, crashed]
-            await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
-            if crashed.done():
-                crashed.result()
+        await serve(stop_signal())
         log.info("stopped")
 
-    keep_freed_chunks()
-    allow_all_descriptors()
-    uvloop.run(until_stopped())
+    run_daemon(until_stopped())

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, get_args
 
+import uvloop
+
 from flodl_py._base.limits import GIB, MIB, Sizing
 from flodl_py._base.salt import Salt, require_salt
 from flodl_py._base.version import installed_version
@@ -20,9 +22,7 @@ from flodl_py._net.shared_memory import create_segment
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.records import Bandwidth
-from flodl_py._reduce.dtypes import F32
-from flodl_py._reduce.fold import Fold
-from flodl_py._reduce.wires import Wire
+from flodl_py._reduce.wires import LOSSY, Wire
 from flodl_py.errors import AuthenticationError, ConnectionLostError, FlodlError, ProtocolError
 
 _ROUND_TRIPS = 2  # the offer and the plan, then the last chunk and the commit
@@ -61,7 +61,7 @@ def _findings(controller: Address, parameters: int) -> Iterator[Finding]:
         salt = None
     try:
         # Without a salt any will do, since being refused shows that someone is there.
-        shake_hands(Service.CONTROLLER, controller, salt or Salt.generate())
+        uvloop.run(shake_hands(Service.CONTROLLER, controller, salt or Salt.generate()))
     except AuthenticationError as error:
         yield Finding("ok", "controller", f"{controller} answers")
         yield from [Finding("FAIL", "salt", str(error))] if salt else []
@@ -110,7 +110,7 @@ def _cluster(controller: Address, salt: Salt, parameters: int) -> Iterator[Findi
         yield Finding("FAIL", "version", text)
     yield _relay(controller, salt)
     yield from _peers(overview, salt)
-    link = measure_link(controller, salt)
+    link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
     yield Finding("ok", "link", f"{rate} Mbit/s to the controller, with a round trip of {trip}")
     yield _sync_time(link, overview, parameters)
@@ -119,7 +119,7 @@ def _cluster(controller: Address, salt: Salt, parameters: int) -> Iterator[Findi
 def _relay(controller: Address, salt: Salt) -> Finding:
     address, is_named = relay_address(controller)
     try:
-        shake_hands(Service.RELAY, address, salt)
+        uvloop.run(shake_hands(Service.RELAY, address, salt))
     except FlodlError as error:
         if isinstance(error, ConnectionLostError) and not is_named:
             return Finding("note", "relay", f"none at {address}; `flodl run` starts its own")
@@ -129,7 +129,7 @@ def _relay(controller: Address, salt: Salt) -> Finding:
 
 def _peers(overview: Overview, salt: Salt) -> Iterator[Finding]:
     listening = [host for host in overview.hosts if host.address]
-    unreachable = find_unreachable(listening, salt)
+    unreachable = uvloop.run(find_unreachable(listening, salt))
     for host, why in unreachable:
         text = (
             f"cannot dial {host.name!r} at {host.address}: {why}. Rounds work, but may be slower."
@@ -147,13 +147,9 @@ def _sync_time(link: Bandwidth, overview: Overview, parameters: int) -> Finding:
     mean = sum(rates) / len(rates)
     seconds_a_byte = max(2 * (hosts - 1) / hosts / mean, 1 / min(rates))
     latency_s = _ROUND_TRIPS * link.round_trip_s
-    codecs = {wire: Fold("average", wire).part_codec(F32) for wire in get_args(Wire)}
-    sizes = {
-        w: codec.nbytes(parameters) if codec else 4 * parameters for w, codec in codecs.items()
-    }
-    times = ", ".join(
-        f"{duration(latency_s + n * seconds_a_byte)} as {w}" for w, n in sizes.items()
-    )
-    return Finding(
-        "ok", "sync time", f"{parameters:,} parameters on {hosts} hosts: at least {times}"
-    )
+    times = []
+    for wire in get_args(Wire):
+        nbytes = LOSSY[wire].nbytes(parameters) if wire in LOSSY else 4 * parameters
+        times.append(f"{duration(latency_s + nbytes * seconds_a_byte)} as {wire}")
+    text = f"{parameters:,} parameters on {hosts} hosts: at least {', '.join(times)}"
+    return Finding("ok", "sync time", text)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import uvloop
@@ -52,7 +53,7 @@ class _Launcher:
         async with contextlib.AsyncExitStack() as stack:
             controller = self._settings.controller
             if controller is None:
-                controller, crash = await self._embed_controller(stack)
+                controller, crash = await stack.enter_async_context(self._own_controller())
                 reasons_to_stop.append(crash)
             for reason in reasons_to_stop:
                 reason.add_done_callback(lambda _: self._stop_ranks.set())
@@ -69,10 +70,8 @@ class _Launcher:
             return 128 + stopped.result()
         return next((status if status > 0 else 1 for status in statuses if status), 0)
 
-    async def _embed_controller(
-        self, stack: contextlib.AsyncExitStack
-    ) -> tuple[Address, asyncio.Future[None]]:
-        controller = assemble_controller(
+    def _own_controller(self) -> AbstractAsyncContextManager[tuple[Address, asyncio.Future[None]]]:
+        return assemble_controller(
             ControllerConfig(self._count, self._settings.max_wait_s, self._deadlines),
             ANY_LOOPBACK_PORT,
             lambda _: self._salt,
@@ -81,7 +80,6 @@ class _Launcher:
             checkpoint_every_s=self._settings.checkpoint_every_s,
             only_run=self._settings.run,
         )
-        return await stack.enter_async_context(controller)
 
     async def _supervise(self, controller: Address, lease: RankLease) -> list[int]:
         leased = lease.granted.result()
@@ -95,15 +93,10 @@ class _Launcher:
                 "FLODL_RELAY": str(local_address(sock)),
                 "FLODL_SALT": self._salt.secret.hex(),
             }
-            environment = (
-                self._rank_defaults()
-                | shared
-                | {
-                    "FLODL_RUN": self._settings.run,
-                    "WORLD_SIZE": str(leased.world_size),
-                    "LOCAL_WORLD_SIZE": str(self._count),
-                }
-            )
+            environment = self._rank_defaults() | shared
+            environment["FLODL_RUN"] = self._settings.run
+            environment["WORLD_SIZE"] = str(leased.world_size)
+            environment["LOCAL_WORLD_SIZE"] = str(self._count)
             if self._gpus:  # so that `cuda:LOCAL_RANK` is one that works
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus)
             relay = asyncio.create_task(self._keep_relay(children, sock, shared))
@@ -128,11 +121,8 @@ class _Launcher:
         self, children: Children, sock: socket.socket, environment: dict[str, str]
     ) -> None:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
-        arguments += [
-            f"--name={self._settings.name}",
-            "--status=off",
-            *self._settings.peering.flags(),
-        ]
+        arguments += [f"--name={self._settings.name}", "--status=off"]
+        arguments += self._settings.peering.flags()
         while not self._stop_relay.is_set():
             status = await children.run(
                 arguments, environment, self._stop_relay, descriptors=[sock.fileno()]

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import cast
 
 import structlog
-import uvloop
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
@@ -40,38 +39,26 @@ def _listen_idly(connection: Connection) -> Parser[None]:
         yield from connection.receive()
 
 
-async def _shake_hands(service: Service, address: Address, salt: Salt) -> None:
+async def shake_hands(service: Service, address: Address, salt: Salt) -> None:
     (await _dial(service, address, salt, _listen_idly)).abort("that was all")
 
 
-def shake_hands(service: Service, address: Address, salt: Salt) -> None:
-    uvloop.run(_shake_hands(service, address, salt))
+async def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[HostView, str]]:
+    failures, room = [], asyncio.Semaphore(_DIALS_AT_ONCE)
 
-
-def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[HostView, str]]:
-    failures = []
-
-    async def try_one(host: HostView, room: asyncio.Semaphore) -> None:
+    async def try_one(host: HostView) -> None:
         async with room:
             try:
                 address = parse_address(host.address or "", "Its address")
-                await _shake_hands(Service.PEER, address, salt)
+                await shake_hands(Service.PEER, address, salt)
             except FlodlError as error:
                 failures.append((host, str(error)))
 
-    async def try_all() -> None:
-        room = asyncio.Semaphore(_DIALS_AT_ONCE)
-        await asyncio.gather(*(try_one(host, room) for host in hosts))
-
-    uvloop.run(try_all())
+    await asyncio.gather(*map(try_one, hosts))
     return failures
 
 
-def measure_link(controller: Address, salt: Salt) -> Bandwidth:
-    return uvloop.run(_measure_link(controller, salt))
-
-
-async def _measure_link(controller: Address, salt: Salt) -> Bandwidth:
+async def measure_link(controller: Address, salt: Salt) -> Bandwidth:
     deadlines, outbox, ended = Deadlines.from_environment(), Outbox(), asyncio.Event()
     prober, now = LinkProber(outbox, deadlines, Sizing()), asyncio.get_running_loop().time
 

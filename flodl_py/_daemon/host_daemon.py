@@ -15,7 +15,6 @@ from pathlib import Path
 
 import msgspec
 import psutil
-import uvloop
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
@@ -24,7 +23,7 @@ from flodl_py._base.salt import Salt, require_salt
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.handle_server import HandleServer
-from flodl_py._daemon.process import allow_all_descriptors, keep_freed_chunks, stop_signal
+from flodl_py._daemon.process import first_of, run_daemon, stop_signal
 from flodl_py._net.address import Address, host_name, listen, local_address
 from flodl_py._protocol.records import Failure
 from flodl_py._relay.daemon import running_relay
@@ -117,9 +116,7 @@ async def _serve(spec: HostDaemonSpec, handles: HandleServer) -> None:
         async with running_relay(sock, controller, name, salt, deadlines, peering) as crashed:
             with _telling_failure(handles):  # before the ranks see their relay go
                 handles.tell(Notice(ready))
-                reasons = [handles.all_gone, crashed, *crashes]
-                for reason in (await asyncio.wait(reasons, return_when="FIRST_COMPLETED"))[0]:
-                    reason.result()
+                await first_of(handles.all_gone, crashed, *crashes)
         if spec.lead and not spec.lead.alone:  # ranks on other hosts may have rounds left
             await _until_relays_are_gone(controller.port, *crashes)
 
@@ -134,10 +131,8 @@ def main() -> None:
     listener, spec = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     raw = io.FileIO(2, "w", closefd=False)  # unbuffered, so that only `write` can fail
     sys.stderr = _BorrowedStderr(raw, errors="backslashreplace", write_through=True)
-    keep_freed_chunks()
-    allow_all_descriptors()
     try:
-        uvloop.run(_run(listener, msgspec.json.decode(spec, type=HostDaemonSpec)))
+        run_daemon(_run(listener, msgspec.json.decode(spec, type=HostDaemonSpec)))
     except FlodlError as error:
         with contextlib.suppress(FlodlError):  # it may be the log's own setting that is bad
             get_logger("relay").error("stopped", why=str(error))

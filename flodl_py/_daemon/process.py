@@ -6,6 +6,10 @@ import ctypes
 import os
 import resource
 import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
 
 from flodl_py._base.limits import MIB
 
@@ -27,16 +31,22 @@ def stop_signal(*numbers: signal.Signals) -> asyncio.Future[int]:
     return received
 
 
-def keep_freed_chunks() -> None:
-    """By default glibc hands chunk-sized buffers back to the kernel, to fault in again at once."""
+async def first_of(*reasons: asyncio.Future[Any]) -> None:
+    """Wait for a reason to stop, and raise the error of any that has failed."""
+    await asyncio.wait(reasons, return_when=asyncio.FIRST_COMPLETED)
+    for reason in reasons:
+        if reason.done():
+            reason.result()
+
+
+def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+    # By default glibc hands chunk-sized buffers back to the kernel, to fault in again at once.
     with contextlib.suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
         mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
-
-
-def allow_all_descriptors() -> None:
-    """The usual soft limit of 1024 is below the number of hosts that a run may have."""
+    # The usual soft limit of 1024 is below the number of hosts that a run may have.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    uvloop.run(main)
