@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from flodl_py._base.text import printable
 from flodl_py._base.version import installed_version
-from flodl_py._cli.text import printable
 from flodl_py.errors import ConfigError, FlodlError
 
 app = typer.Typer(

@@ -11,11 +11,11 @@ import uvloop
 
 from flodl_py._base.limits import GIB, MIB, Sizing
 from flodl_py._base.salt import Salt, require_salt
+from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._base.version import installed_version
 from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
-from flodl_py._cli.text import counted, duration, figure, printable
 from flodl_py._controller.routing import DAEMON_BYTES_PER_S
 from flodl_py._net.address import Address
 from flodl_py._net.shared_memory import create_segment

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import require_salt
-from flodl_py._cli.text import counted
+from flodl_py._base.text import counted
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import messages as m

@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._cli.requests import ask_for_status
-from flodl_py._cli.text import counted, duration, figure, printable
 from flodl_py._net.address import Address
 from flodl_py._protocol.overview import HostView, Logged, Overview, RankView
 from flodl_py.errors import ConnectionLostError, DeadlineError

@@ -1,16 +1,14 @@
 """Reasons why a round cannot run. Every rank of the round raises the same one."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 
+from flodl_py._base.text import disagreement, name_ranks
 from flodl_py._controller.subgroup import Membership
 from flodl_py._protocol.records import Call, Contribution, Failure, Outcome
 from flodl_py._reduce.layout import check_round_size, layout_of
 from flodl_py._reduce.ops import check_domain, check_slices
 from flodl_py.errors import ConfigError
-
-_SHOWN_RANKS = 16
-_SHOWN_SIDES = 8
 
 
 def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
@@ -33,7 +31,8 @@ def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome)
     if call.op == "broadcast" and call.root not in calls:
         if call.root in roster.members:
             return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
-        return Failure("config", f"The root must be one of {_name(calls)}, but is {call.root}.")
+        text = f"The root must be one of {name_ranks(calls)}, but is {call.root}."
+        return Failure("config", text)
     if _needs_everyone(call) and (away := roster.members.keys() - calls.keys()):
         return Failure("peer", f"Rank {min(away)} sits the {_name_of(call)} out.", min(away))
     try:
@@ -61,7 +60,8 @@ def find_bad_sends(call: Call, contributions: Mapping[int, Contribution]) -> Fai
         for target, nbytes in contribution.sends:
             incoming[target] += nbytes
     if strangers := incoming.keys() - contributions.keys():
-        return Failure("config", f"An exchange cannot send to {_name(strangers)}: not a member.")
+        text = f"An exchange cannot send to {name_ranks(strangers)}: not a member."
+        return Failure("config", text)
     try:
         check_round_size(max(incoming.values(), default=0))
     except ConfigError as error:
@@ -128,17 +128,4 @@ def _describe_call(call: Call) -> str:
 
 
 def _sides(calls: Mapping[int, Call], describe: Callable[[Call], str]) -> str:
-    """Who says what, or nothing if all say the same."""
-    sides: dict[str, list[int]] = defaultdict(list)
-    for rank in sorted(calls):
-        sides[describe(calls[rank])].append(rank)
-    if len(sides) == 1:
-        return ""
-    shown = list(sides.items())[:_SHOWN_SIDES]
-    return "; ".join(f"{text} on {_name(ranks)}" for text, ranks in shown)
-
-
-def _name(ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    more = f" and {len(ordered) - _SHOWN_RANKS} more" if len(ordered) > _SHOWN_RANKS else ""
-    return ", ".join(f"rank {rank}" for rank in ordered[:_SHOWN_RANKS]) + more
+    return disagreement({rank: describe(call) for rank, call in calls.items()})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from flodl_py._base.text import printable
 from flodl_py.errors import ConfigError
 
 NAMES_SHOWN = 8  # a checkpoint can hold 100,000 tensors, and a message is one line
@@ -40,13 +41,6 @@ def about(subject: object) -> Iterator[None]:
     except PlacementError as error:
         error.args = (f"{subject}: {error.args[0]}", *error.args[1:])
         raise
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would obey instead of showing."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def listing(names: Sequence[str]) -> str:

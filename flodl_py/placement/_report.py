@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from flodl_py._base.text import counted, printable
 from flodl_py.placement._checkpoint import Checkpoint
-from flodl_py.placement._errors import printable
 from flodl_py.placement._load import locate
 from flodl_py.placement._placements import Shape
 from flodl_py.placement._plan import PlacementPlan
@@ -91,16 +91,9 @@ def _positions(pick: Sequence[int]) -> str:
 
 def _table(rows: list[TensorRow]) -> Iterator[str]:
     cells = [("tensor", "dtype", "shape", "bytes", "part" if rows and rows[0].part else "")]
-    cells += [
-        (
-            printable(row.name),
-            printable(row.dtype),
-            str(list(row.shape)),
-            f"{row.bytes:,}",
-            row.part,
-        )
-        for row in rows
-    ]
+    for row in rows:
+        name, dtype = printable(row.name), printable(row.dtype)
+        cells.append((name, dtype, str(list(row.shape)), f"{row.bytes:,}", row.part))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         padded = (f"{cell:{side}{n}}" for cell, side, n in zip(line, "<<<><", widths, strict=True))
@@ -108,7 +101,7 @@ def _table(rows: list[TensorRow]) -> Iterator[str]:
 
 
 def _total(rows: list[TensorRow], nbytes: int) -> str:
-    total = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}, {nbytes:,} bytes"
+    total = f"{counted(len(rows), 'tensor')}, {nbytes:,} bytes"
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if nbytes >> shift:
             return f"{total} ({nbytes / (1 << shift):.1f} {unit})"

@@ -8,13 +8,14 @@ from itertools import zip_longest
 import msgspec
 import numpy as np
 
+from flodl_py._base.text import disagreement
 from flodl_py._client.group import Group
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
 from flodl_py.program._fit import Fit, Ranks
 from flodl_py.program._nodes import WORLD, Body
 from flodl_py.program._walk import walk
 
-_SHOWN = 8  # of ranks and of opinions, since a message is one line and a run has thousands of ranks
+_SHOWN_RANKS = 8
 
 
 class _Opening(msgspec.Struct, array_like=True):
@@ -132,14 +133,5 @@ def _raise_first(own: FlodlError | None, problems: Mapping[int, str]) -> None:
 
 
 def _require_same(opinions: Mapping[int, str], subject: str, fix: str) -> None:
-    sides: dict[str, list[int]] = defaultdict(list)
-    for rank, opinion in opinions.items():
-        sides[opinion].append(rank)
-    if len(sides) > 1:
-        shown = [f"{text} on {_name(ranks)}" for text, ranks in list(sides.items())[:_SHOWN]]
-        raise SchemaMismatchError(f"{subject}: {'; '.join(shown)}. No buffer was changed. {fix}")
-
-
-def _name(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _SHOWN} more" if len(ranks) > _SHOWN else ""
-    return ", ".join(f"rank {rank}" for rank in ranks[:_SHOWN]) + more
+    if sides := disagreement(opinions, _SHOWN_RANKS):
+        raise SchemaMismatchError(f"{subject}: {sides}. No buffer was changed. {fix}")
