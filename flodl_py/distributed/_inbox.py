@@ -87,9 +87,8 @@ class Inbox:
             if early:
                 self._early.remove(early)
             elif not error and (error := self._listen(request)) is None:
-                request.alarm = self._watchdog.set(
-                    timeout_s, lambda: self._expire(request, timeout_s)
-                )
+                expire = partial(self._expire, request, timeout_s)
+                request.alarm = self._watchdog.set(timeout_s, expire)
                 self._requests.append(request)
                 self._changed.notify_all()
                 return
@@ -183,9 +182,7 @@ class Inbox:
             self.deliver(source, envelope.tag, payload)
             return
         try:
-            request.take(
-                source, envelope.nbytes, lambda room: receive_payload(pair, sender, envelope, room)
-            )
+            request.take(source, envelope.nbytes, partial(receive_payload, pair, sender, envelope))
         except Exception as error:
             request.work.finish(error)
             raise

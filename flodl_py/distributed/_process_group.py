@@ -1,110 +1,31 @@
-"""The methods that torch calls on a process group, from Python and from C++."""
+"""A process group as torch calls it, from Python and from C++. Its collectives are in _calls.py."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from flodl_py.distributed._arguments import check_dense, check_rank, only_tensor, read_options
-from flodl_py.distributed._calls import CallBuilder, CollectiveCall, Sizes, Tensors
-from flodl_py.distributed._collectives import Collectives
+from flodl_py.distributed._arguments import check_dense, check_rank, only_tensor
+from flodl_py.distributed._calls import CollectiveMethods
 from flodl_py.distributed._errors import mistake, unsupported
-from flodl_py.distributed._lane import Job, for_any_thread
 from flodl_py.distributed._links import Links
 from flodl_py.distributed._work import Work
 from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
 
-_Base: Any = dist.ProcessGroup  # its stubs are overloads, which these methods merge
 
-
-class ProcessGroup(_Base):  # type: ignore[misc]
-    """`*rest` and `**named` are torch's options, in any form that `read_options` takes."""
-
+class ProcessGroup(CollectiveMethods):
     def __init__(
         self, backend: str, store: Store, world: World, links: Links, timeout_s: float
     ) -> None:
-        super().__init__(links.place, len(links.ranks))
+        super().__init__(links, timeout_s)
         self.world = world
         self._backend = backend
         self._store = store
-        self._links = links
-        self._timeout_s = timeout_s
         self._name = self._description = ""
-        self._submitted = 0
-        collectives = Collectives(links.lane.group, links.ranks)
-        self._calls = CallBuilder(collectives, links.place, self.size())
-
-    def barrier(self, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.barrier(read_options(*rest, **named)))
-
-    def broadcast(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.broadcast(tensors, read_options(*rest, **named)))
-
-    def allreduce(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.all_reduce(tensors, read_options(*rest, **named)))
-
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(self._calls.all_reduce_coalesced(tensors, read_options(opts)))
-
-    def reduce(self, tensors: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.reduce(tensors, read_options(*rest, **named)))
-
-    def allgather(self, outputs: list[Any], inputs: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.all_gather(outputs, inputs, read_options(*rest, **named)))
-
-    def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        return self._submit(self._calls.all_gather_coalesced(outputs, inputs, read_options(opts)))
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        return self._submit(self._calls.all_gather_single(outputs, inputs, read_options(opts)))
-
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], *rest: Any, **named: Any) -> Work:
-        options = read_options(*rest, **named)
-        return self._submit(self._calls.reduce_scatter(outputs, inputs, options))
-
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        return self._submit(self._calls.reduce_scatter_single(outputs, inputs, read_options(opts)))
-
-    def gather(self, outputs: list[Any], inputs: Tensors, *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.gather(outputs, inputs, read_options(*rest, **named)))
-
-    def scatter(self, outputs: Tensors, inputs: list[Any], *rest: Any, **named: Any) -> Work:
-        return self._submit(self._calls.scatter(outputs, inputs, read_options(*rest, **named)))
-
-    def alltoall(
-        self, outputs: list[Tensor], inputs: list[Tensor], *rest: Any, **named: Any
-    ) -> Work:
-        return self._submit(self._calls.all_to_all(outputs, inputs, read_options(*rest, **named)))
-
-    def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, out: Sizes, into: Sizes, *rest: Any, **named: Any
-    ) -> Work:
-        options = read_options(*rest, **named)
-        return self._submit(self._calls.all_to_all_single(output, tensor, out, into, options))
-
-    # What earlier releases of torch call them.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
 
     def send(self, tensors: Sequence[Tensor], target: int, tag: int = 0) -> Work:
         tensor = only_tensor("send", tensors)
@@ -181,17 +102,6 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _register_on_completion_hook(self, hook: object) -> NoReturn:
         raise unsupported("completion hooks", "Add a callback to the work's future.")
-
-    def _submit(self, collective: CollectiveCall) -> Work:
-        tensors = [*collective.outputs, *collective.inputs]
-        if not collective.allows_sparse:
-            check_dense(collective.name, tensors)
-        work = Work(collective.name, list(collective.outputs))
-        timeout_s = collective.options.timeout_s or self._timeout_s
-        job = Job(for_any_thread(collective.call, tensors), work, timeout_s)
-        self._submitted += 1
-        self._links.lane.submit(job, blocking=collective.options.blocking)
-        return work
 
     def _receive(self, name: str, tensors: Sequence[Tensor], sources: set[int], tag: int) -> Work:
         tensor = only_tensor("recv", tensors)
