@@ -26,13 +26,13 @@ class Fit:
         self.groups = {nodes.WORLD: world}
         self.sent: dict[tuple[int, str], Spec] = {}  # by group id and buffer
         self.written: dict[str, Tensor] = {}
-        self._buffers = buffers
+        self.buffers = buffers
 
     def check(self, program: nodes.Body, subgroups: Mapping[int, Iterable[int]]) -> None:
         """Covers every node that this rank could reach, whichever branches it then takes."""
-        if not isinstance(self._buffers, Mapping):
+        if not isinstance(self.buffers, Mapping):
             raise ConfigError(
-                f"buffers must map names to tensors, but is a {type(self._buffers).__name__}."
+                f"buffers must map names to tensors, but is a {type(self.buffers).__name__}."
             )
         if not isinstance(subgroups, Mapping):
             raise ConfigError(
@@ -109,7 +109,7 @@ class Fit:
                 f"Buffer {node.output!r} must be {needed}, or another shape of as many elements, "
                 f"but is {found}."
             )
-        if is_torch(self._buffers[node.input]) != is_torch(self._buffers[node.output]):
+        if is_torch(self.buffers[node.input]) != is_torch(self.buffers[node.output]):
             raise ConfigError(
                 f"Buffers {node.input!r} and {node.output!r} must both be numpy arrays or both be "
                 "torch tensors."
@@ -120,9 +120,9 @@ class Fit:
         return spec
 
     def _spec(self, name: str, *, written: bool = False) -> Spec:
-        if name not in self._buffers:
+        if name not in self.buffers:
             raise ConfigError(f"There is no buffer {name!r}. Pass a tensor under that name.")
-        tensor = self._buffers[name]
+        tensor = self.buffers[name]
         if written:
             self.written[name] = tensor
         return checked_spec(name, tensor, written=written)

@@ -4,7 +4,7 @@ from typing import cast
 
 from flodl_py.errors import ConfigError
 from flodl_py.program import _nodes as nodes
-from flodl_py.program._tree import Tree, assemble, bottom_up, pop_bodies
+from flodl_py.program._tree import Tree, bottom_up, pop_bodies
 from flodl_py.program._walk import walk
 
 
@@ -25,7 +25,7 @@ def lower(program: nodes.Body) -> nodes.Body:
             lowered.append(None)
         else:
             kept = [[node for node in body if node is not None] for body in bodies]
-            lowered.append(assemble(type(tree), tree._settings(), kept))
+            lowered.append(type(tree)(*tree._settings(), *kept))
     return cast(nodes.Body, lowered[0])
 
 

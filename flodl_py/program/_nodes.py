@@ -1,17 +1,18 @@
 """The steps of a program, and the nodes that nest them. All are immutable."""
 
+import inspect
 import reprlib
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias, final
+from typing import TypeAlias, final
 
-from flodl_py._base.arguments import checked_rank
 from flodl_py._reduce.ops import ReduceOp
 from flodl_py.errors import ConfigError
-from flodl_py.program import _settings as settings
-from flodl_py.program._tree import Checks, Tree
+from flodl_py.program._settings import CHECKS
+from flodl_py.program._tree import Tree
 
 WORLD = 0  # the id of the group that a program is run on
+_BODY_NAMES = ("body", "then", "otherwise")
 
 
 def checked_body(value: object, what: str) -> tuple["Node", ...]:
@@ -28,43 +29,39 @@ def checked_body(value: object, what: str) -> tuple["Node", ...]:
     return body
 
 
+class _Checked(Tree):
+    """A field's name says how it is checked, and a node with a `group` is a collective."""
+
+    def __init_subclass__(cls) -> None:
+        names = inspect.get_annotations(cls)
+        cls._SETTINGS = {name: CHECKS[name] for name in names if name not in _BODY_NAMES}
+        cls._BODIES = {name: checked_body for name in names if name in _BODY_NAMES}
+        cls._IS_COLLECTIVE = "group" in names
+
+
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class AllReduce(Tree):
+class AllReduce(_Checked):
     """Replace `buffer` by its reduction over the group's ranks."""
 
     buffer: str
     op: ReduceOp = "sum"
     group: int = WORLD
 
-    _IS_COLLECTIVE = True
-    _SETTINGS: ClassVar[Checks] = {
-        "buffer": settings.checked_name,
-        "op": settings.checked_op,
-        "group": settings.checked_natural,
-    }
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class AllGather(Tree):
+class AllGather(_Checked):
     """Fill `output` with every rank's `input`, from the lowest rank to the highest."""
 
     input: str
     output: str
     group: int = WORLD
 
-    _IS_COLLECTIVE = True
-    _SETTINGS: ClassVar[Checks] = {
-        "input": settings.checked_name,
-        "output": settings.checked_name,
-        "group": settings.checked_natural,
-    }
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class ReduceScatter(Tree):
+class ReduceScatter(_Checked):
     """Reduce `input` over the group's ranks, and put this rank's slice of axis 0 in `output`."""
 
     input: str
@@ -72,95 +69,67 @@ class ReduceScatter(Tree):
     op: ReduceOp = "sum"
     group: int = WORLD
 
-    _IS_COLLECTIVE = True
-    _SETTINGS: ClassVar[Checks] = {
-        "input": settings.checked_name,
-        "output": settings.checked_name,
-        "op": settings.checked_op,
-        "group": settings.checked_natural,
-    }
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Broadcast(Tree):
+class Broadcast(_Checked):
     """Replace `buffer` by the root's. `root` is a rank's number in the run, in any group."""
 
     buffer: str
     root: int = 0
     group: int = WORLD
 
-    _IS_COLLECTIVE = True
-    _SETTINGS: ClassVar[Checks] = {
-        "buffer": settings.checked_name,
-        "root": checked_rank,
-        "group": settings.checked_natural,
-    }
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Copy(Tree):
+class Copy(_Checked):
     """Fill `output` with the elements of `input`, on each rank by itself."""
 
     input: str
     output: str
 
-    _SETTINGS: ClassVar[Checks] = {"input": settings.checked_name, "output": settings.checked_name}
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Block(Tree):
+class Block(_Checked):
     """Run `body` in order."""
 
     body: Sequence["Node"]
 
-    _BODIES: ClassVar[Checks] = {"body": checked_body}
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Region(Tree):
+class Region(_Checked):
     """A block with a name, which errors about the nodes inside it give."""
 
     name: str
     body: Sequence["Node"]
 
-    _SETTINGS: ClassVar[Checks] = {"name": settings.checked_name}
-    _BODIES: ClassVar[Checks] = {"body": checked_body}
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class Loop(Tree):
+class Loop(_Checked):
     """Run `body` `count` times. A name stands for that buffer's one integer, read on entry."""
 
     count: int | str
     body: Sequence["Node"]
 
-    _SETTINGS: ClassVar[Checks] = {"count": settings.checked_count}
-    _BODIES: ClassVar[Checks] = {"body": checked_body}
-
 
 @final
 @dataclass(frozen=True, eq=False, repr=False)
-class If(Tree):
+class If(_Checked):
     """Run `then` or `otherwise`. A name stands for whether that buffer's one element is not 0."""
 
     condition: bool | str
     then: Sequence["Node"]
     otherwise: Sequence["Node"] = ()
 
-    _SETTINGS: ClassVar[Checks] = {"condition": settings.checked_condition}
-    _BODIES: ClassVar[Checks] = {"then": checked_body, "otherwise": checked_body}
-
 
 Collective: TypeAlias = AllReduce | AllGather | ReduceScatter | Broadcast
 Node: TypeAlias = Collective | Copy | Block | Region | Loop | If
 
 
-class Body(Tree):
+class Body(_Checked):
     """A `Program`, as the modules that it imports see it."""
 
     body: Sequence[Node]

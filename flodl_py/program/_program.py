@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, cast, final
+from typing import cast, final
 
 from flodl_py._client.group import Group
 from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError
 from flodl_py.program._lowering import lower
-from flodl_py.program._nodes import Body, Node, checked_body
+from flodl_py.program._nodes import Body, Node
 from flodl_py.program._runner import run
-from flodl_py.program._tree import Checks
 
 
 @final
@@ -19,8 +18,6 @@ class Program(Body):
     """Collectives on named buffers. It is immutable, and equal to any program written alike."""
 
     body: Sequence[Node]
-
-    _BODIES: ClassVar[Checks] = {"body": checked_body}
 
     def run(
         self,

@@ -8,7 +8,7 @@ from flodl_py._client.tensors import Tensor
 from flodl_py.errors import ConfigError, FlodlError
 from flodl_py.program import _nodes as nodes
 from flodl_py.program._check import ProgramCheck, require_all
-from flodl_py.program._fit import Fit, Ranks
+from flodl_py.program._fit import Fit
 from flodl_py.program._lowering import lower
 from flodl_py.program._tensors import duplicate, fill
 
@@ -40,7 +40,7 @@ def run(
     try:
         with ExitStack() as cleanup:
             groups = _open_groups(group, fit, cleanup)
-            _Runner(check, groups, fit.groups, buffers).run(runnable.body)
+            _Runner(check, groups, fit).run(runnable.body)
     except BaseException:
         for tensor, original in originals:
             fill(tensor, [original])
@@ -69,17 +69,11 @@ def _open_groups(world: Group, fit: Fit, cleanup: ExitStack) -> dict[int, Group]
 
 
 class _Runner:
-    def __init__(
-        self,
-        check: ProgramCheck,
-        groups: Mapping[int, Group],
-        ranks: Mapping[int, Ranks],
-        buffers: Mapping[str, Tensor],
-    ) -> None:
+    def __init__(self, check: ProgramCheck, groups: Mapping[int, Group], fit: Fit) -> None:
         self._check = check
         self._groups = groups
-        self._ranks = ranks
-        self._buffers = buffers
+        self._ranks = fit.groups
+        self._buffers = fit.buffers
         self._apart = False  # whether subgroups ran since the ranks last met
         self._problem: FlodlError | None = None  # this rank's first, in that time
 

@@ -5,9 +5,10 @@ from typing import get_args
 
 import numpy as np
 
-from flodl_py._base.arguments import check_choice, checked_whole
+from flodl_py._base.arguments import check_choice, checked_rank, checked_whole
 from flodl_py._reduce.ops import ReduceOp
 from flodl_py.errors import ConfigError
+from flodl_py.program._tree import Checks
 
 
 def checked_name(value: object, what: str) -> str:
@@ -38,3 +39,13 @@ def checked_condition(value: object, what: str) -> bool | str:
     if isinstance(value, str):
         return checked_name(value, what)
     raise ConfigError(f"{what} must be a buffer's name or a bool, but is {reprlib.repr(value)}.")
+
+
+CHECKS: Checks = {  # by the name of a node's field
+    **dict.fromkeys(("buffer", "input", "output", "name"), checked_name),
+    "op": checked_op,
+    "group": checked_natural,
+    "root": checked_rank,
+    "count": checked_count,
+    "condition": checked_condition,
+}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 # For each field, a function from its value and its name to the value to keep.
 Checks: TypeAlias = dict[str, Callable[[Any, str], object]]
-_Record: TypeAlias = tuple[type["Tree"], tuple[object, ...], tuple[int, ...]]
+_Record: TypeAlias = tuple[Callable[..., "Tree"], tuple[object, ...], tuple[int, ...]]
 
 
 class Tree:
@@ -89,8 +89,8 @@ class Tree:
         return self  # nothing in it can change
 
     def __reduce__(self) -> tuple[Callable[[list[_Record]], "Tree"], tuple[list[_Record]]]:
-        records = [(type(tree), tree._settings(), tree._lengths()) for tree in bottom_up(self)]
-        return _from_records, (records,)
+        trees = bottom_up(self)
+        return _from_records, ([(type(t), t._settings(), t._lengths()) for t in trees],)
 
 
 def bottom_up(root: Tree) -> list[Tree]:
@@ -110,12 +110,8 @@ def pop_bodies(built: list[Any], lengths: Sequence[int]) -> list[list[Any]]:
     return [list(islice(children, length)) for length in lengths]
 
 
-def assemble(kind: Callable[..., Tree], settings: Sequence[object], bodies: list[Any]) -> Tree:
-    return kind(*settings, *bodies)
-
-
 def _from_records(records: list[_Record]) -> Tree:
     built: list[Tree] = []
     for kind, settings, lengths in records:
-        built.append(assemble(kind, settings, pop_bodies(built, lengths)))
+        built.append(kind(*settings, *pop_bodies(built, lengths)))
     return built[0]
