@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,8 +33,8 @@ class KernelCall:
     name: str
     kernel: Callable[..., None]
     reads: dict[str, torch.Tensor]
-    updates: dict[str, torch.Tensor]
     outputs: dict[str, torch.Tensor]
+    updates: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         written = self.updates | self.outputs

@@ -70,7 +70,7 @@ def pack_call(trits: Array, out: Array | None, device: torch.device | None) -> K
             f"trits must be -1, 0 or 1, got {_first(trits, invalid)}. "
             "Use quantize_ternary for real weights."
         )
-    return KernelCall("pack_ternary", _pack, {"trits": trits}, updates={}, outputs={"out": packed})
+    return KernelCall("pack_ternary", _pack, {"trits": trits}, {"out": packed})
 
 
 def _pack(trits: Tensor, packed: Tensor) -> None:
@@ -93,9 +93,7 @@ def unpack_call(packed: Array, columns: int) -> KernelCall:
     columns = integer("columns", columns, minimum=0)
     packed = checked_words(packed, columns, f"columns={columns}")
     trits = output("out", None, TRITS, (*packed.shape[:-1], columns), packed.device)
-    return KernelCall(
-        "unpack_ternary", _unpack, {"packed": packed}, updates={}, outputs={"out": trits}
-    )
+    return KernelCall("unpack_ternary", _unpack, {"packed": packed}, {"out": trits})
 
 
 def _unpack(packed: Tensor, trits: Tensor) -> None:
@@ -122,7 +120,7 @@ def quantize_call(
         culprit = _first(weights, ~weights.float().isfinite())
         raise ConfigError(f"weights must be finite in float32, got {culprit}")
     kernel = partial(_quantize, group_size=min(group_size, weights.shape[-1]))
-    return KernelCall("quantize_ternary", kernel, {"weights": weights}, updates={}, outputs=outputs)
+    return KernelCall("quantize_ternary", kernel, {"weights": weights}, outputs)
 
 
 def _quantize(weights: Tensor, packed: Tensor, scales: Tensor, group_size: int) -> None:

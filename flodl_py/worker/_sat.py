@@ -24,17 +24,13 @@ def best_call(
     scores = readable("scores", scores, INDICES, (len(assignment),))
     clauses = readable("clauses", clauses, INDICES, ("clauses", "literals"))
     flags, best_score, best_walker = output_buffers(out, "flags", "best_score", "best_walker")
-    return KernelCall(
-        "sat_best",
-        _best,
-        reads={"assignment": assignment, "scores": scores, "clauses": clauses},
-        updates={},
-        outputs={
-            "flags": output("flags", flags, BITS, (len(assignment), len(clauses)), device),
-            "best_score": output("best_score", best_score, (scores.dtype,), (), device),
-            "best_walker": output("best_walker", best_walker, INDICES, (), device),
-        },
-    )
+    outputs = {
+        "flags": output("flags", flags, BITS, (len(assignment), len(clauses)), device),
+        "best_score": output("best_score", best_score, (scores.dtype,), (), device),
+        "best_walker": output("best_walker", best_walker, INDICES, (), device),
+    }
+    reads = {"assignment": assignment, "scores": scores, "clauses": clauses}
+    return KernelCall("sat_best", _best, reads, outputs)
 
 
 def _best(
@@ -80,13 +76,9 @@ def extract_call(
     else:
         number = integer("best_walker", best_walker)
         walker = torch.full((), number if 0 <= number < len(assignment) else 0, device=device)
-    return KernelCall(
-        "sat_extract",
-        _extract,
-        reads={"assignment": assignment, "best_walker": walker},
-        updates={},
-        outputs={"out": output("out", out, (assignment.dtype,), assignment.shape[1:], device)},
-    )
+    values = output("out", out, (assignment.dtype,), assignment.shape[1:], device)
+    reads = {"assignment": assignment, "best_walker": walker}
+    return KernelCall("sat_extract", _extract, reads, {"out": values})
 
 
 def _extract(assignment: Tensor, walker: Tensor, values: Tensor) -> None:

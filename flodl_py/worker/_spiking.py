@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flodl_py.errors import ConfigError
 from flodl_py.worker import _arguments as arguments
+from flodl_py.worker._arguments import F32, SPIKES, Array, KernelCall, readable, writable
 from flodl_py.worker._tiles import row_tiles
 
 TRACE_TAU_MS = 20.0
@@ -23,33 +24,28 @@ DRAW_BITS = 24  # as many as an f32 holds exactly
 
 
 def stdp_call(
-    weights: arguments.Array,
-    pre_spikes: arguments.Array,
-    post_spikes: arguments.Array,
-    pre_traces: arguments.Array,
-    post_traces: arguments.Array,
+    weights: Array,
+    pre_spikes: Array,
+    post_spikes: Array,
+    pre_traces: Array,
+    post_traces: Array,
     dt_ms: object,
-) -> arguments.KernelCall:
+) -> KernelCall:
     if not isinstance(dt_ms, Real) or isinstance(dt_ms, bool) or not 0 <= float(dt_ms) < math.inf:
         raise ConfigError(f"dt_ms must be a finite number that is not negative, got {dt_ms!r}")
-    weights = arguments.writable("weights", weights, arguments.F32, ("n_post", "n_pre"))
+    weights = writable("weights", weights, F32, ("n_post", "n_pre"))
     n_post, n_pre = weights.shape
-    return arguments.KernelCall(
-        "stdp_update",
-        partial(_stdp, decay=math.exp(-float(dt_ms) / TRACE_TAU_MS)),
-        reads={
-            "pre_spikes": arguments.readable("pre_spikes", pre_spikes, arguments.SPIKES, (n_pre,)),
-            "post_spikes": arguments.readable(
-                "post_spikes", post_spikes, arguments.SPIKES, (n_post,)
-            ),
-        },
-        updates={
-            "weights": weights,
-            "pre_traces": arguments.writable("pre_traces", pre_traces, arguments.F32, (n_pre,)),
-            "post_traces": arguments.writable("post_traces", post_traces, arguments.F32, (n_post,)),
-        },
-        outputs={},
-    )
+    reads = {
+        "pre_spikes": readable("pre_spikes", pre_spikes, SPIKES, (n_pre,)),
+        "post_spikes": readable("post_spikes", post_spikes, SPIKES, (n_post,)),
+    }
+    updates = {
+        "weights": weights,
+        "pre_traces": writable("pre_traces", pre_traces, F32, (n_pre,)),
+        "post_traces": writable("post_traces", post_traces, F32, (n_post,)),
+    }
+    kernel = partial(_stdp, decay=math.exp(-float(dt_ms) / TRACE_TAU_MS))
+    return KernelCall("stdp_update", kernel, reads, {}, updates)
 
 
 def _stdp(
@@ -66,25 +62,19 @@ def _stdp(
         tile.clamp_(0.0, MAX_WEIGHT)
 
 
-def poisson_call(
-    stimuli: arguments.Array, seed: int, out: arguments.Array | None, device: torch.device
-) -> arguments.KernelCall:
+def poisson_call(stimuli: Array, seed: int, out: Array | None, device: torch.device) -> KernelCall:
     seed = arguments.integer("seed", seed)
     if not 0 <= seed <= U32_MASK:
         raise ConfigError(f"seed must be between 0 and {U32_MASK}, got {seed}")
-    stimuli = arguments.readable("stimuli", stimuli, arguments.F32)
+    stimuli = readable("stimuli", stimuli, F32)
     if stimuli.numel() > 2**32:
         raise ConfigError(
             f"stimuli has {stimuli.numel()} elements, and draws repeat after {2**32}. "
             "Encode it in parts, with a seed for each."
         )
-    return arguments.KernelCall(
-        "poisson_encode",
-        partial(_poisson, seed=seed),
-        reads={"stimuli": stimuli},
-        updates={},
-        outputs={"out": arguments.output("out", out, arguments.SPIKES, stimuli.shape, device)},
-    )
+    spikes = arguments.output("out", out, SPIKES, stimuli.shape, device)
+    kernel = partial(_poisson, seed=seed)
+    return KernelCall("poisson_encode", kernel, {"stimuli": stimuli}, {"out": spikes})
 
 
 def _poisson(stimuli: Tensor, spikes: Tensor, seed: int) -> None:

@@ -109,21 +109,15 @@ class Staging:
         if not offsets:
             return {}
         buffer = self.slot("round", nbytes)
-        return {
-            i: buffer[start : start + tensors[i].nbytes]
-            .view(tensors[i].dtype)
-            .view(tensors[i].shape)
-            for i, start in offsets.items()
-        }
+        raw = {i: buffer[start : start + tensors[i].nbytes] for i, start in offsets.items()}
+        return {i: raw[i].view(tensors[i].dtype).view(tensors[i].shape) for i in raw}
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
         total = nbytes + sum(map(len, self._buffers.values()))
-        ranks = variable("LOCAL_WORLD_SIZE")
+        ranks = int(text) if (text := variable("LOCAL_WORLD_SIZE")).isdecimal() else 1
         if not torch.cuda.is_available():
             why = "there is no CUDA device"
-        elif not pinning_is_affordable(
-            total, int(ranks) if ranks.isdecimal() else 1, self._available
-        ):
+        elif not pinning_is_affordable(total, ranks, self._available):
             why = f"{self._available} bytes of memory are too few to lock {total} of them a rank"
         else:
             try:

@@ -47,13 +47,10 @@ def product_call(
             f"scales must have shape {expected} for K={columns} and group_size={group_size}, "
             f"got {list(scales.shape)}. Pass the group_size that the weights were quantised with."
         )
-    return KernelCall(
-        name,
-        partial(_product, group_size=group_size, skip_zeros=skip_zeros),
-        reads={"packed": packed, "scales": scales, label: operand},
-        updates={},
-        outputs={"out": output("out", out, F32, (len(packed), *operand.shape[1:]), device)},
-    )
+    result = output("out", out, F32, (len(packed), *operand.shape[1:]), device)
+    kernel = partial(_product, group_size=group_size, skip_zeros=skip_zeros)
+    reads = {"packed": packed, "scales": scales, label: operand}
+    return KernelCall(name, kernel, reads, {"out": result})
 
 
 def _product(
