@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Thread
-from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
 from weakref import finalize
 
@@ -41,7 +40,6 @@ class AsyncGroup:
     """
 
     def __init__(self, _group: Group) -> None:
-        self._session = _group._session
         self._group = _group
         self._jobs: _Jobs = SimpleQueue()
         # A daemon thread, unlike an executor's, cannot hold up the exit while it waits for a peer.
@@ -104,12 +102,7 @@ class AsyncGroup:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._group.__exit__(kind, error, traceback)
         if self._stop_thread.alive:
             await self._call(self._group.close)  # behind whatever that interrupted
@@ -129,7 +122,7 @@ class AsyncGroup:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             if not future.cancel():
-                self._session.interrupt()
+                self._group._session.interrupt()
                 with contextlib.suppress(Exception):  # until the thread lets go of the tensors
                     await asyncio.wrap_future(future)
             raise

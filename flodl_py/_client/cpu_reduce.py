@@ -17,7 +17,7 @@ from flodl_py._client.flodl_tensors import (
     scaled_pieces,
     zero_pieces,
 )
-from flodl_py._client.tensors import Stager, Tensor, as_list, is_torch
+from flodl_py._client.tensors import Stager, Tensor, as_list, as_torch, is_torch
 from flodl_py._net.address import Address, parse_address
 from flodl_py._protocol.flodl_frames import FrameBody, FrameHead, RoundKind, TensorHead, check_rank
 from flodl_py._protocol.parsing import Buffer, Parser
@@ -171,12 +171,8 @@ class CpuReduceClient:
         with self._profile.deserializing():
             outs = self._destinations([array.size for array in arrays], slot, with_torch)
         reply, results = self._exchange(head, pieces_of, outs)
-        if with_torch:
-            from flodl_py.worker._staging import as_tensor
-
-            pairs = zip(results, tensors, strict=True)
-            return [as_tensor(r) if is_torch(t) else r for r, t in pairs], reply.weight
-        return results, reply.weight
+        pairs = zip(results, tensors, strict=True)
+        return [as_torch(r) if is_torch(t) else r for r, t in pairs], reply.weight
 
     def _destinations(self, sizes: list[int], slot: int | None, with_torch: bool) -> list[Array]:
         if slot is None or not sizes:

@@ -10,7 +10,7 @@ import numpy as np
 from flodl_py._base.arguments import checked_rank
 from flodl_py._base.limits import GIB, MAX_ROUND_BYTES, MIB
 from flodl_py._base.memory import available_bytes
-from flodl_py._client.tensors import Stager, Tensor, is_torch
+from flodl_py._client.tensors import Stager, Tensor, as_torch, is_torch
 from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Array, Bytes
 from flodl_py.errors import ConfigError, FlodlError
 
@@ -83,7 +83,7 @@ class ExchangeBuffers:
         if self._model is None:
             self.is_torch = peers_use_torch and sys.modules.get("torch") is not None
         if not self.is_on_device:
-            wrap = _as_tensor if self.is_torch else np.asarray
+            wrap = as_torch if self.is_torch else np.asarray
             self._results = {source: wrap(array) for source, array in self._incoming.items()}
 
     def deliver(self, rank: int) -> dict[int, Tensor]:
@@ -92,7 +92,7 @@ class ExchangeBuffers:
             np.copyto(self._incoming[rank], self.outgoing[rank])
         if self.is_on_device:
             for source, array in self._incoming.items():
-                self._results[source].copy_(_as_tensor(array))
+                self._results[source].copy_(as_torch(array))
         return self._results
 
     def release(self) -> None:
@@ -147,9 +147,3 @@ def _check_room(incoming_bytes: int, to_copy: Collection[Array]) -> None:
 
 def _bytes_of(array: Array) -> Bytes:
     return array.reshape(-1).view(U8)
-
-
-def _as_tensor(array: Array) -> Tensor:
-    from flodl_py.worker._staging import as_tensor
-
-    return as_tensor(array)

@@ -1,9 +1,7 @@
 """A world of one, so that a script also runs with no daemon at all."""
 
-from flodl_py._base.limits import MIB
 from flodl_py._client.session import Reply, closed_error
 from flodl_py._protocol.records import WORLD, Call, Contribution, Outcome
-from flodl_py._reduce.fold import all_finite
 from flodl_py._reduce.ops import check_domain, check_slices
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConfigError
@@ -26,7 +24,7 @@ class SoloSession:
             check_slices(source.layout.specs[0].shape, 1)
         if call.root != self.rank:
             raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
-        rejected = call.op == "average" and contribution.contributes and not _is_finite(source)
+        rejected = call.op == "average" and contribution.contributes and not source.is_finite()
         self.last = Outcome(
             self.last.run,
             self.last.group,
@@ -55,8 +53,3 @@ class SoloSession:
 
     def close(self, *, clean: bool) -> None:
         self._closed = True
-
-
-def _is_finite(source: Packed) -> bool:
-    chunks = source.layout.chunks(MIB)
-    return all(all_finite(source.read(start, stop).view(dtype)) for start, stop, dtype in chunks)

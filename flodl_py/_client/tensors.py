@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -52,16 +53,11 @@ def _checked_array(index: int, value: object, in_place: bool) -> Array:
 class Stager:
     """One for each client, so that its staging is reused from round to round."""
 
-    def __init__(self) -> None:
-        self._staging: Staging | None = None
-
-    @property
+    @cached_property
     def staging(self) -> "Staging":
-        if self._staging is None:
-            from flodl_py.worker._staging import Staging
+        from flodl_py.worker._staging import Staging
 
-            self._staging = Staging()
-        return self._staging
+        return Staging()
 
     def arrays(self, tensors: list[Tensor], *, fetch: bool, in_place: bool) -> list[Array]:
         """Each tensor in host memory. A device's values are fetched only if they will be sent."""
@@ -90,10 +86,12 @@ class Stager:
             self.staging.write_back(theirs)
 
 
-def like(array: Array, model: Tensor) -> Tensor:
-    """`array` as the same kind of tensor as `model`, on its device."""
-    if not is_torch(model):
-        return array
+def as_torch(array: Array) -> Tensor:
     from flodl_py.worker._staging import as_tensor
 
-    return as_tensor(array, model)
+    return as_tensor(array)
+
+
+def like(array: Array, model: Tensor) -> Tensor:
+    """`array` as the same kind of tensor as `model`, on its device."""
+    return as_torch(array).to(model.device) if is_torch(model) else array

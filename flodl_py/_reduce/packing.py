@@ -8,6 +8,7 @@ import numpy as np
 
 from flodl_py._base.limits import KIB, MIB
 from flodl_py._reduce.dtypes import U8, Array, Bytes
+from flodl_py._reduce.fold import all_finite
 from flodl_py._reduce.layout import Layout
 
 _LEAST_VECTOR_BYTES = 32 * KIB  # below which a ufunc's call costs more than it saves
@@ -72,6 +73,10 @@ class Packed:
     def read(self, start: int, stop: int) -> Bytes:
         first, *rest = self.pieces(start, stop)
         return np.concatenate([first, *rest]) if rest else first
+
+    def is_finite(self) -> bool:
+        chunks = self.layout.chunks(MIB)
+        return all(all_finite(self.read(start, stop).view(dtype)) for start, stop, dtype in chunks)
 
     def write(self, payload: Bytes) -> None:
         """Copy a whole payload into the arrays."""

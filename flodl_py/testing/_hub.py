@@ -46,9 +46,8 @@ class Hub:
         self.idle: set[int] = set()  # ranks whose function has ended, so they will offer nothing
         self._roster = Roster(size, members, {})
         self._groups: dict[int, _Rounds] = {}
-        self.sessions = [
-            LocalSession(self, rank, WORLD, tuple(members), FaultInjector()) for rank in members
-        ]
+        start = Outcome(_RUN, WORLD, 0, tuple(members))
+        self.sessions = [LocalSession(self, rank, start) for rank in members]
 
     def register(self, session: "LocalSession") -> None:
         with self.changed:
@@ -115,17 +114,11 @@ def _kind(call: Call, outcome: Outcome) -> str:
 
 class LocalSession:
     def __init__(
-        self,
-        hub: Hub,
-        rank: int,
-        group: int,
-        members: tuple[int, ...],
-        faults: FaultInjector,
-        parent: "LocalSession | None" = None,
+        self, hub: Hub, rank: int, last: Outcome, parent: "LocalSession | None" = None
     ) -> None:
         self.rank = rank
-        self.last = Outcome(_RUN, group, 0, members)
-        self.faults = faults
+        self.last = last
+        self.faults: FaultInjector = parent.faults if parent else FaultInjector()
         self.left_cleanly = False
         self._hub = hub
         self._parent = parent
@@ -152,7 +145,7 @@ class LocalSession:
         if error := self.ended:
             raise error
         group = hash((self.last.group, group_id))
-        return LocalSession(self._hub, self.rank, group, ranks, self.faults, self)
+        return LocalSession(self._hub, self.rank, Outcome(_RUN, group, 0, ranks), self)
 
     def sit_out(self, away: bool) -> None:
         raise ConfigError("A rank of a LocalWorld cannot sit rounds out. Use `flodl run`.")

@@ -12,7 +12,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._client.session import Reply
 from flodl_py._protocol.records import Call, Contribution, Outcome
 from flodl_py._reduce.dtypes import U8, Bytes
-from flodl_py._reduce.fold import Fold, all_finite
+from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.packing import Packed
 from flodl_py._reduce.scaling import scale_weights
@@ -43,14 +43,10 @@ def replies(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, Rep
 
 
 def _screened(offers: Mapping[int, LocalOffer], outcome: Outcome) -> Outcome:
-    ranks = tuple(
-        rank
-        for rank, (_, contribution, source) in offers.items()
-        if not contribution.contributes
-        or all(all_finite(source.read(a, b).view(kind)) for a, b, kind in source.layout.chunks(MIB))
-    )
+    givers = {rank: each.source for rank, each in offers.items() if each.contribution.contributes}
+    rejected = tuple(rank for rank, source in givers.items() if not source.is_finite())
+    ranks = tuple(rank for rank in offers if rank not in rejected)
     mass = min(sum((offers[rank].contribution.weight for rank in ranks), 0.0), sys.float_info.max)
-    rejected = tuple(rank for rank in offers if rank not in ranks)
     return replace(outcome, ranks=ranks, mass=mass, rejected=rejected)
 
 
@@ -80,9 +76,8 @@ def _delivered(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, 
             if nbytes:
                 inboxes[target][rank] = source.read(start, start + nbytes)
                 start += nbytes
-    return dict.fromkeys(offers, Reply(outcome)) | {
-        target: Reply(
-            outcome, np.concatenate([*got.values()]), tuple(got), tuple(map(len, got.values()))
-        )
-        for target, got in inboxes.items()
-    }
+    delivered = dict.fromkeys(offers, Reply(outcome))
+    for target, got in inboxes.items():
+        sizes = tuple(map(len, got.values()))
+        delivered[target] = Reply(outcome, np.concatenate([*got.values()]), tuple(got), sizes)
+    return delivered
