@@ -16,10 +16,12 @@ from flodl_py._base.limits import MAX_PAYLOAD_BYTES
 from flodl_py._base.logs import Logger
 from flodl_py._controller.checkpoints import CheckpointStore, Draft, StoredCheckpoint
 from flodl_py._controller.machine import Controller
-from flodl_py._controller.operations import Operations
+from flodl_py._controller.roster import SessionId
 from flodl_py._net.connection import Connection
+from flodl_py._net.driver import Driver
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Manifest
 from flodl_py._reduce.dtypes import Bytes
@@ -31,6 +33,7 @@ _Frame: TypeAlias = tuple[m.Message, Bytes | None]
 _SHORTEST_INTERVAL_S = 10.0
 _INTERVAL_PER_COST = 30  # so that checkpoints use the link for about 3% of the time
 _REMEMBERED_ENDS = 1024
+_NAMED_HOSTS = 20
 
 
 class _Deposited(NamedTuple):
@@ -64,14 +67,16 @@ class ControlService:
         self,
         store: CheckpointStore | None,
         machine: Controller,
-        operations: Operations,
+        driver: Driver,
+        overview: Callable[[], Overview],
         interval_s: float | None,
         deadlines: Deadlines,
         log: Logger,
     ) -> None:
         self._store = store
         self._machine = machine
-        self._operations = operations
+        self._driver = driver
+        self._overview = overview
         self._deposited = _Deposited()
         self._drains: set[asyncio.Task[Any]] = set()
         self._interval_s = interval_s
@@ -145,7 +150,7 @@ class ControlService:
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None
             case m.AskStatus():
-                return m.Status(self._operations.overview()), None
+                return m.Status(self._overview()), None
             case m.AskDrain(host):
                 return await self._drain(host), None
         raise unexpected(request)
@@ -154,9 +159,26 @@ class ControlService:
         task, before = cast(asyncio.Task[Any], asyncio.current_task()), self._deposited
         self._drains.add(task)
         task.add_done_callback(self._drains.discard)
-        counts = await self._operations.drain(host)
+        counts = await self._have_ranks_leave(host)
         deposited = _Deposited() if self._deposited is before else self._deposited
         return m.Drained(*counts, self._store is not None, *deposited)
+
+    async def _have_ranks_leave(self, name: str | None) -> tuple[int, int, int]:
+        """How many ranks left, remain, and are turned away. Cancelling calls none back."""
+        names = sorted({host.name for host in self._machine.hosts.by_id.values()})
+        if name is not None and name not in names:
+            known = ", ".join(map(repr, names[:_NAMED_HOSTS])) or "none"
+            more = ", and more in `flodl status`" * (len(names) > _NAMED_HOSTS)
+            raise ConfigError(f"The controller knows no host {name!r}. It knows {known}{more}.")
+        asked: set[SessionId] = set()
+        turned_away = self._machine.drain_launchers(name)
+        # Again and again, to catch a rank or a host that comes in meanwhile.
+        while sessions := self._machine.drain(name, self._driver.now()):
+            asked.update(sessions)
+            self._driver.flush()
+            await asyncio.sleep(self._deadlines.heartbeat_s)
+        self._driver.flush()
+        return len(asked), len(self._machine.roster.members), turned_away
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._disk, work)

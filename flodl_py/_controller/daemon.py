@@ -13,7 +13,6 @@ from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.journal import Journal
 from flodl_py._controller.machine import Controller, ControllerConfig
-from flodl_py._controller.operations import Operations
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._controller.state_folder import StateFolder
@@ -87,16 +86,11 @@ async def running_controller(
     status: socket.socket | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
-    journal, now = Journal(), asyncio.get_running_loop().time
+    journal, now, deadlines = Journal(), asyncio.get_running_loop().time, config.deadlines
     log = get_logger("controller", journal.add_event)
     snapshots = folder if folder and folder.lasts else None
-    machine = Controller(
-        config,
-        snapshots.load() if snapshots else Snapshot(),
-        now(),
-        new_run_id=lambda: secrets.token_hex(8),
-        locate=_locate,
-    )
+    stored = snapshots.load() if snapshots else Snapshot()
+    machine = Controller(config, stored, now(), lambda: secrets.token_hex(8), _locate)
     writer = _SnapshotWriter(snapshots, log)
 
     def perform(action: Action) -> None:
@@ -110,10 +104,9 @@ async def running_controller(
         return build_overview(machine, journal, now())
 
     driver = Driver(machine, log, perform, writer.retry)
-    operations = Operations(machine, driver, overview, config.deadlines)
-    limiter = HandshakeLimiter(config.deadlines.handshake_s)
+    limiter = HandshakeLimiter(deadlines.handshake_s)
     store = CheckpointStore(folder.path) if folder else None
-    service = ControlService(store, machine, operations, checkpoint_every_s, config.deadlines, log)
+    service = ControlService(store, machine, driver, overview, checkpoint_every_s, deadlines, log)
 
     def serve(connection: Connection) -> Parser[None]:
         limiter.enter(connection)
@@ -132,7 +125,7 @@ async def running_controller(
 
             await stack.enter_async_context(serving_controller(status, overview, log))
         driver.flush()
-        await stack.enter_async_context(accepting(sock, serve, config.deadlines, log))
+        await stack.enter_async_context(accepting(sock, serve, deadlines, log))
         try:
             yield driver.crashed
         finally:
