@@ -21,6 +21,7 @@ from flodl_py._controller.machine import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal
 from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
+from flodl_py._net.dialing import Dialer
 
 _RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
 
@@ -57,9 +58,8 @@ class _Launcher:
                 reasons_to_stop.append(crash)
             for reason in reasons_to_stop:
                 reason.add_done_callback(lambda _: self._stop_ranks.set())
-            lease = RankLease(
-                controller, self._salt, self._deadlines, self._count, self._settings.name
-            )
+            dialer = Dialer(self._salt, self._deadlines, self._log)
+            lease = RankLease(controller, dialer, self._count, self._settings.name)
             stack.callback(asyncio.create_task(lease.hold()).cancel)
             await asyncio.wait([lease.granted, *reasons_to_stop], return_when="FIRST_COMPLETED")
             statuses = await self._supervise(controller, lease) if lease.granted.done() else [1]

@@ -3,30 +3,25 @@
 import asyncio
 import contextlib
 
-from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.logs import get_logger
-from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
-from flodl_py._net.dialing import dial_controller
+from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.messages import Heartbeat, Lease, Leased, Refused, Retire
 from flodl_py._protocol.parsing import Parser
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 
 
 class RankLease:
-    def __init__(
-        self, controller: Address, salt: Salt, deadlines: Deadlines, count: int, name: str
-    ) -> None:
+    def __init__(self, controller: Address, dialer: Dialer, count: int, name: str) -> None:
         self.granted: asyncio.Future[Leased] = asyncio.get_running_loop().create_future()
         self.drained: set[int] = set()  # not to be started again
         self._controller = controller
-        self._salt = salt
-        self._deadlines = deadlines
+        self._dialer = dialer
+        self._deadlines = dialer.deadlines
         self._count = count
         self._name = name
-        self._log = get_logger("launcher")
         self._ranks: tuple[int, ...] = ()
         self._retired: list[int] = []
         self._connection: Connection | None = None
@@ -48,7 +43,9 @@ class RankLease:
                     self._fail(self._no_controller(error))
                 elif not (told or self._ranks):
                     told, where = True, str(self._controller)
-                    self._log.info("waiting for the controller", address=where, why=str(error))
+                    self._dialer.log.info(
+                        "waiting for the controller", address=where, why=str(error)
+                    )
             except FlodlError as error:
                 self._fail(error)
             await asyncio.sleep(min(self._deadlines.heartbeat_s, 1))
@@ -64,9 +61,7 @@ class RankLease:
             self.granted.set_exception(error)
 
     async def _hold_one_connection(self) -> None:
-        connection = await dial_controller(
-            self._controller, self._salt, self._deadlines, self._log, self._serve
-        )
+        connection = await self._dialer.dial(Service.CONTROLLER, self._controller, self._serve)
         closed = asyncio.Event()
         connection.on_closed.append(lambda _: closed.set())
         try:

@@ -12,7 +12,7 @@ from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, parse_address
 from flodl_py._net.connection import Connection
-from flodl_py._net.dialing import dial_daemon
+from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import Outbox, Send, unexpected
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.link_probe import LinkProber
@@ -31,7 +31,7 @@ async def _dial(
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, handshake_s=deadlines.silence_s)
     unheard = structlog.wrap_logger(structlog.ReturnLogger())  # the findings say it instead
-    return await dial_daemon(service, address, salt, impatient, unheard, serve)
+    return await Dialer(salt, impatient, unheard).dial(service, address, serve)
 
 
 def _listen_idly(connection: Connection) -> Parser[None]:

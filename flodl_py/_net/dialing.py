@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger
@@ -11,6 +11,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_hopeless
 from flodl_py._net.connection import Connection
 from flodl_py._protocol import handshake
+from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.parsing import Parser
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, FlodlError
 
@@ -57,56 +58,54 @@ async def _connect_eagerly(address: Address, deadlines: Deadlines) -> socket.soc
                 task.result().close()
 
 
-async def dial_daemon(
-    service: handshake.Service,
-    address: Address,
-    salt: Salt,
-    deadlines: Deadlines,
-    log: Logger,
-    serve: Callable[[Connection], Parser[None]],
-) -> Connection:
-    """One try. `serve` takes over the connection as soon as both sides have proved the salt.
+@dataclass(frozen=True)
+class Dialer:
+    salt: Salt
+    deadlines: Deadlines
+    log: Logger
 
-    Raises ConnectionLostError or DeadlineError where another try may succeed.
-    """
-    loop = asyncio.get_running_loop()
-    settled = asyncio.Event()
+    async def dial(
+        self, service: Service, address: Address, serve: Callable[[Connection], Parser[None]]
+    ) -> Connection:
+        """One try. `serve` takes over the connection as soon as both sides have proved the salt.
 
-    def parse(connection: Connection) -> Parser[None]:
-        connection.on_closed.append(lambda _: settled.set())
-        connection.framing = yield from handshake.dial(
-            connection.write, salt, service, loopback=connection.loopback
-        )
-        settled.set()
-        yield from serve(connection)
+        Raises ConnectionLostError or DeadlineError where another try may succeed.
+        """
+        loop, deadlines = asyncio.get_running_loop(), self.deadlines
+        settled = asyncio.Event()
 
-    connection = Connection(parse, log, deadlines.handshake_s)
-    try:
-        if service is handshake.Service.CONTROLLER:
-            sock = await _connect_eagerly(address, deadlines)
-        else:  # there may be hundreds of peers behind firewalls, and no round waits for one
-            sock = await asyncio.wait_for(_connect(address), deadlines.handshake_s)
-        await loop.create_connection(lambda: connection, sock=sock)
+        def parse(connection: Connection) -> Parser[None]:
+            connection.on_closed.append(lambda _: settled.set())
+            connection.framing = yield from handshake.dial(
+                connection.write, self.salt, service, loopback=connection.loopback
+            )
+            settled.set()
+            yield from serve(connection)
+
+        connection = Connection(parse, self.log, deadlines.handshake_s)
         try:
-            async with asyncio.timeout(deadlines.handshake_s):
-                await settled.wait()
-        except BaseException:
-            connection.abort("the handshake did not finish")
-            raise
-    except TimeoutError:
-        raise DeadlineError(f"no answer within {deadlines.handshake_s:g} s") from None
-    except OSError as error:
-        if is_hopeless(error):
-            raise ConfigError(
-                f"Cannot dial the {service.name.lower()} at {address}: {error}. "
-                "Does this host have IPv6?"
-            ) from None
-        raise ConnectionLostError(str(error)) from None
-    if connection.framing is None:
-        if isinstance(connection.error, FlodlError):
-            raise connection.error
-        raise ConnectionLostError("the connection closed during the handshake")
-    return connection
-
-
-dial_controller = partial(dial_daemon, handshake.Service.CONTROLLER)
+            if service is Service.CONTROLLER:
+                sock = await _connect_eagerly(address, deadlines)
+            else:  # there may be hundreds of peers behind firewalls, and no round waits for one
+                sock = await asyncio.wait_for(_connect(address), deadlines.handshake_s)
+            await loop.create_connection(lambda: connection, sock=sock)
+            try:
+                async with asyncio.timeout(deadlines.handshake_s):
+                    await settled.wait()
+            except BaseException:
+                connection.abort("the handshake did not finish")
+                raise
+        except TimeoutError:
+            raise DeadlineError(f"no answer within {deadlines.handshake_s:g} s") from None
+        except OSError as error:
+            if is_hopeless(error):
+                raise ConfigError(
+                    f"Cannot dial the {service.name.lower()} at {address}: {error}. "
+                    "Does this host have IPv6?"
+                ) from None
+            raise ConnectionLostError(str(error)) from None
+        if connection.framing is None:
+            if isinstance(connection.error, FlodlError):
+                raise connection.error
+            raise ConnectionLostError("the connection closed during the handshake")
+        return connection

@@ -15,13 +15,14 @@ from flodl_py._base.memory import available_bytes
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
-from flodl_py._net.dialing import dial_controller
+from flodl_py._net.dialing import Dialer
 from flodl_py._net.driver import Driver
 from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._net.shared_memory import create_segment
-from flodl_py._protocol import flodl_frames, handshake
+from flodl_py._protocol import flodl_frames
 from flodl_py._protocol.actions import Action, unexpected
+from flodl_py._protocol.handshake import MAGIC, Service
 from flodl_py._protocol.messages import Hello, ProxyHello, Request
 from flodl_py._protocol.overview import RelayFacts
 from flodl_py._protocol.parsing import Parser, read
@@ -46,10 +47,9 @@ class _Daemon:
         now = asyncio.get_running_loop().time()
         self.relay = Relay(secrets.token_hex(8), name, deadlines, Sizing(), create_segment, now)
         self.driver = Driver(self.relay, self.log, self._perform, self._check)
-        self.port = PeerPort(peering, self.relay, self.driver, salt, deadlines, self.log)
+        self._dialer = Dialer(salt, deadlines, self.log)
+        self.port = PeerPort(peering, self.relay, self.driver, self._dialer)
         self._controller = controller
-        self._salt = salt
-        self._deadlines = deadlines
         self._limiter = HandshakeLimiter(deadlines.handshake_s)
         unverified_room = min(MAX_UNVERIFIED_BYTES, available_bytes() // 2)
         self._flodl = FlodlService(
@@ -60,7 +60,7 @@ class _Daemon:
 
     def serve(self, connection: Connection) -> Parser[None]:
         self._limiter.enter(connection)
-        magic = bytes((yield from read(len(handshake.MAGIC))))
+        magic = bytes((yield from read(len(MAGIC))))
         if magic == flodl_frames.HELLO_MAGIC:
             flodl_rank = FlodlRank(connection, self._flodl)
             yield from flodl_rank.handshake()
@@ -68,7 +68,7 @@ class _Daemon:
             self._flodl.limiter.enter(connection)
             self._track(flodl_rank, connection)
             yield from flodl_rank.serve()
-        yield from connection.accept(self._salt, handshake.Service.RELAY, magic)
+        yield from connection.accept(self._dialer.salt, Service.RELAY, magic)
         first, _ = yield from connection.receive()
         self._limiter.leave(connection)
         if isinstance(first, Hello):
@@ -80,8 +80,7 @@ class _Daemon:
             if session and isinstance(session.peer, NativeRank):
                 yield from session.peer.serve_proxy(connection)
         if isinstance(first, Request):
-            tunnel = Tunnel(connection, self._controller, self._salt, self._deadlines, self.log)
-            yield from tunnel.serve(first)
+            yield from Tunnel(connection, self._controller, self._dialer).serve(first)
         raise unexpected(first)
 
     def facts(self) -> RelayFacts:
@@ -110,16 +109,14 @@ class _Daemon:
     async def stay_linked(self) -> None:
         """Fails only if a controller that was never reached turns this relay away."""
         uplink, now = self.relay.uplink, self.driver.now
-        log_backoff = LogBackoff(self._deadlines.late_notice_s)
+        log_backoff = LogBackoff(self._dialer.deadlines.late_notice_s)
         while True:
             self._link_in_doubt.clear()
             if not uplink.wants_dial(now()):
                 await self._link_in_doubt.wait()
                 continue
             try:
-                await dial_controller(
-                    self._controller, self._salt, self._deadlines, self.log, self._serve_controller
-                )
+                await self._dialer.dial(Service.CONTROLLER, self._controller, self._serve_uplink)
             except FlodlError as error:
                 passing = isinstance(error, ConnectionLostError | DeadlineError)
                 if not passing and not uplink.dials:
@@ -131,7 +128,7 @@ class _Daemon:
                 pause_s = min(_FIRST_PAUSE_S + (now() - uplink.heard_at) / 16, _LONGEST_PAUSE_S)
                 await asyncio.sleep(pause_s if passing else 1)
 
-    def _serve_controller(self, connection: Connection) -> Parser[None]:
+    def _serve_uplink(self, connection: Connection) -> Parser[None]:
         if self.relay.uplink.wants_dial(self.driver.now()):
             self.driver.watch(connection, connection)
             connection.on_closed.append(lambda _: self._link_in_doubt.set())

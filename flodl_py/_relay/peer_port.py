@@ -6,12 +6,9 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.logs import Logger
-from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_loopback, listen, local_address, parse_address
 from flodl_py._net.connection import Connection
-from flodl_py._net.dialing import dial_daemon
+from flodl_py._net.dialing import Dialer
 from flodl_py._net.driver import Driver
 from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
@@ -39,22 +36,14 @@ class Peering:
 
 
 class PeerPort:
-    def __init__(
-        self,
-        peering: Peering,
-        relay: Relay,
-        driver: Driver,
-        salt: Salt,
-        deadlines: Deadlines,
-        log: Logger,
-    ) -> None:
+    def __init__(self, peering: Peering, relay: Relay, driver: Driver, dialer: Dialer) -> None:
         self._peering = peering
         self._relay = relay
         self._driver = driver
-        self._salt = salt
-        self._deadlines = deadlines
-        self._log = log
-        self._limiter = HandshakeLimiter(deadlines.handshake_s)
+        self._dialer = dialer
+        self._deadlines = dialer.deadlines
+        self._log = dialer.log
+        self._limiter = HandshakeLimiter(self._deadlines.handshake_s)
         self._tasks: set[asyncio.Task[None]] = set()
         self._dialled: set[Connection] = set()
         self._unreached: set[str] = set()  # addresses that have had their one notice
@@ -103,7 +92,7 @@ class PeerPort:
 
     def _accept(self, connection: Connection) -> Parser[None]:
         self._limiter.enter(connection)
-        yield from connection.accept(self._salt, _PEER)
+        yield from connection.accept(self._dialer.salt, _PEER)
         host = yield from self._read_greeting(connection)
         self._limiter.leave(connection)
         connection.send(Greet(self._relay.host, host))
@@ -124,9 +113,7 @@ class PeerPort:
         try:
             address = parse_address(order.address, "A relay's address")
             if self._shares_loopback or not _names_loopback(address):
-                link = await dial_daemon(
-                    _PEER, address, self._salt, self._deadlines, self._log, greet
-                )
+                link = await self._dialer.dial(_PEER, address, greet)
                 try:
                     await asyncio.wait_for(settled.wait(), self._deadlines.handshake_s)
                 except TimeoutError:

@@ -6,13 +6,11 @@ So a rank needs to reach only its relay, and a checkpoint does not queue in fron
 import asyncio
 from functools import partial
 
-from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.logs import Logger
-from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
-from flodl_py._net.dialing import dial_controller
+from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.messages import Heartbeat, Refused, Request
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Failure
@@ -20,11 +18,9 @@ from flodl_py.errors import ConnectionLostError, FlodlError
 
 
 class Tunnel:
-    def __init__(
-        self, rank: Connection, controller: Address, salt: Salt, deadlines: Deadlines, log: Logger
-    ) -> None:
+    def __init__(self, rank: Connection, controller: Address, dialer: Dialer) -> None:
         self._rank = rank
-        self._dial = partial(dial_controller, controller, salt, deadlines, log)
+        self._dial = partial(dialer.dial, Service.CONTROLLER, controller)
         self._idle: Connection | None = None  # the far end, while it owes no answer
 
     def serve(self, first: Request) -> Parser[None]:
