@@ -27,10 +27,6 @@ class RecordProtection(Protocol):
     def unwrap(self, record: memoryview) -> Buffer: ...
 
 
-def mac(key: bytes, data: bytes) -> bytes:
-    return hmac.digest(key, data, "sha256")
-
-
 def _forged() -> AuthenticationError:
     return AuthenticationError(
         "A frame failed authentication: it was altered, replayed or reordered on the way, and "
@@ -72,7 +68,7 @@ class Encrypted:
         self._rekey()
 
     def _rekey(self) -> None:
-        self._key = mac(self._key, b"next key")
+        self._key = hmac.digest(self._key, b"next key", "sha256")
         self._cipher = AESGCM(self._key[:16])
         self._bytes_left = self._rekey_bytes
 

@@ -19,9 +19,8 @@ Rank: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Amount: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Name: TypeAlias = Annotated[str, Meta(max_length=255)]
-Sends: TypeAlias = tuple[
-    tuple[Rank, Count], ...
-]  # who gets an all-to-all's next bytes, and how many
+# Who gets an all-to-all's next bytes, and how many.
+Sends: TypeAlias = tuple[tuple[Rank, Count], ...]
 
 WORLD = 0  # the group of all members
 CONTROLLER = ""  # as a chunk's owner, in place of a host's id

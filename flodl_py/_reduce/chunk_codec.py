@@ -45,12 +45,8 @@ class ChunkCodec:
 
     def check_part(self, index: int, payload: Bytes | None, contributors: int) -> None:
         copies = contributors if self.fold.concatenates else min(contributors, 1)
-        _check(
-            f"A part of chunk {index}",
-            payload,
-            self._part_codec(index),
-            self._count(index) * copies,
-        )
+        count = self._count(index) * copies
+        _check(f"A part of chunk {index}", payload, self._part_codec(index), count)
 
     def read_part(self, index: int, payload: Bytes) -> Array:
         return self._part_codec(index).decode(payload, self._count(index))

@@ -122,7 +122,7 @@ class PeerPort:
             if order.address not in self._unreached:
                 self._unreached.add(order.address)
                 self._log.info("cannot dial a relay", address=order.address, why=str(error))
-        self._relay.peers.dialled(order.host, self._driver.now())
+        self._relay.peers.back_off(order.host, self._driver.now())
 
     def _read_greeting(self, connection: Connection) -> Parser[str]:
         greeting, _ = yield from connection.receive()

@@ -19,7 +19,7 @@ _LONGEST_PAUSE_BEATS = 240  # between dials; a link that outlives this starts wi
 
 @dataclass(slots=True)
 class Dial(Action):
-    """Answered by `Peers.dialled`, after `attach` if it worked."""
+    """Answered by `Peers.back_off`, after `attach` if it worked."""
 
     host: str
     address: str
@@ -70,9 +70,6 @@ class Peers:
         self.by_host.setdefault(host, []).append(peer)
         self._uplink.send(Linked(host, True))
 
-    def dialled(self, host: str, now: float) -> None:
-        self._back_off(host, now)
-
     def send(self, host: str, message: Message, payload: Bytes | None = None) -> None:
         """Without a link it is dropped: the controller is about to hear so, and plan again."""
         if peers := self.by_host.get(host):
@@ -103,7 +100,7 @@ class Peers:
         if (target := self._targets.get(host)) and target.dial_at < math.inf:
             if now - link.made_at > _LONGEST_PAUSE_BEATS * self._deadlines.heartbeat_s:
                 target.pause_beats = 1
-            self._back_off(host, now)
+            self.back_off(host, now)
 
     def tick(self, in_use: Collection[str], paused_s: float, now: float) -> None:
         """Idle links carry no heartbeats, since there is one for every pair of hosts."""
@@ -127,7 +124,7 @@ class Peers:
             target.dial_at = math.inf
             self._outbox.append(Dial(host, target.address))
 
-    def _back_off(self, host: str, now: float) -> None:
+    def back_off(self, host: str, now: float) -> None:
         """So that a link which connects and then stalls cannot spoil round after round."""
         if target := self._targets.get(host):
             beats = target.pause_beats + (host < self._host)

@@ -78,18 +78,16 @@ def _ranks(overview: Overview) -> Iterator[Metric]:
     states = dict.fromkeys(get_args(RankState), 0) | Counter(r.state for r in overview.ranks)
     yield _many("ranks", "Ranks in each state.", "state", states)
     members = [r for r in overview.ranks if r.state not in ("joining", "left", "lost")]
-    for name, text, values in (
-        ("rank_samples_per_second", "Its pace.", [r.samples_per_s for r in members]),
-        ("rank_share", "Of the recent rounds' weight.", [r.share for r in members]),
-        ("rank_samples_total", "Committed by its process.", [r.samples for r in members]),
-        (
-            "rank_waited_for",
-            "1 while a round lacks it.",
-            [r.state == "waited for" for r in members],
-        ),
-    ):
-        labels = [(str(rank.rank), rank.host) for rank in members]
-        yield _family(name, text, ("rank", "host"), zip(labels, values, strict=True))
+    labels = [(str(rank.rank), rank.host) for rank in members]
+
+    def by_rank(name: str, text: str, values: list[float | None]) -> Metric:
+        return _family(name, text, ("rank", "host"), zip(labels, values, strict=True))
+
+    yield by_rank("rank_samples_per_second", "Its pace.", [r.samples_per_s for r in members])
+    yield by_rank("rank_share", "Of the recent rounds' weight.", [r.share for r in members])
+    yield by_rank("rank_samples_total", "Committed by its process.", [r.samples for r in members])
+    late: list[float | None] = [r.state == "waited for" for r in members]
+    yield by_rank("rank_waited_for", "1 while a round lacks it.", late)
 
 
 def _one(name: str, text: str, value: float | None) -> Metric:

@@ -175,7 +175,7 @@ class RelayProcess(Daemon):
             end = connect(self, theirs.relay, HOST_LATENCY_S, routes)
             end.send(Greet(self.machine.host, order.host))
             self.machine.peers.attach(end, order.host, now)
-        self.machine.peers.dialled(order.host, now)
+        self.machine.peers.back_off(order.host, now)
         self.flush()
 
     def before_tick(self):
