@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from flodl_py._base.arguments import checked_rank
 from flodl_py._base.salt import Salt, require_salt
-from flodl_py._base.variables import integer, variable
+from flodl_py._base.variables import choice, integer
 from flodl_py._client.group import Group
 from flodl_py._client.session import RelaySession, Session
 from flodl_py._client.solo import SoloSession
@@ -125,10 +125,7 @@ def strict_destination(source: RelaySource, rank: int) -> Destination:
 
 
 def _shares_memory() -> bool:
-    transport = variable("FLODL_TRANSPORT").lower() or "auto"
-    if transport not in ("auto", "socket"):
-        raise ConfigError(f"FLODL_TRANSPORT must be auto or socket, but is {transport!r}.")
-    return transport == "auto"
+    return choice("FLODL_TRANSPORT", ("auto", "socket"), "auto") == "auto"
 
 
 def _is_restarted() -> bool:

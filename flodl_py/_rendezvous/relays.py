@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -21,13 +21,6 @@ from flodl_py.errors import FlodlError
 class Located(NamedTuple):
     address: Address
     handle: DaemonHandle | None = None  # if a host daemon holds it
-
-
-class RelaySource(Protocol):
-    @property
-    def salt(self) -> Salt: ...
-    def locate(self) -> Located: ...
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -85,3 +78,6 @@ class RelayOfController(ManagedRelay):
             with ControlClient(address, self.salt, one_try):
                 return address
         return None
+
+
+RelaySource: TypeAlias = GivenRelay | ManagedRelay

@@ -40,11 +40,10 @@ def as_array(tensor: torch.Tensor) -> Array:
     return tensor.view(carrier).numpy().view(_DTYPES[tensor.dtype])
 
 
-def as_tensor(array: Array, like: torch.Tensor | None = None) -> torch.Tensor:
-    """A tensor of the array's dtype: a view of it, or a copy on the device of `like`."""
+def as_tensor(array: Array) -> torch.Tensor:
+    """A view of the array, of its dtype."""
     dtype = _TORCH_DTYPES[array.dtype]
-    tensor = torch.from_numpy(array.view(_DTYPES[_CARRIERS.get(dtype, dtype)])).view(dtype)
-    return tensor if like is None else tensor.to(like.device)
+    return torch.from_numpy(array.view(_DTYPES[_CARRIERS.get(dtype, dtype)])).view(dtype)
 
 
 def check_tensor(index: int, tensor: torch.Tensor, *, in_place: bool) -> None:
