@@ -49,7 +49,6 @@ class Context:
     is_probing: bool = False  # so large rounds wait: each would slow the other
 
 
-@dataclass(slots=True)
 class Committed(Action):
     """For the status alone."""
 

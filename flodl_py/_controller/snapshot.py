@@ -1,7 +1,5 @@
 """What a controller must remember to take up a run after a restart."""
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from flodl_py._controller.roster import Departure, Member
@@ -19,7 +17,6 @@ class Snapshot(Struct, frozen=True):
     subgroups: dict[int, StoredSubgroup] = {}
 
 
-@dataclass(slots=True)
 class SaveSnapshot(Action):
     """Must be durable before any later action is carried out."""
 

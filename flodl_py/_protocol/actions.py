@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
+
+from msgspec import Struct
 
 from flodl_py._protocol.messages import Message
 from flodl_py._reduce.dtypes import Bytes
@@ -13,26 +14,22 @@ Peer: TypeAlias = Hashable  # a connection; machines only compare it and hand it
 Level: TypeAlias = Literal["debug", "info", "warning", "error"]
 
 
-@dataclass(slots=True)
-class Action:
+class Action(Struct):
     pass
 
 
-@dataclass(slots=True)
 class Send(Action):
     peer: Peer
     message: Message
     payload: Bytes | None = None
 
 
-@dataclass(slots=True)
 class Close(Action):
     """Close once all that was sent is out. The machine has already forgotten the peer."""
 
     peer: Peer
 
 
-@dataclass(slots=True)
 class Log(Action):
     level: Level
     name: str

@@ -17,7 +17,6 @@ from flodl_py._relay.uplink import Uplink
 _LONGEST_PAUSE_BEATS = 240  # between dials; a link that outlives this starts with a clean record
 
 
-@dataclass(slots=True)
 class Dial(Action):
     """Answered by `Peers.back_off`, after `attach` if it worked."""
 

@@ -47,7 +47,6 @@ class RankSession:
         return self.subgroup.group if self.subgroup else WORLD
 
 
-@dataclass(slots=True)
 class ShareSegment(Action):
     """Hand a rank the segment that a later message will name."""
 
