@@ -1,7 +1,7 @@
 """What `flodl doctor` tries on the network. None of it joins a run."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -11,7 +11,7 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, parse_address
-from flodl_py._net.connection import Connection
+from flodl_py._net.connection import Connection, Serve
 from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import Outbox, Send, unexpected
 from flodl_py._protocol.handshake import Service
@@ -25,9 +25,7 @@ from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 _DIALS_AT_ONCE = 64
 
 
-async def _dial(
-    service: Service, address: Address, salt: Salt, serve: Callable[[Connection], Parser[None]]
-) -> Connection:
+async def _dial(service: Service, address: Address, salt: Salt, serve: Serve) -> Connection:
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, handshake_s=deadlines.silence_s)
     unheard = structlog.wrap_logger(structlog.ReturnLogger())  # the findings say it instead

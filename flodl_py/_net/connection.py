@@ -4,7 +4,7 @@ import asyncio
 import socket
 import struct
 from collections.abc import Callable
-from typing import cast
+from typing import TypeAlias, cast
 
 from flodl_py._base.limits import MIB
 from flodl_py._base.logs import Logger
@@ -18,6 +18,8 @@ from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import FlodlError
 
+Serve: TypeAlias = Callable[["Connection"], Parser[None]]  # reads a connection to its end
+
 _DISCARD = memoryview(bytearray(MIB))
 _TCP_INFO_RTT = struct.Struct("=68xI")  # microseconds, in Linux's struct tcp_info
 
@@ -27,9 +29,7 @@ def _ignore(*_: object) -> None:
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(
-        self, serve: "Callable[[Connection], Parser[None]]", log: Logger, linger_s: float | None
-    ) -> None:
+    def __init__(self, serve: Serve, log: Logger, linger_s: float | None) -> None:
         self.framing: Framing | None = None  # once the salt is proved
         self.linger_s = linger_s  # how long the peer has to read our last words
         self.on_bytes: Callable[[], None] = _ignore

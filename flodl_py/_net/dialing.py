@@ -2,14 +2,13 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, is_hopeless
-from flodl_py._net.connection import Connection
+from flodl_py._net.connection import Connection, Serve
 from flodl_py._protocol import handshake
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.parsing import Parser
@@ -64,9 +63,7 @@ class Dialer:
     deadlines: Deadlines
     log: Logger
 
-    async def dial(
-        self, service: Service, address: Address, serve: Callable[[Connection], Parser[None]]
-    ) -> Connection:
+    async def dial(self, service: Service, address: Address, serve: Serve) -> Connection:
         """One try. `serve` takes over the connection as soon as both sides have proved the salt.
 
         Raises ConnectionLostError or DeadlineError where another try may succeed.

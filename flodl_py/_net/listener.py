@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger
-from flodl_py._net.connection import Connection
+from flodl_py._net.connection import Connection, Serve
 from flodl_py._protocol.parsing import Parser
 
 
 @contextlib.asynccontextmanager
 async def accepting(
-    sock: socket.socket,
-    serve: Callable[[Connection], Parser[None]],
-    deadlines: Deadlines,
-    log: Logger,
+    sock: socket.socket, serve: Serve, deadlines: Deadlines, log: Logger
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
 
