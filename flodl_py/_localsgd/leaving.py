@@ -8,13 +8,14 @@ from flodl_py._localsgd.saving import Saver
 
 def others_carry_on(local: LocalState) -> bool:
     """Whether a committed round has shown that some other rank takes this state further."""
-    workers = local.replicated.ledger.workers
-    if local.phase is not Phase.TRAINING or local.last is None:
+    workers, last = local.replicated.ledger.workers, local.last
+    if local.phase is not Phase.TRAINING or last is None:
         return False
+    others = set(filter(last.includes, workers))  # one may be lost between a window's two rounds
     if local.rank not in workers:  # its last window said that it is leaving
-        return bool(workers)
+        return bool(others)
     # No round tells of a signal, so all ranks may have one, and each count on the rest.
-    return local.drain is Drain.COMMAND and bool(workers.keys() - local.last.drained)
+    return local.drain is Drain.COMMAND and bool(others.difference(last.drained))
 
 
 async def leave_drained(local: LocalState, saver: Saver) -> int:

@@ -151,7 +151,8 @@ class TrainingWorld(SimulatedCluster):
         leaving = {r for r, n in notes if msgspec.msgpack.decode(n, type=WindowReport).leaving}
         return any(
             other.ending != 0
-            and other.local.rank in set(last.ranks) - {rank.local.rank} - leaving
+            and last.includes(other.local.rank)
+            and other.local.rank not in {rank.local.rank, *leaving}
             and other.last_round.run == last.run
             and other.last_round.number + 1 >= last.number
             for other in self._ranks
