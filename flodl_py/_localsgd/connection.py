@@ -29,12 +29,12 @@ def noticing_loss(local: LocalState) -> Iterator[None]:
     try:
         yield
     except (*LOST, Interrupted):
-        local.last = None
+        local.last_round = None
         raise
 
 
 def take_note(local: LocalState, outcome: Outcome) -> None:
-    local.last = outcome
+    local.last_round = outcome
     if local.rank in outcome.drained:
         staying = set(outcome.members).difference(outcome.drained)
         if not staying or staying.difference(outcome.absent):  # else none has these weights
@@ -51,9 +51,9 @@ async def connect(local: LocalState) -> None:
     """Returns once this rank is admitted, or a run has formed with it."""
     began, deadlines, rejoins = local.now, local.deadlines, local.rank >= 0
     wanted = local.rank if rejoins else None
-    while local.last is None:
+    while local.last_round is None:
         try:
-            local.rank, local.last = await Connect(rejoins, wanted, local.is_fresh)
+            local.rank, local.last_round = await Connect(rejoins, wanted, local.is_fresh)
         except DrainedError:
             local.drain = local.drain or Drain.COMMAND
             raise Interrupted from None
@@ -70,5 +70,5 @@ async def connect(local: LocalState) -> None:
 
 
 async def disconnect(local: LocalState) -> None:
-    local.last = None
+    local.last_round = None
     await Disconnect()

@@ -8,21 +8,21 @@ from flodl_py._localsgd.saving import Saver
 
 def others_carry_on(local: LocalState) -> bool:
     """Whether a committed round has shown that some other rank takes this state further."""
-    workers, last = local.replicated.ledger.workers, local.last
+    state, last = local.replicated, local.last_round
     if local.phase is not Phase.TRAINING or last is None:
         return False
-    others = set(filter(last.includes, workers))  # one may be lost between a window's two rounds
-    if local.rank not in workers:  # its last window said that it is leaving
-        return bool(others)
+    present = set(filter(last.includes, state.ledger.workers))  # a window may have two rounds
+    if local.rank not in state.ledger.workers:  # its last window said that it is leaving
+        return bool(present)
     # No round tells of a signal, so all ranks may have one, and each count on the rest.
-    return local.drain is Drain.COMMAND and bool(others.difference(last.drained))
+    return local.drain is Drain.COMMAND and state.saver in present - {local.rank, *last.drained}
 
 
 async def leave_drained(local: LocalState, saver: Saver) -> int:
     """Returns the exit status, which is 0 only if the model outlives this rank."""
     assert local.drain
+    must_save = _holds_work(local) and not others_carry_on(local)  # before a signal can come
     await a.Log("info", "leaving the run", {"on": local.drain.value})
-    must_save = local.replicated.ledger.batches and not (local.is_fresh or others_carry_on(local))
     if must_save and local.phase is Phase.TRAINING:
         await saver.save_together(script_ends=True)
     elif must_save and local.saving is not Saving.ON_DISK:
@@ -33,13 +33,18 @@ async def leave_drained(local: LocalState, saver: Saver) -> int:
 
 
 async def leave_loop(local: LocalState, saver: Saver) -> None:
-    """What was committed is sound even if the script has failed."""
+    """What was committed is sound even if the script has failed, or a daemon has stayed away."""
     if local.phase is Phase.TRAINING:
         await a.SitOut(True)
-    state, is_sound = local.replicated, local.phase in (Phase.TRAINING, Phase.SYNCING)
-    if is_sound and state.saver == local.rank and state.ledger.batches:
-        await saver.save_last(script_ends=False, insists=False)
+    is_its_turn = local.replicated.saver == local.rank or local.phase is Phase.RECOVERING
+    if is_its_turn and _holds_work(local) and local.saving is Saving.UNTRIED:
+        await saver.save_last(script_ends=local.drain is Drain.SIGNAL, insists=False)
     await _leave(local, saver)
+
+
+def _holds_work(local: LocalState) -> bool:
+    is_whole = local.phase not in (Phase.JOINING, Phase.APPLYING, Phase.LEFT)
+    return is_whole and local.replicated.ledger.batches > 0
 
 
 async def _leave(local: LocalState, saver: Saver) -> None:

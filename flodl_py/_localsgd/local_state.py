@@ -19,7 +19,7 @@ class Phase(Enum):
     JOINING = auto()  # it has been part of no run
     TRAINING = auto()  # it has missed no window, and may have work of its own on top
     SYNCING = auto()  # its window is in a round
-    APPLYING = auto()  # that round's result, so the state is not whole
+    APPLYING = auto()  # that round's result or another rank's state, so its own is not whole
     RECOVERING = auto()  # the others may have gone on without it
     FINISHING = auto()  # it holds the final weights
     LEFT = auto()
@@ -48,7 +48,7 @@ class Saving(IntEnum):
 
     UNTRIED = 0
     FAILED = 1
-    LEFT_TO_SCRIPT = 2  # the controller keeps no checkpoints, and the script goes on
+    NEEDLESS = 2  # the script goes on and no checkpoints are kept, or the run is over
     ON_DISK = 3
 
 
@@ -68,7 +68,7 @@ class LocalState:
         self.now = 0.0  # of the event in hand
         self.phase = Phase.JOINING
         self.rank = -1
-        self.last: Outcome | None = None  # its last round, or None without a connection
+        self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
         self.counter = StepCounter(profile)
         self.declared = frozenset(replicated.shared)  # what it last asked the windows to send

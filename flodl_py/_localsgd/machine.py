@@ -77,7 +77,7 @@ class TrainingMachine:
         ledger.validate()
         if local.phase in (Phase.TRAINING, Phase.SYNCING):
             assert (self.sync.pending is not None) == (local.phase is Phase.SYNCING)
-            assert local.last and not local.replicated.finished
+            assert local.last_round and not local.replicated.finished
             if local.rank in ledger.workers and ledger.size is not None:
                 assert self.samples_left >= 0, "it has trained on samples that are not its own"
 
@@ -127,17 +127,17 @@ class TrainingMachine:
             if await self._attend_to_duties():
                 continue
             if local.replicated.ledger.epoch >= count:
-                if await self._closes_alone():
+                if await self._close_last_window():
                     return None
-            elif await self._is_ready_for_epoch():
+            elif await self._get_ready_for_epoch():
                 local.epoch, self._loader = local.replicated.ledger.epoch, "unused"
                 local.counter.rest()
                 return local.epoch
         await a.SeekSchedule("epoch")
         return None
 
-    async def _is_ready_for_epoch(self) -> bool:
-        """Or takes a step towards that. Scripts divide by their count of an epoch's batches."""
+    async def _get_ready_for_epoch(self) -> bool:
+        """Returns whether it has a batch in it, since scripts divide by their count of those."""
         local, ledger = self.local, self.local.replicated.ledger
         if not self.timer.restart(local.now) and (ledger.size is None or local.queue):
             return True
@@ -146,7 +146,7 @@ class TrainingMachine:
             await a.SeekSchedule("skipped epoch")
         return False
 
-    async def _closes_alone(self) -> bool:
+    async def _close_last_window(self) -> bool:
         """One more window takes in what followed the last. True if other ranks train on."""
         local = self.local
         if not await self._close_window(SyncReason(closing=True)):
@@ -272,7 +272,7 @@ class TrainingMachine:
         if self.sync.pending:
             await self._finish_window()
             return False
-        if self._gave_up and local.last and local.last.absent:
+        if self._gave_up and local.last_round and local.last_round.absent:
             await a.Sleep(local.deadlines.heartbeat_s)  # it has nothing to do but ask again
         self.timer.must_check_in = False
         await self._saver.note_window()

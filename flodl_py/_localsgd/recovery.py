@@ -63,8 +63,11 @@ async def recover(local: LocalState, grace_s: float) -> None:
                 continue
             if await _agree(local, roll):
                 return
+        except RunOverError:
+            local.saving = Saving.NEEDLESS
+            raise
         except BEHIND as error:
-            if isinstance(error, RunOverError) or local.rank < 0:
+            if local.rank < 0:
                 raise
             await fall_behind(local, error)
         except PeerFailedError:  # raised on every rank alike, so all call the roll again
@@ -79,7 +82,7 @@ async def _get_in(local: LocalState, grace_s: float) -> None:
         local.drain = None  # the training is over, so the script should get to its end
     if local.drain:  # it has nothing in hand, and may wait long
         raise a.Interrupted
-    if local.last:
+    if local.last_round:
         await run_round(local, a.RunRound("admit", follows=True))
     else:
         await connect(local)
@@ -184,7 +187,9 @@ async def _resume_from_checkpoint(local: LocalState) -> None:
 
 async def _load(local: LocalState, snapshot: TrainingSnapshot) -> None:
     theirs = snapshot.header.replicated
-    missed_an_epoch = local.replicated.ledger.epoch != theirs.ledger.epoch
+    with_settings = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
+    phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
     local.replicated, local.saving = theirs, Saving.UNTRIED
     await a.AdoptWeights(snapshot.arrays, theirs.shared)
-    await a.Unpack(snapshot, local.lacks_optimizer, local.is_fresh or missed_an_epoch)
+    await a.Unpack(snapshot, local.lacks_optimizer, with_settings)
+    local.phase = phase

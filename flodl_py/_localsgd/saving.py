@@ -25,7 +25,7 @@ async def persistently(local: LocalState, request: Callable[[], Awaitable[T]]) -
 
 
 class Saver:
-    """A failure to save is logged and never raised: the weights are still in this process."""
+    """Any failure to save is logged and never raised: the weights are still in this process."""
 
     def __init__(self, local: LocalState) -> None:
         self._local = local
@@ -52,7 +52,7 @@ class Saver:
         while True:
             if turn == local.rank:
                 await self.save_last(script_ends=script_ends)
-            if local.last is None or len(local.last.members) == 1:
+            if local.last_round is None or len(local.last_round.members) == 1:
                 break
             try:
                 note = msgspec.msgpack.encode(local.saving)
@@ -76,13 +76,14 @@ class Saver:
         await self.wait()
         local, state, made = self._local, self._local.replicated, None
 
-        async def offer() -> Saving:
+        async def offer() -> Saving | None:
+            """None if the controller does not take it."""
             nonlocal made
             if state.finished:
                 await a.MarkFinished(state.lineage)
             found = await a.FindCheckpoint(state.lineage)
             if not found.keeps_checkpoints:
-                return Saving.UNTRIED if script_ends else Saving.LEFT_TO_SCRIPT
+                return None if script_ends else Saving.NEEDLESS
             if not (found.manifest and found.manifest.outranks(self._manifest())):
                 if not (made := made or await self._make()):
                     return Saving.FAILED
@@ -91,19 +92,18 @@ class Saver:
 
         await a.ScrubOptimizer()
         try:
-            local.saving = await (persistently(local, offer) if insists else offer())
-        except (FlodlError, MemoryError) as error:
+            result = await (persistently(local, offer) if insists else offer())
+        except Exception as error:
             await _log_failure("cannot store the checkpoint", error)
-            local.saving = Saving.UNTRIED
-        if local.saving is Saving.UNTRIED:
-            local.saving = await self._write_locally(made or await self._make())
+            result = None
+        local.saving = result or await self._write_locally(made or await self._make())
 
     async def _write_locally(self, checkpoint: tuple[Manifest, a.Files] | None) -> Saving:
         if checkpoint is None:
             return Saving.FAILED
         try:
             folder = await a.WriteLocally(*checkpoint)
-        except (FlodlError, MemoryError) as error:
+        except Exception as error:
             await _log_failure("cannot save the state on this rank's own disk", error)
             return Saving.FAILED
         ledger, is_finished = self._local.replicated.ledger, checkpoint[0].finished
@@ -119,7 +119,7 @@ class Saver:
     async def _make(self) -> tuple[Manifest, a.Files] | None:
         try:
             return self._manifest(), await a.Encode(await a.Pack(with_optimizer=True))
-        except Exception as error:  # of any kind: this copies the model and runs the script's code
+        except Exception as error:
             await a.Log("error", "cannot make a checkpoint", {"why": repr(error)})
             return None
 
@@ -127,7 +127,7 @@ class Saver:
 async def _upload(manifest: Manifest, files: a.Files) -> None:
     try:
         await a.Upload(manifest, files)
-    except (FlodlError, MemoryError) as error:
+    except Exception as error:
         await _log_failure("cannot store the checkpoint", error)
 
 

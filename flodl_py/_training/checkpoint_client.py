@@ -28,7 +28,7 @@ from flodl_py.errors import ConfigError
 class CheckpointClient:
     def __init__(self, destination: Destination, deadlines: Deadlines, run: str) -> None:
         self._destination = destination
-        self._deadlines = replace(deadlines, connect_s=deadlines.heartbeat_s)  # the machine retries
+        self._deadlines = replace(deadlines, connect_s=deadlines.redial_s)  # the machine retries
         self._run = run
         self._asked_at = float("-inf")
         # Now, since the script may change its working directory.

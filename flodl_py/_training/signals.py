@@ -1,19 +1,24 @@
-"""SIGTERM asks a training rank to finish its window and leave. A second one ends it at once."""
+"""SIGTERM asks a training rank to finish its window and leave. A later one ends it at once."""
 
 import contextlib
 import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from flodl_py._localsgd.actions import Interrupted
 
+# systemd and Slurm signal every process, and a launcher then passes its own signal on.
+_SAME_SIGNAL_S = 2.0
+
 
 class Sigterm:
     def __init__(self) -> None:
         self.has_come = False
+        self._came_at = 0.0
         self._interrupts = False
 
     @contextlib.contextmanager
@@ -21,12 +26,14 @@ class Sigterm:
         pid, before = os.getpid(), signal.getsignal(signal.SIGTERM)
 
         def handle(number: int, frame: FrameType | None) -> None:
+            if not self.has_come:  # first, since the script's own handler may raise
+                self.has_come, self._came_at = True, time.monotonic()
+            is_repeated = time.monotonic() - self._came_at > _SAME_SIGNAL_S
             if callable(before):
                 before(number, frame)
-            elif self.has_come or os.getpid() != pid:  # a forked child has no window to finish
+            elif is_repeated or os.getpid() != pid:  # a forked child has no window to finish
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-            self.has_come = True
             if self._interrupts:
                 raise Interrupted
 

@@ -88,13 +88,17 @@ def test_a_rank_that_gives_up_ends_nothing_for_one_that_is_away(world):
 
 
 def test_a_short_spell_of_being_busy_costs_no_work(world, capsys):
-    world(2)
+    controller = parse_address(world(2).address, "it")
     together = threading.Barrier(2)
+
+    def is_away(rank):
+        return ask_for_status(controller).ranks[rank.run.rank].state == "away"
 
     def pause(rank):
         if len(rank.batches) == 1:
             with rank.run.busy():
-                pass
+                wait_until(lambda: is_away(rank), "the controller has heard")
+            wait_until(lambda: not is_away(rank), "the other's offer cannot overtake that")
             together.wait(60)
 
     ranks = each([Tallying(200), Tallying(200)], lambda rank: rank.train(pause))

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 import flodl_py
+from flodl_py._base.deadlines import Deadlines
 from tests.harness.cluster import each, errors_of, in_background
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import flodl
@@ -88,6 +89,38 @@ def test_the_last_ranks_to_get_sigterm_all_fail_if_no_disk_takes_the_model(
         with pytest.raises(RemoteError, match="SystemExit: 1"):
             rank.finish()
         rank.wait_for_text("FLODL_RESCUE_DIR")
+
+
+@pytest.mark.parametrize(
+    "signals",
+    [
+        "[signal.raise_signal(signal.SIGTERM) for _ in range(2)]",  # as from a launcher too
+        "signal.raise_signal(signal.SIGTERM)",
+    ],
+    ids=["two signals at once", "the script's own handler exits"],
+)
+def test_an_awkward_sigterm_still_leaves_a_folder(host, own_disk, signals):
+    rank = host(1).own(Remote({}, server=TORCH))
+    rank.do("from tests.training.kit import *")
+    if "range" not in signals:
+        rank.do("signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))")
+    with pytest.raises(RemoteError, match="SystemExit: 0"):
+        rank.do(f"Tallying(4000, policy='sync').train(lambda r: len(r.batches) == 7 and {signals})")
+    rank.wait_for_text("saved the state on this rank's own disk")
+    assert len(list(own_disk.iterdir())) == 1
+
+
+def test_a_rank_whose_relay_stays_away_saves_before_it_fails(host, own_disk, tmp_path, monkeypatch):
+    daemons = host(1)
+    impatient = Deadlines(connect_s=0.1, redial_s=0.1, patience_s=1.0)
+    monkeypatch.setattr(Deadlines, "from_environment", lambda: impatient)
+    rank = Tallying(4000, policy="sync")
+    with pytest.raises(flodl_py.DeadlineError):
+        rank.train(lambda _: len(rank.batches) == 7 and daemons.relays[0].kill())
+    (folder,) = own_disk.iterdir()
+    assert flodl("export", folder, tmp_path / "out").returncode == 0
+    once, more = counted_once(safetensors.torch.load_file(tmp_path / "out")["sums"])
+    assert (once, more) == (sorted(index for batch in rank.batches[:6] for index in batch), [])
 
 
 def test_a_checkpoint_that_runs_out_of_memory_does_not_end_the_rank(

@@ -47,6 +47,14 @@ def give_nan(world):
     _slot(world).process.next_whim = "NaN"
 
 
+def drift(world):
+    _slot(world).process.next_whim = "drift"
+
+
+def give_up(world):
+    _slot(world).process.next_whim = "give up"
+
+
 def _for_a_while(world, owner, condition):
     setattr(owner, condition, True)
     seconds = world.disturb(world.random.choice((2.0, 20.0)))
@@ -70,7 +78,7 @@ def exhaust_memory(world):
 OF_SAVES = (fill_controller_disk, fill_every_disk, exhaust_memory)
 ALL = (
     *faults.ALL,
-    *(faults.sit_out, faults.kill_rank, give_nan, give_nan, kill_all),
+    *(faults.sit_out, faults.kill_rank, faults.leave, give_nan, give_nan, drift, give_up, kill_all),
     *(terminate_rank, terminate_all, drain_host, stop) * 2,
     *OF_SAVES,
 )

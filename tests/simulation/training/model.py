@@ -60,12 +60,13 @@ class TallyModel:
         return b"".join(item.values.tobytes() for item in self.items.values())
 
 
-def assert_counted_once(tally, ledger):
+def assert_counted_once(tally, ledger, *, whole_epochs):
     """The weights hold every sample that the ledger calls committed, once, and no other."""
     a, b, c = tally.reshape(-1, 3).T
     committed = np.arange(len(a)) < (ledger.epoch + 1) * ledger.size
     for queue in (ledger.pool, *(worker.queue for worker in ledger.workers.values())):
         for start, stop in queue:
             committed[ledger.epoch * ledger.size :][start:stop] = False
-    assert np.array_equal(a > 1e-9, committed), "the weights and the ledger disagree"
-    assert (abs(a * c - b * b) <= 1e-10 * b * b)[committed].all(), "a sample was counted twice"
+    counted, start = a > 1e-9, 0 if whole_epochs else ledger.epoch * ledger.size
+    assert np.array_equal(counted[start:], committed[start:]), "the weights and the ledger disagree"
+    assert (abs(a * c - b * b) <= 1e-10 * b * b)[counted].all(), "a sample was counted twice"

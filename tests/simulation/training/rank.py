@@ -21,7 +21,7 @@ from flodl_py._protocol.records import JoinRequest
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
 from tests.simulation.network import Process
-from tests.simulation.training.model import TallyModel, assert_counted_once
+from tests.simulation.training.model import TallyModel
 from tests.simulation.training.session import Session
 from tests.simulation.training.store import Checkpoint
 from tests.simulation.training.tasks import sleep, spawn
@@ -33,8 +33,10 @@ class TrainingRank(Process):
         job, rng = world.job, world.random
         self.slot = slot
         self.fd_receiver = {}
-        self.next_whim = None  # "dawdle", "sit out", "leave" or "NaN", after the next step
-        self.ending = None  # "finished", "killed", an exit code or an error
+        self.next_whim = None  # what its script does after the next step
+        self.ending = None  # "finished", "left its loop", "killed", an exit code or an error
+        self.has_failed_to_save = False  # on its own disk, since its last window
+        self.saw_checkpoints_kept = world.store.keeps_checkpoints
         self.last_round = self.last_window = None  # outcomes
         self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
         shared = ("tally", "dense")
@@ -46,7 +48,8 @@ class TrainingRank(Process):
         self.machine = TrainingMachine(self.local)
         self._session = None
         self._gradients = []
-        self._listens = self._is_signalled = self._is_interruptible = False
+        self._script_is_over = False
+        self._was_cut_off = self._listens = self._is_signalled = self._is_interruptible = False
         self.later(0.0, lambda: spawn(self, self._main()))
 
     # The script
@@ -55,12 +58,12 @@ class TrainingRank(Process):
         try:
             await self._ask(e.JoinWanted())
             self._listens = True
-            await self._train()
-            ending = "finished"
+            ending = await self._train()
         except SystemExit as error:
             ending = error.code
         except Exception as error:
             ending = error
+        self._script_is_over = True
         if self._listens and isinstance(ending, int | str | FlodlError):
             await self._ask(e.LoopLeft())
         self.ending = ending
@@ -68,33 +71,49 @@ class TrainingRank(Process):
         Process.kill(self)
 
     async def _train(self):
-        job, model = self.world.job, self.model
+        job = self.world.job
         while (epoch := await self._ask(e.EpochWanted(job.epochs))) is not None:
-            model.items["thawed"].is_trainable = job.thaws and epoch > 0
-            await self._ask(e.LoaderOpened())
-            count = 0
-            while await self._ask(e.BatchWanted(epoch)):
-                self.weights.watch_for_thaws()
-                t, count = self.world.draw(), count + 1
-                self._gradients += [(epoch * job.size + place, t) for place in self._batch]
-                await sleep(self, self._step_s)
-                if count % job.accumulation == 0 or not self.machine.samples_left:
-                    model.step(self._gradients)
-                    self._gradients = []
-                    await self._ask(e.Stepped())
-                    await self._act_on_a_whim()
+            self.model.items["thawed"].is_trainable = job.thaws and epoch > 0
+            whim = await self._train_an_epoch(epoch)
+            if whim == "leave":
+                return "left its loop"
+            if whim == "give up":
+                self.world.checks.skips_samples = True
+                await self._ask(e.GaveUp(ends_epochs=True))
+        return "finished" if self.local.replicated.finished else "left its loop"
 
-    async def _act_on_a_whim(self):
-        whim, self.next_whim = self.next_whim, None
-        if whim == "leave":
-            raise FlodlError("The script failed.")
+    async def _train_an_epoch(self, epoch):
+        """Returns the whim for which it broke off, if any."""
+        job, count = self.world.job, 0
+        await self._ask(e.LoaderOpened())
+        while await self._ask(e.BatchWanted(epoch)):
+            self.weights.watch_for_thaws()
+            t, count = self.world.draw(), count + 1
+            self._gradients += [(epoch * job.size + place, t) for place in self._batch]
+            await sleep(self, self._step_s)
+            if count % job.accumulation == 0 or not self.machine.samples_left:
+                self.model.step(self._gradients)
+                self._gradients = []
+                await self._ask(e.Stepped())
+                whim, self.next_whim = self.next_whim, None
+                if whim in ("leave", "give up"):
+                    return whim
+                await self._act_on(whim)
+        return None
+
+    async def _act_on(self, whim):
+        rng = self.world.random
         if whim == "NaN":
             self.model.dense[0] = np.nan
+            self.next_whim = rng.choice((None, "NaN"))
+        elif whim == "drift" and not self.machine.sync.pending:
+            self.weights.anchors["dense"][0] += 1
+            self.weights.perform(a.Share(self.local.replicated.shared))  # which hashes them
         elif whim == "dawdle":
             await sleep(self, 8.0)
         elif whim == "sit out":
             await self._ask(e.Busy(begins=True))
-            await sleep(self, self.world.random.choice((0.01, 0.8, 5.0)))
+            await sleep(self, rng.choice((0.01, 0.8, 5.0)))
             await self._ask(e.Busy(begins=False))
 
     # The process
@@ -142,7 +161,7 @@ class TrainingRank(Process):
     async def _perform(self, action):
         match action:
             case a.SeekSchedule("commit"):
-                self.world.on_window(self)
+                self._note_window()
             case a.SeekSchedule() | a.ShowMetrics() | a.Unpack():
                 pass  # there is no scheduler and no optimizer
             case a.TakeBatch(queue, skip):
@@ -162,6 +181,7 @@ class TrainingRank(Process):
                 self._session.sit_out(away)
             case a.Log(_, event, fields):
                 self.world.reach(event, fields.get("why") or fields.get("on"))
+                await sleep(self, 0.001)  # so that a signal can come in between
             case a.Sleep(seconds):
                 await sleep(self, seconds)
             case a.Exit(code):
@@ -198,6 +218,14 @@ class TrainingRank(Process):
                 return await self._ask_the_controller(action)
         return None
 
+    def _note_window(self):
+        self.has_failed_to_save = False
+        self.world.checks.check_window(self)
+        if "thawed" in self.local.replicated.shared:
+            self.world.reach("thawed")
+        if self.local.counter.samples:
+            self.world.reach("trained during a round")
+
     @contextlib.contextmanager
     def _interruptible(self, is_so):
         if is_so and self._is_signalled:
@@ -229,16 +257,20 @@ class TrainingRank(Process):
 
     def _encode(self, snapshot):
         if self.slot.lacks_memory:
+            self.has_failed_to_save = True
             raise MemoryError
         header = replace(snapshot.header, replicated=snapshot.header.replicated.at_rest())
-        assert_counted_once(snapshot.arrays[MODEL + "tally"], header.replicated.ledger)
+        self.world.checks.check_tally(snapshot.arrays[MODEL + "tally"], header.replicated)
         return msgspec.json.encode(header), {n: x.copy() for n, x in snapshot.arrays.items()}
 
     async def _write_locally(self, checkpoint):
         await sleep(self, 0.05)
         if self.slot.disk_is_full:
+            self.has_failed_to_save = True
             raise ConfigError("No space left on device")
         self.world.rescued.append(checkpoint)
+        if self.local.replicated.saver != self.local.rank and self.local.is_current:
+            self.world.reach("another rank saved")
         return "folder"
 
     async def _ask_the_controller(self, action):
@@ -250,6 +282,7 @@ class TrainingRank(Process):
         if any(not daemon.alive or daemon.frozen for daemon in daemons) or any(
             route.up_at > world.clock.now for route in host.routes
         ):
+            self._was_cut_off = True
             raise ConnectionLostError("The relay cannot reach the controller.")
         match action:
             case a.FindCheckpoint(lineage):
@@ -257,7 +290,16 @@ class TrainingRank(Process):
             case a.Download():
                 return world.store.newest.open(), "state"
             case a.Upload(manifest, files):
-                return world.store.take(Checkpoint(manifest, *files))
+                world.store.take(Checkpoint(manifest, *files))
+                is_last = self.local.drain or manifest.finished or self._script_is_over
+                why = (
+                    "after a wait"
+                    if self._was_cut_off and is_last
+                    else "at once"
+                    if is_last
+                    else "periodic"
+                )
+                return world.reach("stored", why)
             case a.MarkFinished(lineage):
                 return world.store.finished.add(lineage)
         raise AssertionError(f"no driver performs {action}")

@@ -8,10 +8,10 @@ from flodl_py._localsgd.local_state import Drain, Saving
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.weights import Weights
 from tests.simulation.campaign import run_seeds
+from tests.simulation.training.checks import UNSAVED
 from tests.simulation.training.world import TrainingWorld
 
 SEEDS = range(300)
-UNSAVED = "reported success, and the model is not saved"
 
 
 def test_hundreds_of_seeds_stay_correct_and_reach_every_path():
@@ -48,6 +48,20 @@ def test_it_catches_signalled_ranks_that_each_count_on_the_others(monkeypatch):
 
     for module in (leaving, machine):
         monkeypatch.setattr(module, "others_carry_on", trusting)
+    assert_caught(UNSAVED)
+
+
+def test_it_catches_ranks_that_fail_without_a_turn_at_saving(monkeypatch):
+    async def leave_it_to_the_first(self, *, script_ends):
+        if self._local.replicated.saver == self._local.rank:
+            await self.save_last(script_ends=script_ends)
+
+    monkeypatch.setattr(Saver, "save_together", leave_it_to_the_first)
+    assert_caught("gave up on saving")
+
+
+def test_it_catches_a_script_that_leaves_its_loop_unsaved(monkeypatch):
+    monkeypatch.setattr(machine, "leave_loop", leaving._leave)
     assert_caught(UNSAVED)
 
 

@@ -3,29 +3,16 @@
 import itertools
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from flodl_py._localsgd.outer_step import Nesterov
-from flodl_py._localsgd.replicated import WindowReport
 from flodl_py._localsgd.spec import TrainingOptions
-from flodl_py.errors import FlodlError
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.daemons import SIZING
 from tests.simulation.training import faults
-from tests.simulation.training.model import assert_counted_once
+from tests.simulation.training.checks import Checks
 from tests.simulation.training.rank import TrainingRank
 from tests.simulation.training.store import Store
 
 _RECOVERY_LIMIT_S = 300.0
-# What a script may be told. Any other error is the product's own fault.
-_ERRORS = (
-    "The script failed",
-    "could take its last checkpoint",
-    "The run finished while this rank was out of it",
-    "has finished, and is never overwritten",
-    "another has taken its place",
-)
-_ERRORS_OF_A_FIRST_JOIN = ("Connection refused", "closed the connection", "went on without")
 
 
 @dataclass(frozen=True)
@@ -69,9 +56,8 @@ class TrainingWorld(SimulatedCluster):
         self.store = Store(self, keeps_checkpoints=rng.random() < 0.8)
         self.rescued = []  # checkpoints on the ranks' own disks
         self.draw = itertools.count(1.0).__next__
-        self._ranks = []  # every process so far
-        self._digests = {}  # after each window
-        self._results = {}  # the final weights, by lineage
+        self.ranks = []  # every process so far
+        self.checks = Checks(self)
         self._is_over = False  # so no rank is started again
         self._strikes_at_a_save = rng.random() < 0.3
         if rng.random() < 0.25:
@@ -83,8 +69,8 @@ class TrainingWorld(SimulatedCluster):
         self._take_up_a_rescue()
         if self._is_over:
             return slot.process
-        self._ranks.append(TrainingRank(self, slot))
-        return self._ranks[-1]
+        self.ranks.append(TrainingRank(self, slot))
+        return self.ranks[-1]
 
     def strike(self):
         self.random.choice(faults.ALL)(self)
@@ -95,74 +81,21 @@ class TrainingWorld(SimulatedCluster):
             self._strikes_at_a_save = False
             self.clock.after(self.random.choice((0.0, 0.1, 0.32)), self.strike)
 
-    def on_window(self, rank):
-        window, digest = rank.last_window, rank.local.digest(rank.weights.digest)
-        key = (window.run, window.number)
-        assert self._digests.setdefault(key, digest) == digest, "two ranks' states differ"
-        assert_counted_once(rank.weights.anchors["tally"], rank.local.replicated.ledger)
-        if "thawed" in rank.local.replicated.shared:
-            self.reach("thawed")
-        if rank.local.counter.samples:
-            self.reach("trained during a round")
-
     def on_exit(self, rank):
-        ending, state = rank.ending, rank.local.replicated
-        if isinstance(ending, BaseException):
-            expected = _ERRORS + _ERRORS_OF_A_FIRST_JOIN * (rank.local.rank < 0)
-            if not (isinstance(ending, FlodlError) and any(x in str(ending) for x in expected)):
-                raise ending
-            self.reach("rank raised", str(ending))
-            if "finished" in str(ending) and self._has_finished_checkpoint():
-                self._is_over = True
-        elif ending == "finished":
-            self._check_result(rank)
-            self._is_over = True
-        else:
-            self.reach("rank exited", str(ending))
-            is_safe = not state.ledger.batches or self._is_saved(state) or self._has_heir(rank)
-            assert ending or is_safe, "a rank reported success, and the model is not saved"
+        self.checks.check_exit(rank)
+        self._is_over |= rank.ending == "finished" or (
+            "finished" in str(rank.ending)
+            and any(each.manifest.finished for each in self.checkpoints())
+        )
         self.on_death(rank)
 
-    def _check_result(self, rank):
-        state, weights = rank.local.replicated, rank.model.to_bytes()
-        assert (state.ledger.epoch, state.finished) == (self.job.epochs, True)
-        assert_counted_once(rank.model.tally, state.ledger)
-        assert self._results.setdefault(state.lineage, weights) == weights, "the models differ"
-        is_safe = self._is_saved(state) or not self.store.keeps_checkpoints
-        assert is_safe, "a rank reported success, and the model is not saved"
-
-    def _checkpoints(self):
+    def checkpoints(self):
         return [each for each in (self.store.newest, *self.rescued) if each]
-
-    def _has_finished_checkpoint(self):
-        return any(each.manifest.finished for each in self._checkpoints())
-
-    def _is_saved(self, state):
-        return any(
-            each.manifest.lineage == state.lineage
-            and (each.manifest.finished, each.manifest.step) >= (state.finished, state.windows)
-            for each in self._checkpoints()
-        )
-
-    def _has_heir(self, rank):
-        """Another was in its last round, meant to go on, and has not claimed success since."""
-        last, window = rank.last_round, rank.last_window
-        notes = window.notes.items() if window else ()
-        leaving = {r for r, n in notes if msgspec.msgpack.decode(n, type=WindowReport).leaving}
-        return any(
-            other.ending != 0
-            and last.includes(other.local.rank)
-            and other.local.rank not in {rank.local.rank, *leaving}
-            and other.last_round.run == last.run
-            and other.last_round.number + 1 >= last.number
-            for other in self._ranks
-            if other.last_round
-        )
 
     def _take_up_a_rescue(self):
         """Once all have left, the operator gives --state the folder that a log has named."""
-        if self.rescued and not any(rank.alive for rank in self._ranks):
-            best = max(self._checkpoints(), key=lambda c: (c.manifest.finished, c.manifest.step))
+        if self.rescued and not any(rank.alive for rank in self.ranks):
+            best = max(self.checkpoints(), key=lambda c: (c.manifest.finished, c.manifest.step))
             if best is not self.store.newest:
                 self.reach("a rank's own save is taken up")
             self.store.newest, self.store.keeps_checkpoints = best, True
@@ -174,7 +107,7 @@ class TrainingWorld(SimulatedCluster):
 
     def run(self):
         """Until the training has finished, and every rank that took part has ended."""
-        while not self._is_over or any(r.alive and not r.local.is_fresh for r in self._ranks):
+        while not self._is_over or any(r.alive and not r.local.is_fresh for r in self.ranks):
             self.clock.step()
             assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"
         return self.reached
