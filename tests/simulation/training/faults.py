@@ -51,6 +51,11 @@ def drift(world):
     _slot(world).process.next_whim = "drift"
 
 
+def break_everywhere(world):
+    for slot in world.slots:
+        slot.process.next_whim = "leave"
+
+
 def give_up(world):
     _slot(world).process.next_whim = "give up"
 
@@ -78,7 +83,16 @@ def exhaust_memory(world):
 OF_SAVES = (fill_controller_disk, fill_every_disk, exhaust_memory)
 ALL = (
     *faults.ALL,
-    *(faults.sit_out, faults.kill_rank, faults.leave, give_nan, give_nan, drift, give_up, kill_all),
+    *(
+        faults.sit_out,
+        faults.kill_rank,
+        break_everywhere,
+        give_nan,
+        give_nan,
+        drift,
+        give_up,
+        kill_all,
+    ),
     *(terminate_rank, terminate_all, drain_host, stop) * 2,
     *OF_SAVES,
 )
