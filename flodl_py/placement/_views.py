@@ -16,7 +16,7 @@ from flodl_py.placement._reader import Array
 
 
 class View(Protocol):
-    """A tensor that has not been read yet. `Part` is the leaf."""
+    """A tensor that has not been read yet. `TensorPart` is the leaf."""
 
     @property
     def shape(self) -> Shape: ...

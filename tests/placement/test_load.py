@@ -190,7 +190,7 @@ def test_any_part_read_by_any_route_matches_numpy(tmp_path, monkeypatch, seed):
     for name in list(tensors) * 15:
         for limit in ("WINDOW_BYTES", "LONG_RUN_BYTES", "PIECE_BYTES", "MIN_THREADED_BYTES"):
             monkeypatch.setattr(_reader, limit, 2 ** int(rng.integers(1, 11)))
-        expected, part = tensors[name], _reader.Part.whole(checkpoint[name])
+        expected, part = tensors[name], _reader.TensorPart.whole(checkpoint[name])
         for axis in rng.integers(0, expected.ndim, rng.integers(0, 4)):
             length = expected.shape[axis]
             start, end = sorted(rng.choice(length + 1, 2, replace=False).tolist())
