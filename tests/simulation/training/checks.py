@@ -75,7 +75,7 @@ class Checks:
 
     def _has_heir(self, rank):
         """Another was in its last round and meant to go on, and has not left the model unsaved."""
-        last, window = rank.last_round, rank.last_window
+        last, window = rank.known_round, rank.last_window
         notes = window.notes.items() if window else ()
         leaving = {r for r, n in notes if msgspec.msgpack.decode(n, type=WindowReport).leaving}
         return any(

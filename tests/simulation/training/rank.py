@@ -38,6 +38,7 @@ class TrainingRank(Process):
         self.has_failed_to_save = False  # on its own disk, since its last window
         self.saw_checkpoints_kept = world.store.keeps_checkpoints
         self.last_round = self.last_window = None  # outcomes
+        self.known_round = None  # to its machine, which may not have taken up the last
         self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
         shared = ("tally", "dense")
         self.weights = Weights(self.model, shared, lossy=job.options.wire != "f32")
@@ -143,6 +144,7 @@ class TrainingRank(Process):
     def _handle(self, event):
         if self._is_signalled:
             self.machine.handle(e.Signalled(), self.world.clock.now)
+        self.known_round = self.local.last_round or self.known_round
         return self.machine.handle(event, self.world.clock.now)
 
     async def _ask(self, event):
