@@ -22,7 +22,7 @@ from flodl_py._protocol.actions import Action, Outbox
 from flodl_py._protocol.messages import Abort, Admitted, Decided, Missed, Part, Reduced, Start
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import Bytes
-from flodl_py._reduce.feedback import Feedback, Residual
+from flodl_py._reduce.error_feedback import Feedback, Residual
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.owner import ChunkOwner

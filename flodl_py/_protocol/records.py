@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from flodl_py import errors
 from flodl_py._base.limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
 from flodl_py._reduce.chunk_codec import ChunkCodec
-from flodl_py._reduce.feedback import Feedback
+from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import Chunk, chunks_of
 from flodl_py._reduce.ops import Op

@@ -7,7 +7,7 @@ import numpy as np
 
 from flodl_py._reduce.codecs import Codec, Plain, convert
 from flodl_py._reduce.dtypes import BF16, F32, Array, Bytes, largest
-from flodl_py._reduce.feedback import Residual
+from flodl_py._reduce.error_feedback import Residual
 from flodl_py._reduce.fold import Fold, is_modest
 from flodl_py._reduce.layout import Chunk
 from flodl_py.errors import ProtocolError

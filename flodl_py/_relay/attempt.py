@@ -13,7 +13,7 @@ from flodl_py._protocol.messages import Abort, Done, Held, Message, Part, Reduce
 from flodl_py._protocol.records import CONTROLLER, AttemptPlan, Outcome
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import U8, Array, Bytes
-from flodl_py._reduce.feedback import Feedback, Residual
+from flodl_py._reduce.error_feedback import Feedback, Residual
 from flodl_py._relay.buffers import Buffer
 from flodl_py._relay.host_fold import HostFold
 from flodl_py._relay.session import RankSession

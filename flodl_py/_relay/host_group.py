@@ -7,7 +7,7 @@ from flodl_py._protocol import records
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.messages import Done, Offers, Part, Reduced
 from flodl_py._reduce.dtypes import Bytes
-from flodl_py._reduce.feedback import Feedback
+from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._relay.all_to_all import AllToAll
 from flodl_py._relay.attempt import AttemptContext, HostAttempt, Post
 from flodl_py._relay.buffers import Buffer, SharedMemory

@@ -2,7 +2,7 @@ import pytest
 
 from flodl_py._controller.hosts import Hosts
 from flodl_py._controller.rounds import Rounds
-from flodl_py._reduce.feedback import Feedback
+from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._relay.buffers import Buffer
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
