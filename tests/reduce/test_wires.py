@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from flodl_py._reduce import feedback
+from flodl_py._reduce import error_feedback
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import F32, U8
 from flodl_py._reduce.layout import Chunk
@@ -62,8 +62,8 @@ def test_a_sum_that_is_not_finite_is_never_encoded(codec, bad):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_FEEDBACK_KEYS", 3), ("MAX_FEEDBACK_BYTES", 32)])
 def test_the_least_recently_used_errors_go_first(monkeypatch, limit, value):
-    monkeypatch.setattr(feedback, limit, value)
-    store = feedback.Feedback()
+    monkeypatch.setattr(error_feedback, limit, value)
+    store = error_feedback.Feedback()
     for key in "abcad":
         store.commit(store.residual(key, [Chunk(0, 16, F32)]))
     assert list(store.errors) == ["c", "a", "d"]
