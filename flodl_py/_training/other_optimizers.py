@@ -1,8 +1,9 @@
 """The state of optimizers that `join` was not given."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 import xxhash
@@ -30,9 +31,9 @@ class OtherOptimizers:
         self._tensors = tensors
         self._extra = extra
         self._keys: WeakKeyDictionary[Optimizer, str | None] = WeakKeyDictionary()
-        # One that replaced another may be replaced each epoch, until it is seen to outlast one.
-        self._only_in_epoch: dict[str, int | None] = {}
+        self._stepped_in: dict[str, int | None] = {}  # which epoch, last
         self._held: dict[str, Any] = {}
+        self._older: WeakSet[Optimizer] = WeakSet()  # than the states that are held
         self._left_out: set[str] = set()
         self._warned: set[str] = set()
 
@@ -42,8 +43,7 @@ class OtherOptimizers:
         elif key := self._keys[optimizer]:
             if self.live.get(key) is not optimizer:
                 self._leave_out(key, "two of one class step the same tensors", _IN_EXTRA_STATE)
-            elif self._only_in_epoch[key] != epoch:
-                self._only_in_epoch[key] = None
+            self._stepped_in[key] = epoch
 
     def state(self) -> dict[str, Any]:
         records = dict(self._held)
@@ -58,12 +58,14 @@ class OtherOptimizers:
             records[key] = {
                 "state": named,
                 "settings": self._settings(optimizer),
-                "only_in_epoch": self._only_in_epoch[key],
+                "epoch": self._stepped_in[key],
             }
         return {key: record for key, record in records.items() if key not in self._left_out}
 
     def load(self, records: Mapping[str, Any]) -> None:
-        self._held = {key: each for key, each in records.items() if key not in self._only_in_epoch}
+        self._held = {key: each for key, each in records.items() if key not in self._stepped_in}
+        if self._held:  # torch lists optimizers nowhere
+            self._older = WeakSet(x for x in gc.get_objects() if issubclass(type(x), Optimizer))
         for key, optimizer in self.live.items():
             if key in records and key not in self._left_out:
                 self._restore(key, optimizer, records[key])
@@ -76,13 +78,11 @@ class OtherOptimizers:
         names = sorted(name for name, _, group in found if group is found[0][2])
         digest = xxhash.xxh32_hexdigest(" ".join(names).encode())
         key = self._keys[optimizer] = f"{type(optimizer).__name__} of {names[0]} ({digest})"
-        self.live[key] = optimizer
+        self.live[key], self._stepped_in[key] = optimizer, epoch
         held = self._held.pop(key, None)
-        if held and held["only_in_epoch"] in (None, epoch):
-            self._only_in_epoch[key] = held["only_in_epoch"]
+        # One that the script built for a later epoch starts empty, as it would in one process.
+        if held and (optimizer in self._older or held["epoch"] == epoch):
             self._restore(key, optimizer, held)
-        else:
-            self._only_in_epoch[key] = epoch if held or key in self._only_in_epoch else None
 
     def _restore(self, key: str, optimizer: Optimizer, record: Mapping[str, Any]) -> None:
         """In place, since a wrapper may share the containers that `load_state_dict` replaces."""

@@ -78,6 +78,12 @@ class Replacing(Script):
         self.others = self.make_others()
 
 
+class ReplacingLate(Script):
+    def begin_epoch(self):
+        if self.steps[0] == 2 * BATCHES:
+            self.others = [Adam([p], 0.01, amsgrad=True) for p in self.model[2].parameters()]
+
+
 class Decaying(Script):
     def make_others(self):
         return [RMSprop(self.model[2].parameters(), 0.01)]
@@ -136,7 +142,8 @@ def resumed(_storing_daemons, monkeypatch):
     [
         (Script, [4, 6, 6]),  # the last stores a state that it has only held
         (Wrapping, [6]),
-        (Replacing, [6, 8]),
+        (Replacing, [4, 6, 8]),
+        (ReplacingLate, [8]),
         (in_extra_state(Decaying), [6]),
         (in_extra_state(TakingTurns), [6]),
     ],
