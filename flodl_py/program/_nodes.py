@@ -33,6 +33,8 @@ class _Checked(Tree):
     """A field's name says how it is checked, and a node with a `group` is a collective."""
 
     def __init_subclass__(cls) -> None:
+        if _Checked not in cls.__bases__:  # a user's subclass inherits its node's tables
+            return
         names = inspect.get_annotations(cls)
         cls._SETTINGS = {name: CHECKS[name] for name in names if name not in _BODY_NAMES}
         cls._BODIES = {name: checked_body for name in names if name in _BODY_NAMES}

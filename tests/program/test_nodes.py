@@ -147,3 +147,12 @@ threading.stack_size(1 << 20)
 threading.Thread(target=work).start()
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"[1.] False\n"
+
+
+def test_a_subclass_keeps_its_parents_fields_and_checks():
+    class Named(flodl_py.program.Program):
+        name: str = "step"
+
+    assert repr(Named([STEP])).endswith(repr(flodl_py.program.Program([STEP]))[len("Program") :])
+    with pytest.raises(ConfigError, match="must be a list of nodes"):
+        Named("text")
