@@ -112,11 +112,11 @@ def find_training_destination() -> Destination | None:
     return find_destination(trains=True)
 
 
-def find_replica_destination(*, speaks: bool) -> Destination | None:
-    """For `join(inner_group=)`. Every process calls it, and each that `speaks` gets one."""
+def find_replica_destination(*, connects: bool) -> Destination | None:
+    """For `join(inner_group=)`. Every process calls it, and each that `connects` gets one."""
     request, share_memory = JoinRequest(restarted=_is_restarted(), trains=True), _shares_memory()
-    source = named_relay(detect()) or relay_of_replicas(speaks=speaks)
-    return Destination(source, request, share_memory) if speaks else None
+    source = named_relay(detect()) or relay_of_replicas(connects=connects)
+    return Destination(source, request, share_memory) if connects else None
 
 
 def strict_destination(source: RelaySource, rank: int) -> Destination:

@@ -1,4 +1,4 @@
-"""A blocking connection that speaks version 2 of flodl's rank protocol."""
+"""A blocking connection that connects version 2 of flodl's rank protocol."""
 
 from collections.abc import Callable, Iterable
 

@@ -21,11 +21,11 @@ def start_daemons(
     salt: Salt | None,
     extras: Extras,
     *,
-    speaks: bool = True,
+    connects: bool = True,
 ) -> ManagedRelay:
-    """Every rank calls this, and each that `speaks` will connect. The controller is up by then."""
+    """Every rank calls this, and each that `connects` counts. The controller is up by then."""
     store_host = store.host or socket.gethostname()
-    participant = Participant(store, rank, address_towards(store_host), salt, speaks=speaks)
+    participant = Participant(store, rank, address_towards(store_host), salt, connects=connects)
     if rank == 0:
         return _lead(store, participant, size, extras)
     result, endpoint, salt = participant.await_result()
@@ -62,8 +62,8 @@ def _lead(store: TypedStore, participant: Participant, size: int, extras: Extras
 
 
 def _choose_endpoint(store: TypedStore, infos: list[RankInfo]) -> ControllerEndpoint:
-    speakers = [info for info in infos if info.speaks]
-    remote = [info for info in speakers if info.host != infos[0].host]
+    primaries = [info for info in infos if info.connects]
+    remote = [info for info in primaries if info.host != infos[0].host]
     own = _own_address(store, infos[0], remote) if remote else LOOPBACK
     if own is None:
         raise ConfigError(
@@ -71,7 +71,7 @@ def _choose_endpoint(store: TypedStore, infos: list[RankInfo]) -> ControllerEndp
             "others can reach. Set MASTER_ADDR to one on every host."
         )
     hosts_the_store = store.host is not None and is_here(store.host)
-    return ControllerEndpoint(own, 0, hosts_the_store, len(speakers), alone=not remote)
+    return ControllerEndpoint(own, 0, hosts_the_store, len(primaries), alone=not remote)
 
 
 def _own_address(store: TypedStore, own: RankInfo, remote: list[RankInfo]) -> str | None:

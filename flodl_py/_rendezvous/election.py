@@ -28,7 +28,7 @@ _RETRY_S = 0.01
 
 def daemon_name(spec: HostDaemonSpec, salt: Salt) -> str:
     """Every user can list these names, so the salt is only the key of a digest."""
-    text = f"flodl keeper {os.geteuid()} {spec.lead is not None} {spec.label}"
+    text = f"flodl daemon {os.geteuid()} {spec.lead is not None} {spec.label}"
     return "\0flodl-" + hmac.digest(salt.secret, text.encode(errors="replace"), "sha256")[:16].hex()
 
 

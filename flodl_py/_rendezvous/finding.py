@@ -52,8 +52,8 @@ def relay_of_launch(launcher: Launcher, given_salt: str | bytes | None) -> Manag
     return _once((launcher.size, salt), start)
 
 
-def relay_of_replicas(*, speaks: bool) -> ManagedRelay:
-    """Other processes may speak each time, so each call meets anew and ends the last daemons."""
+def relay_of_replicas(*, connects: bool) -> ManagedRelay:
+    """Other processes may connect each time, so each call meets anew and ends the last daemons."""
     if (launcher := default_group()) is None:
         raise ConfigError(
             "Replicas meet through torch's default group, but there is none. Call "
@@ -62,11 +62,11 @@ def relay_of_replicas(*, speaks: bool) -> ManagedRelay:
     if last := _managed.pop("replicas", None):
         last.close()
     salt, extras = find_salt(), Extras.from_environment()
-    return _once("replicas", lambda: _meet(launcher, salt, extras, speaks=speaks))
+    return _once("replicas", lambda: _meet(launcher, salt, extras, connects=connects))
 
 
 def _meet(
-    launcher: Launcher, salt: Salt | None, extras: Extras, *, speaks: bool = True
+    launcher: Launcher, salt: Salt | None, extras: Extras, *, connects: bool = True
 ) -> ManagedRelay:
     try:
         from flodl_py._rendezvous.torch_store import rendezvous_on_store
@@ -75,4 +75,4 @@ def _meet(
             f"The ranks would meet at MASTER_ADDR, on torch's store, but that fails: {error}. "
             "Install torch, or start `flodl controller` and set FLODL_CONTROLLER."
         ) from None
-    return rendezvous_on_store(launcher, salt, extras, speaks=speaks)
+    return rendezvous_on_store(launcher, salt, extras, connects=connects)

@@ -33,7 +33,7 @@ class RankInfo(msgspec.Struct):
     address: str | None  # from which it reaches the store
     public_key: bytes
     salt_digest: str | None  # of the salt that it was given
-    speaks: bool  # it will connect, and so counts in the controller's world size
+    connects: bool = msgspec.field(name="speaks")  # so it counts in the controller's world size
     seal_version: int = 1
 
 
@@ -77,7 +77,13 @@ def host_identity() -> str:
 
 class Participant:
     def __init__(
-        self, store: TypedStore, rank: int, address: str | None, salt: Salt | None, *, speaks: bool
+        self,
+        store: TypedStore,
+        rank: int,
+        address: str | None,
+        salt: Salt | None,
+        *,
+        connects: bool,
     ) -> None:
         self._store = store
         self._rank = rank
@@ -85,7 +91,7 @@ class Participant:
         self._own_salt = salt
         digest = hashlib.sha256(b"flodl meeting" + salt.secret).hexdigest()[:16] if salt else None
         public_key = self._key.public_key().public_bytes_raw()
-        self._info = RankInfo(host_identity(), address, public_key, digest, speaks, _SEAL_VERSION)
+        self._info = RankInfo(host_identity(), address, public_key, digest, connects, _SEAL_VERSION)
         self.rendezvous_id = ""
 
     def collect_infos(self, size: int) -> list[RankInfo]:

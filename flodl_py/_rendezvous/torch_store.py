@@ -27,7 +27,7 @@ def host_of(store: Store) -> str | None:
 
 
 def rendezvous_on_store(
-    launcher: Launcher, salt: Salt | None, extras: Extras, *, speaks: bool = True
+    launcher: Launcher, salt: Salt | None, extras: Extras, *, connects: bool = True
 ) -> ManagedRelay:
     rank, size = launcher.rank, launcher.size
     if rank is None or not 0 <= rank < size:
@@ -36,7 +36,7 @@ def rendezvous_on_store(
         # The prefix keeps it apart from a rendezvous of the backend.
         store = PrefixStore("flodl connect", _store(launcher))
         typed_store = TypedStore(store, host_of(store), _TIMEOUT.total_seconds())
-        return start_daemons(typed_store, rank, size, salt, extras, speaks=speaks)
+        return start_daemons(typed_store, rank, size, salt, extras, connects=connects)
     except dist.DistError as error:
         cause = str(error).partition("\n")[0]
         raise ConnectionLostError(

@@ -76,7 +76,7 @@ class Primary:
         self._objects = objects
         self._told = (-1, -1, -1)  # the counts of changes, as of the last directive
         with self._sharing_failure():
-            destination = find_replica_destination(speaks=True)
+            destination = find_replica_destination(connects=True)
             assert destination
             self._driver = TrainingDriver(destination, objects, options, metrics)
         self._tell("go on")
@@ -162,7 +162,7 @@ class Follower:
         self._channel = channel
         self._objects = objects
         self._sigterm = Sigterm()
-        find_replica_destination(speaks=False)  # it may be needed to start the daemons
+        find_replica_destination(connects=False)  # it may be needed to start the daemons
         self._follow()
 
     def epochs(self, count: int) -> Iterator[int]:

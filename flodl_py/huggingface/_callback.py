@@ -11,7 +11,7 @@ from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
 from flodl_py._training.integration import Nesterov, Policy, Run, SlowMo, check_extra, join
 from flodl_py.huggingface._best import Best
-from flodl_py.huggingface._loop import Loop, cast_as
+from flodl_py.huggingface._loop import TrainerLoop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
 from flodl_py.huggingface._steps import layout_of
@@ -75,7 +75,7 @@ class FlodlCallback(TrainerCallback):
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        loop = Loop(trainer, layout, arguments)
+        loop = TrainerLoop(trainer, layout, arguments)
         extra = {"script": self._extra_state, "best": Best(trainer.state)}
         self._run = self._join(
             trainer.model, optimizer, layout.loader, trainer.lr_scheduler, extra_state=extra

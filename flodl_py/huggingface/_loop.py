@@ -24,7 +24,7 @@ def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
     trainer.state.is_local_process_zero = leads
 
 
-class Loop:
+class TrainerLoop:
     def __init__(self, trainer: Any, layout: EpochLayout, arguments: dict[str, Any]) -> None:
         """`arguments` are what the Trainer passed to its `_run_epoch`."""
         self._trainer = trainer

@@ -30,7 +30,7 @@ class Store(dict):
 def meet(store):
     """Rank 0's salt, rank 1, and what it gets."""
     first, second = (
-        Participant(TypedStore(store, None, 30), r, None, None, speaks=True) for r in (0, 1)
+        Participant(TypedStore(store, None, 30), r, None, None, connects=True) for r in (0, 1)
     )
     waiting = in_background(second.await_result)
     infos = first.collect_infos(2)

@@ -12,7 +12,7 @@ START = "import torch, torch.distributed as dist; dist.init_process_group('{}')"
 COUNT = "dist.all_reduce(n := torch.ones(1)); n"
 REPLICA = """
 from flodl_py._client.connecting import find_replica_destination
-to = find_replica_destination(speaks=dist.get_rank() in {speakers})
+to = find_replica_destination(connects=dist.get_rank() in {primaries})
 if to:
     (session := to.session()).open()
 to and session.last.members
@@ -57,12 +57,12 @@ def test_the_backend_holds_a_relay_for_a_given_controller_while_its_group_lasts(
     wait_until(lambda: not launch.host_daemons(), "the host daemon has ended")
 
 
-def test_only_speakers_count_in_the_world_size(launch, network, tmp_path):
+def test_only_primaries_count_in_the_world_size(launch, network, tmp_path):
     ranks = ranks_on(launch, network, [0, 1, 1], {"FLODL_STATE": str(tmp_path / "state")})
     everywhere(ranks, START.format("gloo"))
-    assert everywhere(ranks, REPLICA.format(speakers=[0, 2])) == [[0, 1], None, [0, 1]]
+    assert everywhere(ranks, REPLICA.format(primaries=[0, 2])) == [[0, 1], None, [0, 1]]
     everywhere(ranks, "to and session.close(clean=True)")
-    assert everywhere(ranks, REPLICA.format(speakers=[1])) == [None, [0], None]
+    assert everywhere(ranks, REPLICA.format(primaries=[1])) == [None, [0], None]
     assert everywhere(ranks, COUNT) == [[3]] * 3
 
 

@@ -79,10 +79,10 @@ def test_the_innermost_launcher_gives_the_rank(env, rank, flexible, flexible_in_
 
 
 @pytest.mark.parametrize("env", [CONTROLLER, CONTROLLER | TORCHRUN, RELAY | STORE])
-def test_a_replica_requests_no_number_and_only_its_speaker_connects(env):
-    request = find_replica_destination(speaks=True).request
+def test_a_replica_requests_no_number_and_only_its_primary_connects(env):
+    request = find_replica_destination(connects=True).request
     assert (request.rank, request.trains) == (None, True)
-    assert find_replica_destination(speaks=False) is None
+    assert find_replica_destination(connects=False) is None
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def odd_cases(pair):
     loader = DataLoader(range(8), 2)
     say("unnamed", why=refusal(lambda: flodl_py.join(model, optimizer, loader)))
     say("unequal", why=refusal(lambda: linear(pair, DataLoader(range(8), 1 + dist.get_rank()))))
-    os.environ["FLODL_RUN"] = "../bad"  # which only the speaker reads
+    os.environ["FLODL_RUN"] = "../bad"  # which only the primary reads
     say("shared", why=refusal(lambda: linear(pair, loader)))
 
 

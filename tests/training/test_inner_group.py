@@ -80,10 +80,10 @@ def test_a_pair_that_loses_a_member_loses_no_sample(cluster, pairs, gate, tmp_pa
     daemons = cluster([1, 1])
     common = {"folder": str(tmp_path), "gate": str(gate.path), "policy": "async"}
     survivors = pairs(daemons, "tally", **common)
-    speaker, follower = pairs(daemons, "tally", host=1, draws=5000.0, **common)
+    primary, follower = pairs(daemons, "tally", host=1, draws=5000.0, **common)
     follower.wait_for("under way")
     follower.kill()
-    assert speaker.wait() == 1
+    assert primary.wait() == 1
     gate.open()
     assert [member.wait() for member in survivors] == [0, 0]
     first, second = results(tmp_path, 2)
@@ -103,10 +103,10 @@ def test_a_signal_to_one_member_drains_the_pair_and_all_its_members_resume(
     assert [member.wait() for member in first] == [0, 0]
 
     second = pairs(daemons, "until_stopped")
-    speaker, follower = (member.wait_for("joined") for member in second)
-    assert speaker == follower
-    assert speaker["steps"] >= 30
-    assert len(speaker["moments"]) == 2
+    primary, follower = (member.wait_for("joined") for member in second)
+    assert primary == follower
+    assert primary["steps"] >= 30
+    assert len(primary["moments"]) == 2
     assert [member.wait_for("under way")["behind"] for member in second] == [0, 0]
     assert "1 rank left" in flodl("stop", "--controller", daemons.address, env=daemons.env).stdout
     assert [member.wait() for member in second] == [0, 0]
@@ -125,9 +125,9 @@ def test_every_member_fails_if_the_state_cannot_be_saved(cluster, pairs, tmp_pat
 
 @pytest.mark.slow
 def test_a_frozen_member_fails_its_group_after_the_groups_own_timeout(cluster, pairs):
-    speaker, _ = pairs(cluster([1]), "freeze")
-    assert speaker.wait() == 1
-    speaker.wait_for_text("A member of this inner_group is gone or frozen")
+    primary, _ = pairs(cluster([1]), "freeze")
+    assert primary.wait() == 1
+    primary.wait_for_text("A member of this inner_group is gone or frozen")
 
 
 @pytest.mark.slow
