@@ -1,7 +1,7 @@
 """What the machine asks of its driver. `_training` carries these out, and so does the simulator."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, NoReturn, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 import msgspec
 import xxhash
@@ -182,12 +182,9 @@ class SeekSchedule(ScriptAction[None]):
     moment: Moment
 
 
-class Observed(NamedTuple):
-    period: int  # batches between the script's steps of its scheduler, or 0
-    metrics: Logged  # since the last time
+class Observe(ScriptAction[tuple[int, Logged]]):
+    """Gives the batches between the scheduler's steps, or 0, and what was logged since."""
 
-
-class Observe(ScriptAction[Observed]):
     unsent: Logged  # metrics of a window that did not get through
 
 

@@ -13,6 +13,7 @@ _FASTEST_PACE = 1e-9
 
 class StepCounter:
     def __init__(self, profile: RankProfile) -> None:
+        self.batch = profile.batch
         self.samples = 0
         self.batches = 0
         self.steps = 0
@@ -28,10 +29,6 @@ class StepCounter:
     def accumulation(self) -> int:
         """0 until the optimizer has stepped."""
         return median_low(self._accumulations) if self._accumulations else 0
-
-    @property
-    def batch(self) -> int:
-        return self._profile.batch
 
     def profile(self) -> RankProfile:
         pace = 0.0

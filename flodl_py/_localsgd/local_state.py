@@ -2,11 +2,8 @@
 
 from enum import Enum, IntEnum, auto
 
-import msgspec
-import xxhash
-
 from flodl_py._base.deadlines import Deadlines
-from flodl_py._localsgd.actions import DropWork, ReadDigest, ScrubOptimizer
+from flodl_py._localsgd.actions import DropWork, ScrubOptimizer
 from flodl_py._localsgd.counter import StepCounter
 from flodl_py._localsgd.ledger import RankProfile
 from flodl_py._localsgd.ranges import Ranges
@@ -92,12 +89,6 @@ class LocalState:
     @property
     def queue(self) -> Ranges:
         return self.replicated.ledger.workers[self.rank].queue
-
-    def digest(self, of_anchors: int) -> int:
-        return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(self.replicated), of_anchors)
-
-    async def read_digest(self) -> int:
-        return self.digest(await ReadDigest())
 
     async def drop_work(self) -> None:
         await DropWork()

@@ -12,7 +12,7 @@ from flodl_py._localsgd import events as e
 from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
 from flodl_py._localsgd.leaving import leave_drained, leave_loop, others_carry_on
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
-from flodl_py._localsgd.procedure import Action, Answer, Done, Failed, Procedure, Return, resume
+from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.ranges import length
 from flodl_py._localsgd.recovery import recover
 from flodl_py._localsgd.saving import Saver
@@ -34,7 +34,7 @@ class TrainingMachine:
         self._busy_since: list[float] = []  # of each block that the script is in
         self._exit_code = 0
 
-    def handle(self, event: e.Event | Answer, now: float) -> Action[Any] | Return:
+    def handle(self, event: e.Event | Done | Failed, now: float) -> Action[Any] | Return:
         """Gives the next action, which must be answered, until the event has its `Return`.
 
         Raises what the script should see.

@@ -30,16 +30,13 @@ class Failed(Struct):
     error: BaseException
 
 
-Answer: TypeAlias = Done | Failed
-
-
 class Return(Struct):
     """The procedure is over."""
 
     value: Any = None
 
 
-def resume(procedure: Procedure[Any], answer: Answer) -> Action[Any] | Return:
+def resume(procedure: Procedure[Any], answer: Done | Failed) -> Action[Any] | Return:
     """Raises whatever the procedure does. A new one is started with `Done()`."""
     try:
         if isinstance(answer, Failed):

@@ -95,7 +95,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.counter.profile(),
         local.is_current,
         -1 if local.is_fresh else local.replicated.windows,
-        await local.read_digest(),
+        local.replicated.digest(await a.ReadDigest()),
         xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(local.spec)),
         local.replicated.finished,
         local.lacks_optimizer,

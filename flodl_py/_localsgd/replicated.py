@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
+import xxhash
 from msgspec import Struct, field
 
 from flodl_py._localsgd.interval import Policy, SyncInterval, Window
@@ -72,6 +73,9 @@ class ReplicatedState(Struct):
 
     def window(self, policy: Policy) -> Window:
         return self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
+
+    def digest(self, of_anchors: int) -> int:
+        return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(self), of_anchors)
 
     def at_rest(self) -> "ReplicatedState":
         """A copy with every queue back in the pool."""

@@ -66,10 +66,10 @@ class WindowSync:
         stepped = counter.steps or (reason.closing and await a.Inspect("weights have changed"))
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
         profile, ledger = counter.profile(), local.replicated.ledger
-        observed, self._unsent = await a.Observe(self._unsent), {}
+        (period, metrics), self._unsent = await a.Observe(self._unsent), {}
         report = WindowReport(
             profile,
-            await local.read_digest(),
+            local.replicated.digest(await a.ReadDigest()),
             counter.samples,
             counter.batches,
             leaving=local.drain is not None and not (reason.closing or reason.reserve),
@@ -79,13 +79,13 @@ class WindowSync:
             moved=change.moved,
             cost_s=self._cost_s,
             divergence=self._divergence,
-            period=observed.period,
+            period=period,
             run=local.spec.run,
             epoch=ledger.epoch + (ledger.done / ledger.size if ledger.size else 0.0),
             epochs=self.epochs,
             trained=self._trained,
             samples_per_s=1 / profile.pace if profile.pace else 0.0,
-            metrics=observed.metrics,
+            metrics=metrics,
             **vars(reason),
         )
         self.pending = pending = PendingSync(report, change, counter.steps, grace_s)

@@ -8,9 +8,7 @@ import safetensors.torch
 from msgspec.structs import replace
 
 from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
-from flodl_py.errors import (
-    ConfigError,
-)
+from flodl_py.errors import ConfigError
 from flodl_py.worker._staging import as_array, as_tensor
 
 _VERSION = 1

@@ -52,12 +52,12 @@ class TrainingDriver:
         self.local = LocalState(spec, options, deadlines, batches.profile, state)
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)
-        self.sigterm = Sigterm()
+        self._sigterm = Sigterm()
         self._objects = objects
         self._log = get_logger("training")
         self._checkpoints = CheckpointClient(destination, deadlines, spec.run)
         self._group = ReconnectingGroup(
-            destination, self.sigterm, self._checkpoints.refuse_if_finished
+            destination, self._sigterm, self._checkpoints.refuse_if_finished
         )
         try:
             self.send(e.JoinWanted())
@@ -75,7 +75,7 @@ class TrainingDriver:
 
     def epochs(self, count: int) -> Generator[int, None, None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.sigterm.listening())
+            stack.enter_context(self._sigterm.listening())
             stack.callback(self._leave)
             # On every optimizer, since a script may wrap or replace the one that it joined with.
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -103,7 +103,7 @@ class TrainingDriver:
 
     def _handle(self, event: Any) -> Action[Any] | Return:
         now = time.monotonic()
-        if self.sigterm.has_come:  # not from the handler, which may interrupt the machine
+        if self._sigterm.has_come:  # not from the handler, which may interrupt the machine
             self.machine.handle(e.Signalled(), now)
         return self.machine.handle(event, now)
 

@@ -1,27 +1,22 @@
-"""All that a framework's callback may use of the training layer. `make lint` holds them to it."""
+"""All that a callback may use of training beyond the public names. `make lint` holds them to it."""
 
 from collections.abc import Iterator
 
 from flodl_py._localsgd.events import GaveUp
 from flodl_py._localsgd.interval import Policy
-from flodl_py._localsgd.outer_step import Nesterov, SlowMo
 from flodl_py._training.batches import batches_of as check_loader
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import check_extra
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.order import order_of as check_sampler
-from flodl_py._training.run import Run, join
+from flodl_py._training.run import Run
 
 __all__ = [
-    "Nesterov",
     "Policy",
-    "Run",
     "RunControl",
-    "SlowMo",
     "check_extra",
     "check_loader",
     "check_sampler",
-    "join",
     "load_settings",
     "settings_of",
 ]

@@ -58,8 +58,7 @@ class Replica:
                 return objects.inner.cleanse()
             case a.Observe(unsent):
                 self._metrics.put_back(unsent)
-                period = objects.schedule.period if objects.schedule else 0
-                return a.Observed(period, self._metrics.drain())
+                return objects.schedule.period if objects.schedule else 0, self._metrics.drain()
             case a.ShowMetrics(by_rank, epoch) if self._metrics.is_due():
                 self._metrics.show(by_rank, epoch=epoch, ranks=len(by_rank))
             case a.Pack(with_optimizer):

@@ -7,9 +7,10 @@ from typing import Any, Literal
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from flodl_py import Nesterov, Run, SlowMo, join
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
-from flodl_py._training.integration import Nesterov, Policy, Run, SlowMo, check_extra, join
+from flodl_py._training.integration import Policy, check_extra
 from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import TrainerLoop, cast_as
 from flodl_py.huggingface._patching import trainer_of

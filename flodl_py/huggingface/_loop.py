@@ -8,8 +8,9 @@ from typing import Any
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import DefaultFlowCallback, ProgressCallback
 
+from flodl_py import Run
 from flodl_py._base.logs import get_logger
-from flodl_py._training.integration import Run, RunControl
+from flodl_py._training.integration import RunControl
 from flodl_py.huggingface._flow import Flow
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal

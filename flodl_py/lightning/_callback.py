@@ -11,10 +11,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
+from flodl_py import Nesterov, SlowMo
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
 from flodl_py._rendezvous import detect
-from flodl_py._training.integration import Nesterov, Policy, SlowMo, check_extra
+from flodl_py._training.integration import Policy, check_extra
 from flodl_py.errors import ConfigError
 from flodl_py.lightning._fit_loop import FitLoop
 from flodl_py.lightning._refusals import check_strategy, check_trainer

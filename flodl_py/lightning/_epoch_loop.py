@@ -8,7 +8,8 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.call import _call_lightning_module_hook
 
-from flodl_py._training.integration import Run, RunControl
+from flodl_py import Run
+from flodl_py._training.integration import RunControl
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._refusals import refusal
 

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 from lightning.pytorch.loops.fit_loop import _FitLoop
 
-from flodl_py._training.integration import Run, RunControl, join
+from flodl_py import Run, join
+from flodl_py._training.integration import RunControl
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._epoch_loop import EpochLoop
 from flodl_py.lightning._limit import limited

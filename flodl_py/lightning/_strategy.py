@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_only
 
-from flodl_py._training.integration import Run
+from flodl_py import Run
 
 
 class RankStrategy(SingleDeviceStrategy):

@@ -27,7 +27,7 @@ class Checks:
         self._results = {}  # the final weights, by lineage
 
     def check_window(self, rank):
-        window, digest = rank.last_window, rank.local.digest(rank.weights.digest)
+        window, digest = rank.last_window, rank.local.replicated.digest(rank.weights.digest)
         key = (window.run, window.number)
         assert self._digests.setdefault(key, digest) == digest, "two ranks' states differ"
         self.check_tally(rank.weights.anchors["tally"], rank.local.replicated)

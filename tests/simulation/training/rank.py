@@ -195,7 +195,7 @@ class TrainingRank(Process):
             case a.Wait(task):
                 return await task
             case a.Observe():
-                return a.Observed(0, {})
+                return 0, {}
             case a.NameSamples(places):
                 return places
             case a.Inspect("weights are finite"):
