@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 # Every benchmark runs even if one misses a target, and the status says whether any did.
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	if command -v mpirun; then $(BIN)/pip install --quiet mpi4py; fi  # without MPI, it breaks Lightning
 	@status=0; for name in averaging hosts controller ddp training memory recovery ternary placement; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
