@@ -11,13 +11,13 @@ from tests.harness.namespaces import Network, delay_works, namespaces_work
 pytestmark = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
 
 
-@pytest.mark.parametrize("slow", [10, 1])
-def test_a_slow_link_is_found_and_its_host_owns_nothing(slow):
-    # The slow link bounds a star just as much, so a probe's round trip would choose between them.
+@pytest.mark.parametrize(("slow", "route"), [(10, "mesh"), (1, "auto")])
+def test_a_slow_link_is_found_and_its_host_owns_nothing(slow, route):
+    # At 10 Mbit/s a star costs the same, so a probe's round trip would choose between them.
     cases = [case("flodl int8", 1_000_000, MIB)]
     with (
         Network(3, [100, 100, slow]) as network,
-        staged([1] * 3, cases, network=network, route="mesh") as stage,
+        staged([1] * 3, cases, network=network, route=route) as stage,
     ):
         if slow > 1:  # else it is too slow to measure in time
             assert stage.controller.wait_for("link measured", host="h2")["mbit_per_s"] < 20
