@@ -6,10 +6,10 @@ from typing import Literal, NoReturn, TypeAlias
 import msgspec
 import xxhash
 
+from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
-from flodl_py._localsgd.pseudo_gradient import PseudoGradient
-from flodl_py._localsgd.ranges import Ranges
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.actions import Level
 from flodl_py._protocol.messages import CheckpointInfo
@@ -23,7 +23,9 @@ from flodl_py._reduce.wires import Wire
 Task: TypeAlias = object
 Files: TypeAlias = object  # of a checkpoint
 
-Moment: TypeAlias = Literal["epoch", "skipped epoch", "loader", "batch", "batch's end", "commit"]
+Moment: TypeAlias = Literal[
+    "epoch", "skipped epoch", "loader", "batch", "batch's end", "capture", "commit"
+]
 
 
 class Interrupted(BaseException):
@@ -34,6 +36,10 @@ class Log(Action[None]):
     level: Level
     event: str
     fields: Mapping[str, object] = {}
+
+
+class ReadClock(Action[float]):
+    """For a task, which is not told the time."""
 
 
 class Sleep(Action[None]):
@@ -92,13 +98,14 @@ class RunRound(GroupAction[Outcome]):
     wire: Wire = "f32"
     root: int = 0
     names: tuple[str, ...] = ()  # of the arrays
+    key: str = "window"
 
     @property
     def feedback(self) -> tuple[str | None, str]:
-        """A lossy wire's errors are carried for as long as the same tensors are sent."""
+        """A lossy wire's errors are carried for as long as it sends the same tensors."""
         if self.wire == "f32":
             return None, ""
-        return "window", xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(self.names))
+        return self.key, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode((self.wire, self.names)))
 
     def contribution(self, rank: int) -> Contribution:
         sends = self.root == rank if self.op == "broadcast" else self.weight > 0
@@ -125,13 +132,12 @@ class ReadDigest(WeightsAction[int]):
     """Of the anchors."""
 
 
-class OuterStep(WeightsAction[float]):
-    """Gives the ranks' divergence."""
-
+class OuterStep(WeightsAction[Spread]):
     mean: PseudoGradient
     mean_moved: float
     outer: Outer
     writes_model: bool
+    retains: float = 0.0  # of its distance from the mean, if the model has trained on since
 
 
 class Share(WeightsAction[None]):
@@ -151,11 +157,24 @@ class ScriptAction(Action[T]):
     """On the script's model, optimizer, scheduler, loader or metrics."""
 
 
-class TakeBatch(ScriptAction[int]):
-    """The one after the first `skip` positions of `queue`. Gives its samples, or 0 if none."""
+class TakeBatch(ScriptAction[int | None]):
+    """Gives the samples of the cursor's next batch, or None if it has none."""
 
-    queue: Ranges
-    skip: int
+    cursor: Cursor
+
+
+class ReadGradients(ScriptAction[list[Array]]):
+    """Arrays for a round that stand for these weights' gradients. With their values if `fetch`."""
+
+    names: tuple[str, ...]
+    fetch: bool
+
+
+class WriteGradients(ScriptAction[None]):
+    """From the arrays of each `ReadGradients`, or as NaN if they are spoiled."""
+
+    buckets: tuple[tuple[str, ...], ...]
+    is_spoiled: bool
 
 
 class NameSamples(ScriptAction[list[int]]):
@@ -165,7 +184,12 @@ class NameSamples(ScriptAction[list[int]]):
 
 
 class Inspect(ScriptAction[bool]):
-    question: Literal["weights are finite", "weights have changed", "gradients hold no work"]
+    question: Literal[
+        "weights are finite",
+        "weights have changed",
+        "gradients hold no work",
+        "a weight has thawed",
+    ]
 
 
 class DropWork(ScriptAction[None]):

@@ -45,6 +45,7 @@ async def fall_behind(local: LocalState, error: Exception) -> None:
     if local.is_current:
         await Log("warning", "this rank fell behind, and will catch up", {"why": str(error)})
         local.enter(Phase.RECOVERING)
+        local.lacks_optimizer |= local.replicated.is_exact  # the others' has taken further steps
 
 
 async def connect(local: LocalState) -> None:

@@ -1,18 +1,20 @@
 """What this rank has done since its last committed window, and how fast it works."""
 
 from collections import deque
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 
 from msgspec.structs import replace
 
-from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.step_times import StepTimes
 
 _OUTLIER = 8  # times the median; a stall says nothing about the batches to come
 _FASTEST_PACE = 1e-9
 
 
 class StepCounter:
-    def __init__(self, profile: RankProfile) -> None:
+    def __init__(self, profile: RankProfile, *, divides: bool = False) -> None:
+        """If the rank's batches may be divided, their times are scaled to the whole batch's."""
         self.batch = profile.batch
         self.samples = 0
         self.batches = 0
@@ -24,6 +26,8 @@ class StepCounter:
         self._accumulations: deque[int] = deque(maxlen=5)
         self._timings: deque[tuple[float, int]] = deque(maxlen=48)  # seconds and samples a batch
         self._open: tuple[float, int] | None = None  # the batch that the script is working on
+        self._step_times = StepTimes(profile.batch) if divides else None
+        self._this_step: deque[tuple[float, int]] = deque(maxlen=256)  # its batches' timings
 
     @property
     def accumulation(self) -> int:
@@ -31,12 +35,14 @@ class StepCounter:
         return median_low(self._accumulations) if self._accumulations else 0
 
     def profile(self) -> RankProfile:
-        pace = 0.0
-        if self._timings:
+        pace, fixed = 0.0, self._profile.fixed
+        if self._step_times and (whole_s := self._step_times.whole_s):
+            pace, fixed = max(whole_s / self.batch, _FASTEST_PACE), self._step_times.fixed
+        elif self._timings:
             limit_s = _OUTLIER * median(seconds for seconds, _ in self._timings)
             seconds = sum(min(seconds, limit_s) for seconds, _ in self._timings)
-            pace = max(seconds / sum(samples for _, samples in self._timings), _FASTEST_PACE)
-        return replace(self._profile, accumulation=self.accumulation or 1, pace=pace)
+            pace = max(seconds / (sum(samples for _, samples in self._timings) or 1), _FASTEST_PACE)
+        return replace(self._profile, accumulation=self.accumulation or 1, pace=pace, fixed=fixed)
 
     def begin_batch(self, samples: int, asked_at: float) -> None:
         self.samples += samples
@@ -50,7 +56,17 @@ class StepCounter:
         batch, self._open = self._open, None
         if batch and at is not None:
             self._timings.append((at - batch[0], batch[1]))
+            self._time_the_step(self._timings[-1])
         return batch is not None
+
+    def _time_the_step(self, timing: tuple[float, int]) -> None:
+        if self._step_times:
+            self._this_step.append(timing)
+            if not self.unstepped:
+                seconds, samples = map(fmean, zip(*self._this_step, strict=True))
+                if all(samples for _, samples in self._this_step):  # a stand-in has none
+                    self._step_times.add(seconds, samples)
+                self._this_step.clear()
 
     def excuse(self, seconds: float) -> None:
         if self._open:

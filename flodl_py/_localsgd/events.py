@@ -31,6 +31,18 @@ class Stepped(Event):
     """An optimizer has stepped the model."""
 
 
+class GradientsReady(Event):
+    """Backward is done with the first of the machine's buckets."""
+
+    count: int
+
+
+class BackwardEnded(Event):
+    """Returns once the gradients are the whole batch's, unless this rank has fallen behind."""
+
+    is_stale: bool = False  # a gradient has grown since its bucket was ready
+
+
 class Busy(Event):
     """The script enters or leaves `run.busy()`."""
 

@@ -9,9 +9,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.profile import RankProfile
 
-Policy: TypeAlias = Literal["cadence", "sync", "async"]
+Policy: TypeAlias = Literal["cadence", "sync", "async", "exact", "auto"]
 
 SHORTEST_STEPS = 20  # of the fastest rank
 _LONGEST_STEPS = 1000
@@ -30,6 +30,7 @@ class Window:
     ends_epoch: bool = False
     slowest_step_s: float = 0.0
     all_measured: bool = False
+    batches: dict[int, int] | None = None  # after which a rank stops, where batches are divided
 
 
 class SyncInterval(Struct):

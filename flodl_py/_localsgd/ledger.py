@@ -1,34 +1,21 @@
 """The work ledger: each sample of an epoch is in the pool, in one rank's queue, or committed.
 
 A rank works through its queue from the front, so one number says what it has done. Queues reach
-past the next window, so that data workers can prefetch across a sync.
+past the next window, so that data workers can prefetch across a sync. Where batches are divided, a
+queue holds the rank's slice of each.
 """
 
+from bisect import bisect_left
 from collections.abc import Collection, Mapping
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, joined, length, part
+from flodl_py._localsgd.shares import Shares, of_a_short_batch
 
 _LEAST_LOOKAHEAD_BATCHES = 16  # covers an accumulation that has not been seen yet
-
-
-class RankProfile(Struct, frozen=True, array_like=True):
-    """How a rank takes its samples."""
-
-    batch: int
-    drops_last: bool = False
-    prefetch: int = 0  # batches
-    accumulation: int = 1  # batches in an optimizer step
-    pace: float = 0.0  # seconds a sample, or 0 until it is measured
-
-    @property
-    def stride(self) -> int:
-        return self.batch * self.accumulation
-
-    def usable(self, samples: int) -> int:
-        return samples - samples % self.batch if self.drops_last else samples
 
 
 class Assignment(Struct):
@@ -38,6 +25,12 @@ class Assignment(Struct):
     spent: bool = False  # it takes no more of this epoch
     benched: bool = False  # for one window, so that another rank tries what gave it NaN
     taken: int = 0  # samples committed in this epoch
+    share: int = 0  # of a divided batch, as its queue was dealt
+    slices: tuple[int, ...] = ()  # the lengths of the queue's, one for each batch; some may be 0
+
+    def slices_in(self, samples: int) -> int:
+        """How many hold the first `samples` of the queue."""
+        return min(bisect_left([0, *accumulate(self.slices)], samples), len(self.slices))
 
 
 class Ledger(Struct):
@@ -46,6 +39,7 @@ class Ledger(Struct):
     pool: Ranges = ()
     done: int = 0  # samples committed in this epoch
     batches: int = 0  # committed in all epochs
+    epoch_batches: int = 0  # in this one, where a divided batch counts once
     workers: dict[int, Assignment] = {}
     # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
     uncounted: int = 0  # samples of finished epochs
@@ -62,7 +56,7 @@ class Ledger(Struct):
             assert length(tuple(spans)) == self.remaining, "a sample is in no place"
 
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch, self.done = epoch, 0
+        self.epoch, self.done, self.epoch_batches = epoch, 0, 0
         self.pool = ((0, self.size),) if self.size else ()
         self.workers = {rank: Assignment(worker.profile) for rank, worker in self.workers.items()}
 
@@ -77,6 +71,7 @@ class Ledger(Struct):
     def commit(self, rank: int, samples: int, batches: int) -> None:
         worker = self.workers[rank]
         worker.queue = part(worker.queue, samples)
+        worker.slices = worker.slices[batches:]
         worker.taken += samples
         self.done += samples
         self.batches += batches
@@ -86,6 +81,7 @@ class Ledger(Struct):
         if surplus := part(worker.queue, keep):
             self.pool = joined(sorted(self.pool + surplus))
             worker.queue = part(worker.queue, 0, keep)
+        worker.slices = worker.slices[: worker.slices_in(keep)]
         worker.pinned = min(worker.pinned, keep)
 
     def keep_only(self, ranks: Collection[int]) -> None:
@@ -98,6 +94,8 @@ class Ledger(Struct):
         left = self.remaining
         if left == 0 or not self.workers:
             return left == 0
+        if any(any(worker.slices) and not worker.spent for worker in self.workers.values()):
+            return False  # though they may add up to less than a batch
         takers = (worker.profile for worker in self.workers.values() if not worker.spent)
         return not any(left is None or profile.usable(left) for profile in takers)
 
@@ -127,6 +125,7 @@ class Ledger(Struct):
         for rank, worker in self.workers.items():
             target = worker.pinned + wants.get(rank, 0)
             self.trim(rank, target)
+            worker.share, worker.slices = 0, ()
             lacking[rank] = target - length(worker.queue)
         while any(lacking.values()):  # a window at a time, to stay close to the sampler's order
             for rank, quota in quotas.items():
@@ -134,6 +133,32 @@ class Ledger(Struct):
                 worker.queue = joined(worker.queue + part(self.pool, 0, count))
                 self.pool = part(self.pool, count)
                 lacking[rank] -= count
+
+    def deal_slices(self, shares: Shares, window_batches: int, *, in_step: bool) -> None:
+        """Divide the next batches by `shares`. If `in_step`, all get a slice of the same ones."""
+        workers = {rank: self.workers[rank] for rank in shares}
+        if in_step or any(w.share != shares.get(rank, 0) for rank, w in self.workers.items()):
+            for rank, worker in self.workers.items():
+                self.trim(rank, worker.pinned)
+                worker.share = shares.get(rank, 0)
+        ahead = max(_LEAST_LOOKAHEAD_BATCHES, *(w.profile.prefetch for w in workers.values()))
+        wanted = window_batches * (1 if in_step else 2) + ahead
+        free = min(len(w.slices) - w.slices_in(w.pinned) for w in workers.values())
+        batch, least = sum(shares.values()), {r: w.profile.least for r, w in workers.items()}
+        dealt: dict[int, list[Ranges]] = {rank: [] for rank in shares}
+        for _ in range(wanted - free):
+            samples = length(part(self.pool, 0, batch))
+            if not samples or not all(w.profile.usable(samples) for w in workers.values()):
+                break
+            sizes = shares if samples == batch else of_a_short_batch(samples, shares, least)
+            for rank, size in sizes.items():
+                if size or in_step:
+                    dealt[rank].append(part(self.pool, 0, size))
+                    self.pool = part(self.pool, size)
+        for rank, slices in dealt.items():
+            worker = workers[rank]
+            worker.queue = joined([*worker.queue, *(span for each in slices for span in each)])
+            worker.slices += tuple(map(length, slices))
 
 
 def _lookahead(profile: RankProfile, quota: int) -> int:

@@ -1,15 +1,24 @@
 """What only this rank knows: its phase, its connection, and its work since the last window."""
 
+from collections.abc import Collection
 from enum import Enum, IntEnum, auto
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._localsgd import estimates, gains
 from flodl_py._localsgd.actions import DropWork, ScrubOptimizer
 from flodl_py._localsgd.counter import StepCounter
-from flodl_py._localsgd.ledger import RankProfile
-from flodl_py._localsgd.ranges import Ranges
+from flodl_py._localsgd.cursor import Cursor
+from flodl_py._localsgd.interval import Window
+from flodl_py._localsgd.outer_step import Automatic, Outer
+from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
+from flodl_py._localsgd.strategy import Strategy
 from flodl_py._protocol.records import Outcome
+
+_USUAL_NOISE = 0.8
+_SLOWED, _STEPS_A_LOOK = 1.5, 8
 
 
 class Phase(Enum):
@@ -57,7 +66,9 @@ class LocalState:
         deadlines: Deadlines,
         profile: RankProfile,
         replicated: ReplicatedState,
+        weights: Collection[str] = (),
     ) -> None:
+        """`weights` are the model's tensors that can have a gradient."""
         self.spec = spec
         self.options = options
         self.deadlines = deadlines
@@ -67,11 +78,19 @@ class LocalState:
         self.rank = -1
         self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
-        self.counter = StepCounter(profile)
+        self.counter = StepCounter(profile, divides=options.is_planned)
         self.declared = frozenset(replicated.shared)  # what it last asked the windows to send
         self.lacks_optimizer = True
         self.drain: Drain | None = None
         self.saving = Saving.UNTRIED
+        self.checkpoint_was_due = False  # as of the last window
+        self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
+        self._weights = frozenset(weights)
+        # These are of the open window.
+        self.strategy = Strategy("whole", {}, 1, "f32")
+        self.breadth = 1.0
+        self.outer: Outer = None
+        self.inner_scale = gains.UNSCALED
 
     def enter(self, phase: Phase) -> None:
         assert phase is Phase.LEFT or phase in _NEXT[self.phase], (self.phase, phase)
@@ -89,6 +108,63 @@ class LocalState:
     @property
     def queue(self) -> Ranges:
         return self.replicated.ledger.workers[self.rank].queue
+
+    @property
+    def is_leader(self) -> bool:
+        return self.replicated.leader == self.rank
+
+    @property
+    def share(self) -> int:
+        """Of each batch, or 0 unless this rank takes a slice of every one."""
+        return 0 if self.strategy.mode == "whole" else self.strategy.shares.get(self.rank, 0)
+
+    @property
+    def rests(self) -> bool:
+        return self.options.is_planned and self.rank not in self.strategy.shares
+
+    @property
+    def cursor(self) -> Cursor:
+        worker, counter = self.replicated.ledger.workers[self.rank], self.counter
+        slices = None if self.strategy.mode == "whole" else worker.slices[counter.batches :]
+        return Cursor(worker.queue, counter.samples, slices)
+
+    @property
+    def batches_left(self) -> int:
+        """In this rank's queue."""
+        worker, counter = self.replicated.ledger.workers[self.rank], self.counter
+        if self.strategy.mode == "whole":
+            return -(-(length(worker.queue) - counter.samples) // counter.batch)
+        return len(worker.slices) - counter.batches
+
+    @property
+    def shared_weights(self) -> list[str]:
+        return [name for name in self.replicated.shared if name in self._weights]
+
+    @property
+    def has_slowed(self) -> bool:
+        """Since its share was set."""
+        planned = self.replicated.ledger.workers[self.rank].profile.pace
+        is_looking = self.counter.steps % _STEPS_A_LOOK == _STEPS_A_LOOK - 1
+        return is_looking and self.counter.profile().pace > _SLOWED * planned
+
+    def take_up(self, window: Window) -> None:
+        options, state = self.options, self.replicated
+        if state.planner:
+            self.strategy = state.planner.strategy
+        else:
+            assert options.wire
+            shares = {rank: state.ledger.workers[rank].profile.batch for rank in window.quotas}
+            steps, overlaps = window.steps or state.interval.steps, options.policy == "async"
+            self.strategy = Strategy("whole", shares, steps, options.wire, overlaps)
+        self.lacks_optimizer |= self.rests
+        self.breadth = estimates.breadth(window.speeds.values())
+        if not isinstance(options.outer, Automatic):
+            self.outer = None if state.is_exact or options.policy == "exact" else options.outer
+            return
+        self.outer = gains.outer_for(self.strategy, self.breadth)
+        if speed := window.speeds.get(self.rank):
+            crowd = sum(window.speeds.values()) / speed
+            self.inner_scale = gains.inner_for(self.strategy, self.breadth, crowd, self.noise)
 
     async def drop_work(self) -> None:
         await DropWork()

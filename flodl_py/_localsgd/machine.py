@@ -1,6 +1,6 @@
 """A training rank without I/O: which epoch and batch come next, and when it syncs.
 
-All syncing happens inside the script's requests for an epoch or a batch.
+Windows close inside the script's requests for an epoch or a batch.
 """
 
 import contextlib
@@ -10,8 +10,10 @@ from typing import Any, Literal
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
+from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import leave_drained, leave_loop, others_carry_on
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
+from flodl_py._localsgd.meter import SpeedMeter
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.ranges import length
 from flodl_py._localsgd.recovery import recover
@@ -26,7 +28,9 @@ class TrainingMachine:
 
     def __init__(self, local: LocalState) -> None:
         self.local = local
-        self.sync = WindowSync(local)
+        self.gradients = GradientSync(local)
+        self._meter = SpeedMeter(local)
+        self.sync = WindowSync(local, self.gradients, self._meter)
         self._saver = Saver(local)
         self._procedures: list[Procedure[Any]] = []  # a dataset may call `busy()`, so they nest
         self._loader: Literal["unused", "open", "used up"] = "unused"  # in the script's epoch
@@ -52,7 +56,10 @@ class TrainingMachine:
     @property
     def samples_ahead(self) -> float:
         """An estimate of all ranks' uncommitted samples."""
-        return self.local.counter.samples * self.timer.crowd
+        counter = self.local.counter
+        if self.local.share:
+            return counter.batches * counter.batch
+        return counter.samples * self.timer.crowd
 
     @property
     def samples_left(self) -> int:
@@ -63,8 +70,8 @@ class TrainingMachine:
         """By all ranks in this epoch, by estimate. `in_hand` of its own are not trained yet."""
         ledger, counter = self.local.replicated.ledger, self.local.counter
         assert ledger.size is not None
-        ahead = (counter.batches - in_hand) * self.timer.crowd
-        own_to_come = in_hand + -(-self.samples_left // counter.batch)
+        ahead = (counter.batches - in_hand) * (1 if self.local.share else self.timer.crowd)
+        own_to_come = in_hand + self.local.batches_left
         return min(
             ledger.done / counter.batch + ahead, -(-ledger.size // counter.batch) - own_to_come
         )
@@ -89,6 +96,13 @@ class TrainingMachine:
                     return await self._next_batch(epoch)
                 case e.Stepped():
                     local.counter.step()
+                    self.gradients.step()
+                case e.GradientsReady(count):
+                    await self.gradients.send(count, self.timer.slack_s)
+                case e.BackwardEnded(is_stale):
+                    began = local.now
+                    await self.gradients.finish(self.timer.slack_s, is_stale=is_stale)
+                    local.counter.excuse(local.now - began)
                 case e.JoinWanted():
                     await self._catch_up(local.deadlines.grace_s)
                 case e.EpochWanted(count):
@@ -117,6 +131,7 @@ class TrainingMachine:
         if local.epoch is not None:
             # After a `break`, what the script has done since is no part of that batch.
             local.counter.end_batch(None)
+            await self.gradients.end_batch(self.timer.slack_s)
             while await self._is_in_epoch():  # the script left the loader early
                 await self._close_window(SyncReason(spent=True))
             local.epoch = None
@@ -139,12 +154,16 @@ class TrainingMachine:
     async def _get_ready_for_epoch(self) -> bool:
         """Returns whether it has a batch in it, since scripts divide by their count of those."""
         local, ledger = self.local, self.local.replicated.ledger
-        if not self.timer.restart(local.now) and (ledger.size is None or local.queue):
+        if not self._must_check_in() and (ledger.size is None or local.batches_left > 0):
             return True
         epoch = ledger.epoch
         if await self._close_window(SyncReason()) and ledger.epoch > epoch:
             await a.SeekSchedule("skipped epoch")
         return False
+
+    def _must_check_in(self) -> bool:
+        """As an epoch or its loader begins. A round of gradients would show it as soon."""
+        return self.timer.restart(self.local.now) and not self.gradients.is_on
 
     async def _close_last_window(self) -> bool:
         """One more window takes in what followed the last. True if other ranks train on."""
@@ -194,6 +213,7 @@ class TrainingMachine:
         return self.local.epoch
 
     async def _end_batch(self, at: float | None) -> None:
+        await self.gradients.end_batch(self.timer.slack_s)
         if self.local.counter.end_batch(at):
             await a.SeekSchedule("batch's end")
 
@@ -205,7 +225,9 @@ class TrainingMachine:
         if self._loader == "unused":
             await a.SeekSchedule("loader")
             self._loader = "open"
-            self.timer.must_check_in = self.timer.restart(local.now)
+            self.timer.must_check_in = self._must_check_in()
+            self.gradients.open_loader()
+            self._meter.start()
         while await self._is_in_epoch():
             if self.sync.pending:
                 if await self._must_finish(self.sync.pending):
@@ -215,9 +237,11 @@ class TrainingMachine:
                 await self._close_window(reason)
                 continue
             asked_at = local.now
-            if samples := await a.TakeBatch(local.queue, counter.samples):
+            if (samples := await a.TakeBatch(local.cursor)) is not None:
                 await a.SeekSchedule("batch")
                 counter.begin_batch(samples, asked_at)
+                if self.gradients.is_on:
+                    self.gradients.begin_batch()
                 return True
             if self.sync.pending:
                 await self._finish_window()
@@ -250,17 +274,25 @@ class TrainingMachine:
 
     async def _reason_to_close(self) -> SyncReason | None:
         local, state, counter = self.local, self.local.replicated, self.local.counter
+        if self.gradients.is_on:  # so every rank must come to the same answer
+            taken = self.gradients.taken
+            taken.must_close |= await a.Inspect("a weight has thawed")
+            is_due = taken.must_close or self.timer.is_due(counter, local.now)
+            return SyncReason() if is_due and self.gradients.is_between_steps else None
         if local.drain and not (counter.samples or counter.steps) and others_carry_on(local):
             raise a.Interrupted
         stepped = counter.samples and not counter.unstepped
         if state.wary and stepped and not await a.Inspect("weights are finite"):
             return SyncReason(culprit=min(counter.last_step_samples, counter.samples))
-        is_urgent = local.drain or self.timer.must_check_in
-        is_due = is_urgent or self.timer.is_due(counter.samples, counter.steps, local.now)
+        is_urgent = local.drain is not None or self.timer.must_check_in
+        is_due = is_urgent or self.timer.is_due(counter, local.now)
         if not (is_due and await self._is_between_steps()):
             return None
-        if is_urgent or state.wary or local.options.policy != "async":
+        if is_urgent or state.wary or not local.strategy.overlaps:
             return SyncReason()
+        if local.share and state.planner:
+            batches = state.planner.batches_after(state.ledger, local.rank, counter.batches)
+            return SyncReason(reserve=sum((local.cursor.slices or ())[:batches]))
         reserve = self.timer.quota
         if state.ledger.size is not None:
             reserve = min(reserve, self.samples_left)
@@ -276,37 +308,46 @@ class TrainingMachine:
             await a.Sleep(local.deadlines.heartbeat_s)  # it has nothing to do but ask again
         self.timer.must_check_in = False
         await self._saver.note_window()
-        await self.sync.start(reason, self.timer.grace_s(local.now), gave_up=bool(self._gave_up))
+        await self.sync.start(reason, self._grace_s(), gave_up=bool(self._gave_up))
         return not reason.reserve and await self._finish_window()
+
+    def _grace_s(self) -> float | None:
+        """A rank that rests cannot tell how long the others should take."""
+        return None if self.local.rests else self.timer.grace_s(self.local.now)
 
     async def _finish_window(self) -> bool:
         try:
-            report = await self.sync.finish()
+            report, decision = await self.sync.finish()
         except BEHIND as error:
             await fall_behind(self.local, error)
             await self._catch_up(0.0)
             return False
-        if report and report.leaving:
+        if decision.kind == "apply" and report.leaving:
             raise a.Interrupted
-        if report:
-            self._open_window()
-        return report is not None
+        has_new_plan = decision.kind == "carry on" and self.local.options.is_planned
+        if decision.kind in ("apply", "calibrate", "drop") or has_new_plan:
+            await self._open_window()
+        return decision.kind == "apply"
 
-    def _open_window(self) -> None:
+    async def _open_window(self) -> None:
         local = self.local
         window, profile = local.replicated.window(local.options.policy), local.counter.profile()
         self.timer = WindowTimer(window, local.rank, profile, local.deadlines.grace_s, local.now)
+        local.take_up(window)
+        self.gradients.open_window()
+        await self._meter.announce()
 
     async def _catch_up(self, grace_s: float) -> None:
         local = self.local
         await recover(local, grace_s)
-        self._open_window()
+        await self._open_window()
         if local.epoch in (None, local.replicated.ledger.epoch):
             await a.SeekSchedule("epoch")
         if local.phase is Phase.FINISHING:
             if local.saving is Saving.UNTRIED:
                 await self._saver.save_last(script_ends=False)
             await disconnect(local)
+            await self._meter.sum_up()
             if local.saving is Saving.FAILED:
                 raise FlodlError(
                     "The training has finished, but neither the controller nor any rank's own disk "
@@ -319,7 +360,8 @@ class TrainingMachine:
             with contextlib.suppress(FlodlError):  # finishing the window raises it again
                 await a.Wait(self.sync.pending.task)
         self._busy_since.append(self.local.now)
-        await a.SitOut(True)
+        if not self.gradients.is_on:  # where to miss a step costs more than a short wait
+            await a.SitOut(True)
 
     async def _end_busy(self) -> None:
         began = self._busy_since.pop()

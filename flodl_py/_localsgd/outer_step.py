@@ -1,7 +1,8 @@
 """The outer step: how the mean of the ranks' changes moves the shared weights."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from enum import Enum
+from typing import Literal, TypeAlias, cast
 
 from flodl_py._base.arguments import checked_number
 from flodl_py._reduce.dtypes import Array
@@ -41,10 +42,28 @@ class Nesterov(_Momentum):
 
 Outer: TypeAlias = SlowMo | Nesterov | None  # None is the plain average
 
+
+class Automatic(Enum):
+    """The script named no outer step, so `gains.py` makes one for the ranks that there are."""
+
+    OUTER = "automatic"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class _Unnamed(str):
+    """The default of `outer=`. It equals the released one, for programs that read the signature."""
+
+
+UNNAMED = cast(Literal["nesterov"], _Unnamed("nesterov"))
+
 _BY_NAME: dict[str, Outer] = {"nesterov": Nesterov(), "average": None}
 
 
-def checked_outer(outer: object) -> Outer:
+def checked_outer(outer: object) -> Outer | Automatic:
+    if isinstance(outer, _Unnamed):
+        return Automatic.OUTER
     if isinstance(outer, SlowMo | Nesterov):
         return outer
     if isinstance(outer, str) and outer in _BY_NAME:

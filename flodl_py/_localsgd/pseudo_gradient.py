@@ -27,3 +27,11 @@ class PseudoGradient:
         """This rank's window does not count, so neither does what its buffers counted."""
         for name, values in self.maxima.items():
             values[:] = self.agreed_maxima[name]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Of the ranks' changes."""
+
+    divergence: float  # their root-mean-square distance from the mean, over the weights' length
+    gain: float  # their mean square over the square of their mean, or 0 if that says nothing

@@ -12,8 +12,9 @@ from flodl_py._base.run_name import finished_error
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import transfer
 from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
-from flodl_py._localsgd.ledger import RankProfile
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
+from flodl_py._localsgd.planner import Planner
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.saving import persistently
 from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
@@ -91,6 +92,11 @@ async def _get_in(local: LocalState, grace_s: float) -> None:
 async def _call_the_roll(local: LocalState) -> Outcome:
     if local.phase is Phase.RECOVERING:
         await local.drop_work()
+    state = local.replicated
+    if state.finished:
+        local.lacks_optimizer = False
+    elif state.planner and state.planner.wants_one_optimizer and local.rank != state.saver:
+        local.lacks_optimizer = True
     status = ReplicaStatus(
         local.counter.profile(),
         local.is_current,
@@ -129,6 +135,8 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
     if local.rank in restarting:
         await local.drop_work()
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
+    if local.options.is_planned and not state.planner:
+        state.planner = Planner(local.options.policy == "exact", local.options.wire)
     state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent})
     local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
     local.lacks_optimizer = False
@@ -153,7 +161,8 @@ async def _receive(local: LocalState, donor: int, *, restarts: bool) -> tuple[in
     held = await a.ReadWeights() if wanted else {}
     arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
     if restarts:
-        if header.replicated.windows:
+        is_in_step = local.is_current and local.options.is_planned and local.lacks_optimizer
+        if header.replicated.windows and not is_in_step:
             await a.Log(
                 "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
             )

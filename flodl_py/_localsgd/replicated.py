@@ -7,47 +7,28 @@ from typing import Literal
 import msgspec
 import xxhash
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from flodl_py._localsgd.interval import Policy, SyncInterval, Window
-from flodl_py._localsgd.ledger import Assignment, Ledger, RankProfile
+from flodl_py._localsgd.ledger import Assignment, Ledger
+from flodl_py._localsgd.planner import Planner
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import part, positions
-from flodl_py._protocol.overview import Telemetry
+from flodl_py._localsgd.report import WindowReport
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
 
-class WindowReport(Telemetry, frozen=True, omit_defaults=True):
-    """A rank's note in a window's round."""
-
-    profile: RankProfile
-    digest: int  # of its replicated state
-    samples: int = 0
-    batches: int = 0
-    reserve: int = 0  # further samples that it may yield while the round is in flight
-    starved: bool = False  # its queue ran out between two optimizer steps
-    spent: bool = False
-    leaving: bool = False
-    closing: bool = False  # its epochs are over
-    gave_up: bool = False  # by a decision of its own, which the others need not share
-    reshapes: bool = False  # it trains other tensors than the shared ones
-    culprit: int = 0  # how many of its last samples were in a step that gave NaN
-    weight: float = 0.0
-    moved: float = 0.0  # the square of the length of its change
-    cost_s: float = 0.0  # these two are of the window before
-    divergence: float = 0.0
-    period: int = 0
-
-
 @dataclass(frozen=True)
 class WindowDecision:
-    """Unless a window is applied, the ranks keep their work for the next one."""
+    """Unless a window is applied or dropped, the ranks keep their work for the next one."""
 
-    kind: Literal["apply", "carry on", "reshape"]
+    kind: Literal["apply", "carry on", "reshape", "calibrate", "drop"]
     poisonous: tuple[int, ...] = ()  # positions that have used up their retries
 
 
 class ReplicatedState(Struct):
-    """Stored in checkpoints, without the ledger's workers."""
+    """Stored in checkpoints, without the ledger's workers and the planner."""
 
     lineage: str
     seed: int  # of the epochs' orders
@@ -62,6 +43,7 @@ class ReplicatedState(Struct):
     recovery_due: bool = field(default=False, name="muster_due")
     wary: bool = False  # this epoch has seen NaN, so ranks check after every step
     strikes: dict[int, tuple[int, ...]] = {}  # the ranks that a position gave NaN
+    planner: Planner | None = None  # under "exact" and "auto"
 
     @staticmethod
     def initial(
@@ -71,7 +53,13 @@ class ReplicatedState(Struct):
         ledger.begin_epoch(0)
         return ReplicatedState(lineage, seed, ledger, shared)
 
+    @property
+    def is_exact(self) -> bool:
+        return self.planner is not None and self.planner.strategy.mode == "exact"
+
     def window(self, policy: Policy) -> Window:
+        if self.planner:
+            return self.planner.window(self.ledger)
         return self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
 
     def digest(self, of_anchors: int) -> int:
@@ -81,6 +69,7 @@ class ReplicatedState(Struct):
         """A copy with every queue back in the pool."""
         copy = msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=ReplicatedState)
         copy.ledger.keep_only(())
+        copy.planner = None  # the next ranks may be others
         return copy
 
     def enrol(
@@ -99,8 +88,10 @@ class ReplicatedState(Struct):
                 ledger.trim(rank, 0)
         ledger.workers = dict(sorted(ledger.workers.items()))
         self.recovery_due = False
+        if self.planner and not all(profile.pace for profile in profiles.values()):
+            self.planner.recalibrate()
+        self._deal(policy, in_recovery=True)
         self._appoint(profiles.keys(), members)
-        self._deal(policy)
 
     def settle(
         self,
@@ -108,40 +99,97 @@ class ReplicatedState(Struct):
         reports: Mapping[int, WindowReport],
         rejected: Collection[int],
         members: Collection[int],
+        stepped: Mapping[int, int] | None = None,
     ) -> WindowDecision:
-        ledger = self.ledger
+        """In the "exact" mode, `stepped` is each rank's samples that are in everyone's weights."""
+        ledger, planner = self.ledger, self.planner
         if len({report.digest for report in reports.values()}) > 1:
             self.recovery_due = True  # some rank has drifted, and a recovery finds out which
             for rank in ledger.workers.keys() & reports.keys():
-                ledger.workers[rank].pinned = reports[rank].samples + reports[rank].reserve
-            return WindowDecision("carry on")
-        ledger.keep_only(reports.keys())
+                work = reports[rank].samples + reports[rank].reserve
+                ledger.workers[rank].pinned = 0 if self.is_exact else work
+            return WindowDecision("drop" if self.is_exact else "carry on")
+        accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
+        reshapes = any(report.reshapes for report in accepted.values())
+        if self.is_exact and reshapes:
+            return WindowDecision("reshape")
         for rank, report in reports.items():
             worker = ledger.workers[rank]
             worker.profile, worker.spent, worker.benched = report.profile, report.spent, False
             worker.pinned = report.samples + report.reserve
             self.period = report.period or self.period
+        if self.is_exact:
+            return self._settle_steps(policy, reports, accepted, members, stepped or {})
+        ledger.keep_only(reports.keys())
         poisonous = tuple(p for rank in rejected for p in self._reject(rank, reports[rank]))
-        accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
-        if any(report.reshapes for report in accepted.values()):
+        if planner and planner.defers_commit:
+            planner.observe(reports, ledger)
+            self._deal(policy, first=self._starved(accepted))
+            return WindowDecision("calibrate")
+        if reshapes:
             return WindowDecision("reshape", poisonous)
         if starved := self._starved(accepted):
             self._deal(policy, first=starved)
             return WindowDecision("carry on", poisonous)
         self._apply(accepted)
+        self._go_on(policy, reports, members)
+        return WindowDecision("apply", poisonous)
+
+    def _settle_steps(
+        self,
+        policy: Policy,
+        reports: Mapping[int, WindowReport],
+        accepted: Mapping[int, WindowReport],
+        members: Collection[int],
+        stepped: Mapping[int, int],
+    ) -> WindowDecision:
+        """Any one rank's weights hold every rank's samples, also those of a rank that is gone."""
+        ledger = self.ledger
+        is_whole = any(report.weight for report in accepted.values())
+        if is_whole:
+            for rank in ledger.workers.keys() - accepted.keys():
+                ledger.commit(rank, stepped.get(rank, 0), 0)
+        self._apply(accepted if is_whole else {})
+        ledger.keep_only(reports.keys())
+        poisonous: list[int] = []
+        for rank, report in reports.items():
+            ledger.workers[rank].pinned = 0
+            if report.culprit or rank not in accepted:
+                # What is left of its queue begins with the step that was left out.
+                suspects = report.culprit if is_whole or not report.samples else 0
+                poisonous += self._reject(rank, replace(report, samples=suspects, culprit=suspects))
+        self._go_on(policy, reports, members)
+        if self.is_exact and self.planner:
+            takers = self.planner.strategy.shares.keys() & reports.keys()
+            self.recovery_due |= any(reports[rank].lacks_optimizer for rank in takers)
+        return WindowDecision("apply", tuple(poisonous))
+
+    def _go_on(
+        self, policy: Policy, reports: Mapping[int, WindowReport], members: Collection[int]
+    ) -> None:
+        """After a commit: to the next window, the next epoch or the end."""
+        ledger = self.ledger
         staying = {rank: r for rank, r in reports.items() if not r.leaving}
         # Ranks that gave up end nothing for a member that is away. They keep the state for it.
         waits = len(reports) < len(members) and all(r.gave_up for r in staying.values())
         self.finished = bool(staying) and not waits and all(r.closing for r in staying.values())
         going_on = [rank for rank, r in staying.items() if self.finished or waits or not r.closing]
+        if self.planner:
+            self.planner.observe(reports, ledger)
+            takers = [reports[r] for r in self.planner.strategy.shares if r in reports]
+            if ledger.size and takers and all(r.spent and not r.gave_up for r in takers):
+                for worker in ledger.workers.values():  # the script ends its epochs early
+                    worker.spent = True
         ledger.keep_only(going_on)
-        self._appoint(going_on or reports.keys(), set(members) - (reports.keys() - going_on))
         is_over = ledger.remaining == 0 if waits else ledger.is_exhausted()
         if is_over and not any(report.closing for report in reports.values()):
             ledger.end_epoch()
             self.wary, self.strikes = False, {}
+        trained = self._takers()
         self._deal(policy)
-        return WindowDecision("apply", poisonous)
+        self._appoint(
+            going_on or reports.keys(), set(members) - (reports.keys() - going_on), trained
+        )
 
     def _reject(self, rank: int, report: WindowReport) -> list[int]:
         ledger = self.ledger
@@ -167,18 +215,37 @@ class ReplicatedState(Struct):
             self.ledger.commit(rank, report.samples, report.batches)
             self.ledger.workers[rank].pinned = report.reserve
         self.windows += 1
-        if timed := [report for report in accepted.values() if report.cost_s]:
+        batches = [report.batches for report in accepted.values()]
+        divides = self.planner and self.planner.strategy.mode != "whole"
+        self.ledger.epoch_batches += max(batches, default=0) if divides else sum(batches)
+        if not self.planner and (timed := [each for each in accepted.values() if each.cost_s]):
             self.interval.adapt(
                 min(report.cost_s for report in timed),  # the last to arrive waited for nobody
                 max(report.divergence for report in timed),
                 self.ledger.takers(),
             )
 
-    def _appoint(self, present: Collection[int], members: Collection[int]) -> None:
-        self.saver = min(present)
+    def _takers(self) -> Collection[int]:
+        return self.planner.strategy.shares.keys() if self.planner else self.ledger.workers.keys()
+
+    def _appoint(
+        self, present: Collection[int], members: Collection[int], trained: Collection[int] = ()
+    ) -> None:
+        """Not a rank that rests, whose optimizer is stale and whose script gets no epoch."""
+        takers = [rank for rank in present if rank in self._takers()]
+        self.saver = min([rank for rank in present if rank in trained] or takers or present)
+        rests = self.planner and self.planner.has_chosen and self.leader in present
         if self.leader not in members:
             self.leader = self.saver
+        elif rests and takers and self.leader not in takers:
+            self.leader = min(takers)
 
-    def _deal(self, policy: Policy, first: Collection[int] = ()) -> None:
-        window = self.window(policy)
-        self.ledger.deal(window.quotas, window.speeds, first)
+    def _deal(
+        self, policy: Policy, first: Collection[int] = (), *, in_recovery: bool = False
+    ) -> None:
+        if not self.planner:
+            window = self.window(policy)
+            self.ledger.deal(window.quotas, window.speeds, first)
+        elif not self.finished:
+            self.planner.plan(self.ledger, first, in_recovery=in_recovery)
+            self.recovery_due |= self.planner.wants_one_optimizer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from flodl_py._localsgd.interval import Policy
-from flodl_py._localsgd.outer_step import Outer
+from flodl_py._localsgd.outer_step import Automatic, Outer
 from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError, SchemaMismatchError
 
@@ -48,9 +48,17 @@ class Sampling(Struct, frozen=True):
 @dataclass(frozen=True)
 class TrainingOptions:
     policy: Policy
-    outer: Outer
-    wire: Wire
+    outer: Outer | Automatic
+    wire: Wire | None  # None leaves it to the planner
     gamma: float
+
+    @property
+    def is_planned(self) -> bool:
+        return self.policy in ("exact", "auto")
+
+    def described(self) -> dict[str, str]:
+        values = {"outer": self.outer or "average", "wire": self.wire or "automatic"}
+        return {name: str(value) for name, value in (vars(self) | values).items()}
 
 
 class RunSpec(Struct, frozen=True):

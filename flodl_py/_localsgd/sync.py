@@ -1,22 +1,34 @@
 """One window's sync: what this rank offers, the rounds that carry it, and applying the result."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.connection import BEHIND, noticing_loss, run_round, take_note
+from flodl_py._localsgd.estimates import breadth
+from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.local_state import LocalState, Phase
+from flodl_py._localsgd.meter import SpeedMeter
+from flodl_py._localsgd.outer_step import Automatic
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient
 from flodl_py._localsgd.ranges import part, positions
-from flodl_py._localsgd.replicated import WindowDecision, WindowReport
+from flodl_py._localsgd.replicated import WindowDecision
+from flodl_py._localsgd.report import SyncTimes, WindowReport
 from flodl_py._protocol.overview import Logged
 from flodl_py._protocol.records import MissedRoundsError, Outcome
+from flodl_py._reduce.dtypes import F32, Array
+from flodl_py._reduce.wires import Wire
 from flodl_py.errors import FlodlError
 
 _REJECTIONS = 8  # in a row, after which the fault is taken to be this rank's own
 _NAMED_SAMPLES = 256
+_RETAINED = 0.25  # of a rank's distance from the mean, where training overlaps the round
+_NOISE_STEPS = 64  # over which the ranks' agreement is averaged
+_LEAST_BREADTH = 1.2  # below which one rank's change is all but the mean, whatever the noise
 
 _read_report = msgspec.msgpack.Decoder(WindowReport).decode
 
@@ -35,146 +47,215 @@ class SyncReason:
 @dataclass
 class PendingSync:
     report: WindowReport
-    change: PseudoGradient
+    change: PseudoGradient | None  # None while the planner calibrates
     steps: int
-    grace_s: float
-    blocked_s: float = 0.0  # for which it has kept the script waiting
+    grace_s: float | None
+    wire: Wire
+    part: float  # of the model, that the round carries
+    work_s: float = 0.0  # that starting it took
     task: a.Task | None = None  # if the script trains on meanwhile
 
 
+class Exchanged(NamedTuple):
+    first: Outcome
+    last: Outcome  # integer buffers need a second round
+    round_s: float  # of the first
+
+
 class WindowSync:
-    def __init__(self, local: LocalState) -> None:
+    def __init__(self, local: LocalState, gradients: GradientSync, meter: SpeedMeter) -> None:
         self.pending: PendingSync | None = None
         self.checkpoint_due = False
         self.epochs = 0  # that the script asked for
         self._local = local
-        self._cost_s = 0.0  # these three are of the window before
+        self._gradients = gradients
+        self._meter = meter
+        self._cost_s = 0.0  # these four are of the window before
+        self._times = SyncTimes()
         self._divergence = 0.0
         self._unsent: Logged = {}
         self._rejections = 0
         self._trained = 0
 
-    async def start(self, reason: SyncReason, grace_s: float, *, gave_up: bool) -> None:
+    async def start(self, reason: SyncReason, grace_s: float | None, *, gave_up: bool) -> None:
         """With a reserve, the rounds begin now, in the background. Otherwise `finish` runs them."""
         local, counter, began = self._local, self._local.counter, self._local.now
-        change = await a.Capture(trains_on=reason.reserve > 0)
+        planner, change, part = local.replicated.planner, None, 1.0
+        if planner and planner.defers_commit:
+            part = planner.probed_part
+        else:
+            change = await a.Capture(trains_on=reason.reserve > 0)
+            await a.SeekSchedule("capture")
+        report = await self._report(reason, change, gave_up=gave_up)
+        wire = local.strategy.window_wire
+        self.pending = pending = PendingSync(report, change, counter.steps, grace_s, wire, part)
+        local.enter(Phase.SYNCING)
+        if reason.reserve:
+            pending.task = await a.Spawn(self._exchange_in_background(pending))
+        pending.work_s = local.now - began
+
+    async def _report(
+        self, reason: SyncReason, change: PseudoGradient | None, *, gave_up: bool
+    ) -> WindowReport:
+        local, counter, state = self._local, self._local.counter, self._local.replicated
         # It asks for less only once, since another rank may still train what this one froze.
-        reshapes = not local.declared <= change.wanted <= set(local.replicated.shared)
-        if not reshapes:
+        reshapes = bool(change and not local.declared <= change.wanted <= set(state.shared))
+        if change and not reshapes:
             local.declared = change.wanted
         # A step may follow the loader's end, and a script may change the model after its last.
         stepped = counter.steps or (reason.closing and await a.Inspect("weights have changed"))
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
-        profile, ledger = counter.profile(), local.replicated.ledger
+        profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
-        report = WindowReport(
+        return WindowReport(
             profile,
-            local.replicated.digest(await a.ReadDigest()),
+            state.digest(await a.ReadDigest()),
             counter.samples,
             counter.batches,
             leaving=local.drain is not None and not (reason.closing or reason.reserve),
             gave_up=gave_up,
             reshapes=reshapes,
-            weight=0.0 if reshapes else weight,  # this window will be held again
-            moved=change.moved,
+            weight=weight if change and not reshapes else 0.0,  # else it will be held again
+            moved=change.moved if change else 0.0,
             cost_s=self._cost_s,
             divergence=self._divergence,
             period=period,
+            times=self._times,
+            noise=local.noise,
             run=local.spec.run,
             epoch=ledger.epoch + (ledger.done / ledger.size if ledger.size else 0.0),
             epochs=self.epochs,
             trained=self._trained,
             samples_per_s=1 / profile.pace if profile.pace else 0.0,
             metrics=metrics,
+            speed=self._meter.speed,
+            rests=local.rests,
             **vars(reason),
         )
-        self.pending = pending = PendingSync(report, change, counter.steps, grace_s)
-        local.enter(Phase.SYNCING)
-        if reason.reserve:
-            pending.task = await a.Spawn(self._exchange_in_background(pending))
-        pending.blocked_s = local.now - began
 
-    async def finish(self) -> WindowReport | None:
-        """Wait for the rounds. Returns this rank's report, if the window was applied."""
+    async def finish(self) -> tuple[WindowReport, WindowDecision]:
+        """Wait for the rounds. Returns this rank's report, and what has become of the window."""
         local, pending, began = self._local, self.pending, self._local.now
         assert pending
-        self.pending, report, state = None, pending.report, local.replicated
+        self.pending, state, strategy = None, local.replicated, local.strategy
         try:
             with noticing_loss(local):
-                first, last = await (
+                if state.is_exact:
+                    await self._gradients.wait_for_the_rest(pending.grace_s)
+                    pending.report = self._gradients.amended(pending.report)
+                first, last, round_s = await (
                     a.Wait(pending.task) if pending.task else self._exchange(pending)
                 )
         except BEHIND:
-            self._unsent = report.metrics  # a busy rank's are often its only validation loss
+            self._unsent = pending.report.metrics  # a busy rank's are often its only validation
             raise
         local.enter(Phase.APPLYING)
+        arrived_at, report, taken = local.now, pending.report, self._gradients.taken
         take_note(local, first)
         take_note(local, last)
         reports = {rank: _read_report(note) for rank, note in sorted(first.notes.items())}
         rejected, epoch = local.rank in first.rejected, state.ledger.epoch
-        count = (report.culprit or report.samples) if rejected else 0
-        suspects = positions(part(local.queue, report.samples - count, count))
-        decision = state.settle(local.options.policy, reports, first.rejected, first.members)
+        count = (report.culprit or report.samples) if rejected else report.culprit
+        suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
+        policy, was_exact = local.options.policy, state.is_exact
+        decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
         state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
+        is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
         if decision.kind == "apply":
-            await self._apply(pending, first, reports, rejected)
-            self._cost_s = pending.blocked_s + local.now - began if first.mass else 0.0
-            self.checkpoint_due = first.checkpoint_due
-            await a.SeekSchedule("commit")
-        if rejected:
+            await self._apply(pending, first, reports, rejected or is_lost)
+            if first.mass:
+                self._cost_s = pending.work_s + local.now - began
+            self.checkpoint_due = local.checkpoint_was_due = first.checkpoint_due
+            if not (rejected or is_lost):
+                await a.SeekSchedule("commit")
+        self._times = self._timed(pending, first, round_s, local.now - arrived_at)
+        if rejected or is_lost or decision.kind == "drop":
             await local.drop_work()
+            await a.SeekSchedule("commit")
         local.enter(Phase.TRAINING)
-        await self._judge_nan(decision, report, rejected, suspects)
+        await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
         if decision.kind == "reshape":
             await self._reshape(pending)
-        if state.leader == local.rank:
+        elif decision.kind == "apply" and first.mass:
+            await self._meter.add_window(reports, strategy)
+        if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
-        return report if decision.kind == "apply" else None
+        return report, decision
 
-    async def _exchange_in_background(self, pending: PendingSync) -> tuple[Outcome, Outcome]:
+    def _timed(
+        self, pending: PendingSync, outcome: Outcome, round_s: float, applying_s: float
+    ) -> SyncTimes:
+        taken = self._gradients.taken
+        if not (outcome.mass and pending.part):
+            return SyncTimes(latency_s=round_s)
+        work_s = pending.work_s + applying_s if pending.change else 0.0
+        stall_s = sum(taken.stalls_s) / max(pending.steps, 1)
+        return SyncTimes(pending.wire, pending.part, round_s, work_s, stall_s, taken.latency_s)
+
+    async def _exchange_in_background(self, pending: PendingSync) -> Exchanged:
         try:
             return await self._exchange(pending)
         except MissedRoundsError:
             await a.SitOut(True)  # the script may not be back for a while
             raise
 
-    async def _exchange(self, pending: PendingSync) -> tuple[Outcome, Outcome]:
-        """The window's first round and its last. Integer buffers need a second one."""
+    async def _exchange(self, pending: PendingSync) -> Exchanged:
         change, report, grace_s = pending.change, pending.report, pending.grace_s
-        note, wire = msgspec.msgpack.encode(report), self._local.options.wire
-        names = tuple(change.means)
+        note, wire = msgspec.msgpack.encode(report), pending.wire
+        if change:
+            arrays, weight, names = change.floats(), report.weight, tuple(change.means)
+        else:
+            arrays, weight, names = self._zeros(pending.part), float(pending.part > 0), ()
+        key, began = "window" if change else "probe", await a.ReadClock()
         first = await a.RunRound(
-            "average", change.floats(), report.weight, note, grace_s, wire=wire, names=names
+            "average", arrays, weight, note, grace_s, wire=wire, names=names, key=key
         )
-        if not (change.maxima and first.mass):
-            return first, first
+        round_s = await a.ReadClock() - began
+        if not (change and change.maxima and first.mass):
+            return Exchanged(first, first, round_s)
         if not report.weight or self._local.rank in first.rejected:
             change.withdraw_maxima()
-        return first, await a.RunRound("max", list(change.maxima.values()), grace_s=grace_s)
+        last = await a.RunRound("max", list(change.maxima.values()), grace_s=grace_s)
+        return Exchanged(first, last, round_s)
+
+    def _zeros(self, part: float) -> list[Array]:
+        local = self._local
+        values = sum(math.prod(local.spec.tensors[n].shape) for n in local.replicated.shared)
+        return [np.zeros(math.ceil(values * part), F32)]
 
     async def _apply(
         self,
         pending: PendingSync,
         outcome: Outcome,
         reports: dict[int, WindowReport],
-        rejected: bool,
+        is_dropped: bool,
     ) -> None:
-        local, report = self._local, pending.report
+        local, report, change = self._local, pending.report, pending.change
+        assert change
         if outcome.mass:
             counted = [reports[rank] for rank in outcome.ranks if reports[rank].weight]
             moved = sum(each.weight * each.moved for each in counted) / outcome.mass
             # Momentum carries a trend on, and what follows the last epoch is none.
             closing = all(each.closing or each.leaving for each in reports.values())
             closing &= any(each.closing for each in reports.values())
-            outer = None if closing else local.options.outer
-            self._divergence = await a.OuterStep(pending.change, moved, outer, not rejected)
-        if not rejected:
+            is_apart = len(counted) > 1 and local.strategy.mode != "exact"
+            retains = _RETAINED if is_apart and isinstance(local.options.outer, Automatic) else 0.0
+            outer = None if closing else local.outer
+            spread = await a.OuterStep(change, moved, outer, not is_dropped, retains)
+            self._divergence = spread.divergence
+            ranks = breadth([each.weight for each in counted])
+            if is_apart and spread.gain and ranks > _LEAST_BREADTH:
+                noise = min(max((spread.gain - 1) / (ranks - 1), 0.0), 1.0)
+                local.noise += (noise - local.noise) * min(local.strategy.steps / _NOISE_STEPS, 0.5)
+        if not is_dropped:
             self._trained += report.samples
-            local.counter.subtract(report.samples, report.batches, pending.steps)
+            samples = report.samples + self._gradients.taken.dropped
+            local.counter.subtract(samples, report.batches, pending.steps)
 
     async def _reshape(self, pending: PendingSync) -> None:
         """Agree which tensors the windows send, after some rank froze or thawed one."""
+        assert pending.change
         local, wanted = self._local, pending.change.wanted
         names = [name for name, tensor in local.spec.tensors.items() if not tensor.tied_to]
         flags = np.array([name in wanted for name in names], bool)

@@ -1,7 +1,8 @@
 """When this rank's window is due, and how long the others' may be waited for."""
 
+from flodl_py._localsgd.counter import StepCounter
 from flodl_py._localsgd.interval import Window
-from flodl_py._localsgd.ledger import RankProfile
+from flodl_py._localsgd.profile import RankProfile
 
 _OVERRUN = 1.5  # of an epoch's last window, after which a rank that has slowed hands work back
 _LONGEST_PROBE_S = 1.0
@@ -17,6 +18,7 @@ class WindowTimer:
         self.opened_at = self._agreed_at = now
         self.must_check_in = False  # before it spends a window on weights that may be stale
         self._window = window
+        self._rank = rank
         self._step_s = profile.pace * profile.stride
         self._least_grace_s = least_grace_s
         # How many samples all ranks do for each of this one's.
@@ -27,8 +29,11 @@ class WindowTimer:
         self.opened_at = now
         return self.opened_at - self._agreed_at > self._least_grace_s
 
-    def is_due(self, samples: int, steps: int, now: float) -> bool:
+    def is_due(self, counter: StepCounter, now: float) -> bool:
         window, elapsed_s = self._window, now - self.opened_at
+        samples, steps = counter.samples, counter.steps
+        if window.batches is not None:
+            return counter.batches >= max(window.batches.get(self._rank, 0), 1)
         if not samples:
             return False
         if window.steps:
@@ -37,11 +42,13 @@ class WindowTimer:
             return elapsed_s > _OVERRUN * window.seconds + window.slowest_step_s
         return elapsed_s + self._step_s / 2 >= window.seconds
 
-    def grace_s(self, now: float) -> float:
-        """From now, until a rank that has not come is left out."""
+    @property
+    def slack_s(self) -> float:
+        """By which a rank may be late."""
         window = self._window
         least_s = self._least_grace_s * (1 if window.all_measured else _UNMEASURED_GRACES)
-        slack_s = max(
-            least_s, (_OVERRUN - 1) * window.seconds + _GRACE_STEPS * window.slowest_step_s
-        )
-        return max(self.opened_at + window.seconds - now, 0.0) + slack_s
+        return max(least_s, (_OVERRUN - 1) * window.seconds + _GRACE_STEPS * window.slowest_step_s)
+
+    def grace_s(self, now: float) -> float:
+        """From now, until a rank that has not come is left out."""
+        return max(self.opened_at + self._window.seconds - now, 0.0) + self.slack_s

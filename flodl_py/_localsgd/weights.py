@@ -15,7 +15,7 @@ import xxhash
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.outer_step import Outer, step
-from flodl_py._localsgd.pseudo_gradient import PseudoGradient, as_real
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread, as_real
 from flodl_py._localsgd.snapshot import ANCHOR, MODEL, MOMENTUM
 from flodl_py._reduce.dtypes import COMPLEX, F32, FLOATS, NARROW_FLOATS, U8, Array, DType
 
@@ -79,6 +79,7 @@ class Weights:
         self._momentum: dict[str, Array] = {}
         self._outbound: dict[str, Array] = {}
         self._frozen: list[ModelTensor] = []
+        self._thawed: set[str] = set()  # and not yet shared
         self._share(shared)
 
     @np.errstate(all="ignore")
@@ -88,12 +89,14 @@ class Weights:
                 return self._capture(trains_on=trains_on)
             case a.ReadDigest():
                 return self.digest
-            case a.OuterStep(mean, mean_moved, outer, writes_model):
-                divergence = self._divergence(mean, mean_moved)
+            case a.OuterStep(mean, mean_moved, outer, writes_model, retains):
+                spread = self._spread(mean, mean_moved)
+                if retains and mean.sent:
+                    self._retain(mean.sent, mean, retains)
                 self._advance(mean, outer)
                 if writes_model:
                     self._restore(self.shared, mean.sent)
-                return divergence
+                return spread
             case a.Share(names):
                 self._share(names)
             case a.ReadWeights():
@@ -102,10 +105,12 @@ class Weights:
                 self._adopt(arrays, shared)
         return None
 
-    def watch_for_thaws(self) -> None:
-        """Call before a weight that was frozen can change."""
-        if any(item.is_trainable for item in self._frozen):
+    def watch_for_thaws(self) -> bool:
+        """Call before a weight that was frozen can change. Returns whether one has just thawed."""
+        if thawed := [item.name for item in self._frozen if item.is_trainable]:
+            self._thawed.update(thawed)
             self._share([item.name for item in self.shared])
+        return bool(thawed)
 
     def has_changed(self) -> bool:
         items = self._anchored()
@@ -125,6 +130,7 @@ class Weights:
     def _share(self, names: Collection[str]) -> None:
         """From now on the windows send these tensors."""
         names = set(names)
+        self._thawed -= names
         self.shared = [item for name, item in self._items.items() if name in names]
         for name, item in self._items.items():
             if name not in names:
@@ -143,7 +149,7 @@ class Weights:
         live = dict(zip(self.anchors, self._model.stage(items, fetch=True), strict=True))
         means: dict[str, Array] = {}
         maxima: dict[str, Array] = {}
-        wanted = set()
+        wanted = {name for name in self._thawed if self._items[name].is_trainable}
         for item in self.shared:
             name, values = item.name, live[item.name]
             out = self._buffer(item)
@@ -165,12 +171,20 @@ class Weights:
         agreed = {name: self.anchors[name] for name in maxima}
         return PseudoGradient(means, maxima, agreed, frozenset(wanted), moved, sent)
 
-    def _divergence(self, mean: PseudoGradient, mean_moved: float) -> float:
-        """The ranks' root-mean-square distance from their mean, over the length of the weights."""
+    def _spread(self, mean: PseudoGradient, mean_moved: float) -> Spread:
         names = [item.name for item in self.shared if item.is_weight]
-        spread = mean_moved - _square(mean.means[name] for name in names)
-        ratio = max(spread, 0.0) / (_square(self.anchors[name] for name in names) or math.inf)
-        return math.sqrt(ratio) if math.isfinite(ratio) else 0.0
+        agreed = _square(mean.means[name] for name in names)
+        size = _square(self.anchors[name] for name in names) or math.inf
+        ratios = math.sqrt(max(mean_moved - agreed, 0.0) / size), mean_moved / (agreed or math.inf)
+        return Spread(*(ratio if math.isfinite(ratio) else 0.0 for ratio in ratios))
+
+    def _retain(self, sent: dict[str, Array], mean: PseudoGradient, part: float) -> None:
+        """The steps since `sent` have undone some of its distance, which must not go twice."""
+        for item in self.shared:
+            if item.is_weight:
+                name = item.name
+                middle = (self.anchors[name] + mean.means[name]).reshape(item.shape)
+                sent[name] = middle * part + np.multiply(sent[name], 1 - part, dtype=item.wide)
 
     def _advance(self, mean: PseudoGradient, outer: Outer) -> None:
         for item in self.shared:
@@ -179,6 +193,7 @@ class Weights:
                 values = (mean.means if item.is_averaged else mean.maxima)[name]
                 anchor[:] = values.astype(item.dtype)
             elif outer is None:
+                self._momentum.pop(name, None)  # it would be stale by the time it is wanted again
                 anchor += mean.means[name]
             else:
                 if name not in self._momentum:

@@ -12,8 +12,19 @@ RankState: TypeAlias = Literal[
 ]
 
 
+class Speed(Struct, frozen=True, array_like=True):
+    """A training against its fastest rank alone, as one rank sees it."""
+
+    strategy: Name
+    samples_per_s: Amount  # measured, of all ranks since this one began
+    alone_samples_per_s: Amount
+    is_alone_measured: bool  # else it is scaled up from slices of a batch
+    worth: Amount  # an estimate: the part of the samples with which one machine would do as well
+    adds: float  # an estimate: this rank's part of the speed-up. If it rests, what it would add.
+
+
 class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """The part of a training rank's note that is for people. No decision depends on it."""
+    """The part of a training rank's note that is for people. The controller only shows it."""
 
     run: Name
     epoch: Amount = 0.0  # how far the run is, with the fraction of the current one
@@ -21,6 +32,8 @@ class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     trained: Count = 0  # samples in this process's committed windows
     samples_per_s: Amount = 0.0
     metrics: Logged = {}
+    speed: Speed | None = None
+    rests: bool = False
 
 
 class HostView(Struct, frozen=True):

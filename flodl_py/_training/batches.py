@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from flodl_py._localsgd.ledger import RankProfile
-from flodl_py._localsgd.ranges import Ranges, length, part, positions
+from flodl_py._localsgd.cursor import Cursor
+from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.ranges import Ranges, length, positions
 from flodl_py._localsgd.spec import Sampling
 from flodl_py._reduce.dtypes import Array
 from flodl_py._training.order import order_of, order_of_whole, seed_of, unsupported
@@ -77,7 +78,7 @@ class IndexedBatches:
         self.profile = RankProfile(batch * self._place.members, drops_last, prefetch)
         # The samples that a batch stands for in `len(loader)`, by which a scheduler is sized.
         self.rhythm = batch * (sampler.num_replicas if is_sharded else 1), len(loader)
-        self.cursor: tuple[Ranges, int] = ((), 0)  # what `take` was last given
+        self.cursor = Cursor()  # what `take` was last given
         self._theirs = loader
         self._ours: DataLoader[Any] | None = None
         self._batches: Iterator[Any] | None = None
@@ -96,11 +97,11 @@ class IndexedBatches:
     def indices(self, places: list[int]) -> list[int]:
         return list(self._indices[places].tolist())
 
-    def take(self, queue: Ranges, skip: int) -> Batch | None:
-        """The batch after the first `skip` positions of `queue`, if there is one."""
-        if not (wanted := part(queue, skip, self.profile.batch)):
+    def take(self, cursor: Cursor) -> Batch | None:
+        """The cursor's next batch, if it has one."""
+        if (wanted := cursor.batch(0, self.profile.batch)) is None:
             return None
-        self.cursor = queue, skip
+        self.cursor = cursor
         on_course = self._planned[0] == wanted if self._planned else not self._ran_dry
         batches, self._batches = self._batches, None  # an error in the dataset leaves it None
         if batches is None or not on_course:
@@ -119,9 +120,11 @@ class IndexedBatches:
         """As the sampler of our loader, which draws ahead of `take`."""
         batch, batched = self.profile.batch, self._theirs.batch_sampler is not None
         member, members = self._place
-        while places := part(self.cursor[0], self.cursor[1] + batch * len(self._planned), batch):
+        while (places := self.cursor.batch(len(self._planned), batch)) is not None:
             self._planned.append(places)
-            indices = self.indices(positions(places))
+            # With an empty slice the script must still step, so it gets a stand-in of no weight.
+            stand_in = range(min(self.profile.least, len(self._indices)))
+            indices = self.indices(positions(places) or list(stand_in))
             # A short last batch is evened out by repeats, since DDP scripts count on one shape.
             size = -(-len(indices) // members) * members
             own = [indices[i % len(indices)] for i in range(member, size, members)]
@@ -152,7 +155,7 @@ class IterableBatches:
         self.seed = 0
         self.profile = RankProfile((loader.batch_size or 1) * place.members)
         self.rhythm = self.profile.batch, None
-        self.cursor: tuple[Ranges, int] = ((), 0)
+        self.cursor = Cursor()
         self._members = place.members
         self._loader = loader
         self._batches: Iterator[Any] | None = None
@@ -163,7 +166,7 @@ class IterableBatches:
     def indices(self, places: list[int]) -> list[int]:
         return places
 
-    def take(self, queue: Ranges, skip: int) -> Batch | None:
+    def take(self, cursor: Cursor) -> Batch | None:
         if self._batches is None:
             theirs = self._loader.worker_init_fn
             self._loader.worker_init_fn = partial(start_data_worker, theirs)

@@ -11,11 +11,16 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from flodl_py._client.connecting import find_replica_destination
+from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.events import Signalled
-from flodl_py._localsgd.ranges import Ranges
+from flodl_py._localsgd.gains import UNSCALED, InnerScale
 from flodl_py._localsgd.spec import Description, TrainingOptions
 from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import BY_NAME, Array
@@ -27,7 +32,8 @@ from flodl_py._training.extra_state import extra_state, load_extra
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.signals import Sigterm
-from flodl_py._training.user_objects import UserObjects
+from flodl_py._training.step_scaling import Arguments, StepScaling
+from flodl_py._training.user_objects import Given, UserObjects
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 
 T = TypeVar("T")
@@ -41,20 +47,18 @@ class Directive(msgspec.Struct, array_like=True):
     rank: int = -1
     seed: int = 0
     epoch: int | None = None
-    cursor: tuple[Ranges, int] = ((), 0)  # of the batch
+    cursor: Cursor = Cursor()  # of the batch
+    scale: InnerScale = UNSCALED
     written: tuple[str, ...] = ()  # the model's tensors that follow the directive
     changes: Any = None  # a tree, whose arrays follow too
     arrays: dict[str, Description] = {}
 
 
 def join_as_ddp_group(
-    group: object,
-    given: tuple[Any, Any, Any, Any, Any, Any],
-    options: TrainingOptions,
-    metrics: Metrics,
+    group: object, given: Given, options: TrainingOptions, metrics: Metrics
 ) -> "Primary | Follower":
     channel = DdpChannel(group)
-    objects = UserObjects(*given, channel.place)
+    objects = UserObjects(given, options, channel.place)
     sizes = [
         size // channel.place.members for size in channel.gather(objects.batches.profile.batch)
     ]
@@ -151,7 +155,8 @@ class Primary:
             changes[1] = state_codec.flatten(whole, "whole", arrays)
         written = tuple(objects.tensors.items) if was_reset else state.shared if was_written else ()
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
-        where = state.seed, self._driver.local.epoch, objects.batches.cursor
+        own = self._driver.local
+        where = state.seed, own.epoch, objects.batches.cursor, own.inner_scale
         return Directive(kind, None, 0, self.rank, *where, written, changes, described)
 
 
@@ -166,13 +171,22 @@ class Follower:
         self._follow()
 
     def epochs(self, count: int) -> Iterator[int]:
-        epoch = None
+        epoch, inner, scaling = None, self._objects.inner, StepScaling()
 
-        def before_step(optimizer: Optimizer, *_: object) -> None:
-            self._objects.inner.before_step(optimizer, epoch)
+        def before_step(
+            optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
+        ) -> Arguments | None:
+            if not inner.steps_the_model(optimizer):
+                return None
+            inner.before_step(optimizer, epoch)
+            return scaling.begin((positional, keywords), self._scale)
 
-        hook = register_optimizer_step_pre_hook(before_step)
-        with hook, self._sigterm.listening(), contextlib.closing(self._objects.batches):
+        with (
+            register_optimizer_step_pre_hook(before_step),
+            register_optimizer_step_post_hook(lambda optimizer, *_: scaling.end(optimizer)),
+            self._sigterm.listening(),
+            contextlib.closing(self._objects.batches),
+        ):
             while directive := self._follow():
                 assert directive.epoch is not None
                 epoch = directive.epoch
@@ -182,10 +196,10 @@ class Follower:
     def batches(self) -> Iterator[Any]:
         batches = self._objects.batches
         if isinstance(batches, IterableBatches):  # the group's streams end with its shortest
-            while self._follow(dry=(batch := batches.take((), 0)) is None) and batch:
+            while self._follow(dry=(batch := batches.take(Cursor())) is None) and batch:
                 yield batch.value
         else:
-            while (directive := self._follow()) and (batch := batches.take(*directive.cursor)):
+            while (directive := self._follow()) and (batch := batches.take(directive.cursor)):
                 yield batch.value
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
@@ -199,7 +213,7 @@ class Follower:
             raise directive.failure.error()
         if directive.kind == "exit":
             raise SystemExit(directive.exit_code)
-        self.rank = directive.rank
+        self.rank, self._scale = directive.rank, directive.scale
         self._take_changes(directive)
         return None if directive.kind == "end" or answers.dry else directive
 

@@ -28,10 +28,12 @@ from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import TrainingOptions
 from flodl_py._training.checkpoint_client import CheckpointClient
+from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.reconnecting_group import ReconnectingGroup
 from flodl_py._training.replica import Replica
 from flodl_py._training.signals import Sigterm
+from flodl_py._training.step_scaling import Arguments, StepScaling, closure_of
 from flodl_py._training.user_objects import UserObjects
 
 
@@ -47,11 +49,13 @@ class TrainingDriver:
         spec, deadlines = objects.spec(find_run_name(), options), Deadlines.from_environment()
         batches, lineage = objects.batches, secrets.token_hex(8)
         state = ReplicatedState.initial(
-            lineage, batches.seed, spec.sampling.size, objects.trained()
+            lineage, batches.seed, spec.sampling.size, objects.trained(options)
         )
-        self.local = LocalState(spec, options, deadlines, batches.profile, state)
+        self.local = LocalState(spec, options, deadlines, batches.profile, state, objects.weights())
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)
+        self.hooks = GradientHooks(objects.tensors, self.machine.gradients, self.send)
+        self._scaling = StepScaling()
         self._sigterm = Sigterm()
         self._objects = objects
         self._log = get_logger("training")
@@ -71,7 +75,7 @@ class TrainingDriver:
 
     @property
     def is_leader(self) -> bool:
-        return self.local.replicated.leader == self.rank
+        return self.local.is_leader
 
     def epochs(self, count: int) -> Generator[int, None, None]:
         with contextlib.ExitStack() as stack:
@@ -87,7 +91,9 @@ class TrainingDriver:
     def batches(self) -> Generator[Any, None, None]:
         wanted = e.BatchWanted(self.send(e.LoaderOpened()))
         while self.send(wanted):
+            self.hooks.begin_batch()
             yield self.replica.pop_batch()
+            self._scaling.end()
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -101,8 +107,11 @@ class TrainingDriver:
         """Returns what the event does, once all its actions are done."""
         return self._drive(self._handle, event)
 
+    def _now(self) -> float:
+        return time.monotonic()
+
     def _handle(self, event: Any) -> Action[Any] | Return:
-        now = time.monotonic()
+        now = self._now()
         if self._sigterm.has_come:  # not from the handler, which may interrupt the machine
             self.machine.handle(e.Signalled(), now)
         return self.machine.handle(event, now)
@@ -131,6 +140,8 @@ class TrainingDriver:
                 return cast(Future[object], task).done()
             case a.Wait(task):
                 return cast(Future[object], task).result()
+            case a.ReadClock():
+                return self._now()
             case a.Log(level, event, fields):
                 getattr(self._log, level)(event, **fields)
             case a.Sleep(seconds):
@@ -152,16 +163,28 @@ class TrainingDriver:
         threading.Thread(target=run, name="flodl", daemon=True).start()
         return task
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._objects.inner.steps_the_model(optimizer):
-            self._objects.inner.before_step(optimizer, self.local.epoch)
-            self.replica.weights.watch_for_thaws()
+    def _before_step(
+        self, optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Arguments | None:
+        if not self._objects.inner.steps_the_model(optimizer):
+            return None
+        self._objects.inner.before_step(optimizer, self.local.epoch)
+        self.replica.watch_for_thaws()
+        check_gradients = partial(self.hooks.before_step, optimizer)
+        if closure_of((positional, keywords)):
+            self.machine.gradients.expect_step()
+        else:
+            check_gradients()
+        return self._scaling.begin((positional, keywords), self.local.inner_scale, check_gradients)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._objects.inner.steps_the_model(optimizer):
+            self._scaling.end(optimizer)
             self.send(e.Stepped())
 
     def _leave(self) -> None:
+        self._scaling.end()
+        self.hooks.close()
         self._objects.batches.close()
         with contextlib.closing(self._group):
             if not sys.is_finalizing():

@@ -1,9 +1,11 @@
 """All that a callback may use of training beyond the public names. `make lint` holds them to it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from flodl_py._localsgd.events import GaveUp
 from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.outer_step import UNNAMED
 from flodl_py._training.batches import batches_of as check_loader
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import check_extra
@@ -12,6 +14,7 @@ from flodl_py._training.order import order_of as check_sampler
 from flodl_py._training.run import Run
 
 __all__ = [
+    "UNNAMED",
     "Policy",
     "RunControl",
     "check_extra",
@@ -32,7 +35,19 @@ class RunControl:
     @property
     def is_dry(self) -> bool:
         """It holds no further batch, so taking one would close its window."""
-        return self._driver.machine.samples_left <= 0
+        return self._driver.local.batches_left <= 0
+
+    @property
+    def averages_gradients(self) -> bool:
+        return self._driver.machine.gradients.is_on
+
+    def weigh(self, weight: float) -> None:
+        """This rank's part in the step's gradient, if not its samples. Call before backward."""
+        self._driver.machine.gradients.weigh(weight)
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Inside, backward averages no gradients, since more of the step is to come."""
+        return self._driver.hooks.accumulating()
 
     def batches_done(self, in_hand: int = 0) -> float:
         """By all ranks, as far as this one can tell. `in_hand` of its own are not trained yet."""

@@ -8,6 +8,7 @@ from flodl_py._localsgd.snapshot import OPTIMIZER, Header, TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
 from flodl_py._reduce.dtypes import Array
 from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.state_codec import flatten, rebuild
@@ -21,10 +22,12 @@ class Replica:
         lossy = local.options.wire != "f32"
         self.weights = Weights(objects.tensors, local.replicated.shared, lossy=lossy)
         self.resets = 0  # times that more than a window's result was written
+        self._gradients = Gradients(objects.tensors)
         self._objects = objects
         self._machine = machine
         self._metrics = metrics
         self._batch: Any = None
+        self._has_thawed = False  # a weight, since the machine last asked
         self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
         self._header({}, with_optimizer=False)  # so that what cannot be sent is refused now
 
@@ -32,20 +35,32 @@ class Replica:
         batch, self._batch = self._batch, None
         return batch
 
+    def watch_for_thaws(self) -> None:
+        self._has_thawed |= self.weights.watch_for_thaws()
+
     def perform(self, action: a.ScriptAction[Any]) -> object:
         objects = self._objects
         match action:
             case a.SeekSchedule(moment):
                 self._seek(moment)
-            case a.TakeBatch(queue, skip):
-                self._batch, samples = objects.batches.take(queue, skip) or (None, 0)
-                self.weights.watch_for_thaws()
+            case a.TakeBatch(cursor):
+                self._batch, samples = objects.batches.take(cursor) or (None, None)
+                self._gradients.keep_only(self._machine.gradients.buckets)
+                self.watch_for_thaws()
                 return samples
+            case a.ReadGradients(names, fetch):
+                return self._gradients.read(names, fetch=fetch)
+            case a.WriteGradients(buckets, is_spoiled):
+                self._gradients.write(buckets, is_spoiled=is_spoiled)
+            case a.Inspect("a weight has thawed"):
+                self.watch_for_thaws()
+                has_thawed, self._has_thawed = self._has_thawed, False
+                return has_thawed
             case a.NameSamples(positions):
                 return objects.batches.indices(positions)
             case a.Inspect("weights are finite"):
-                names = (item.name for item in self.weights.shared if item.is_averaged)
-                return are_finite(objects.tensors.named(names))
+                averaged = (item.name for item in self.weights.shared if item.is_averaged)
+                return are_finite(objects.tensors.named(averaged))
             case a.Inspect("weights have changed"):
                 return self.weights.has_changed()
             case a.Inspect("gradients hold no work"):
@@ -54,6 +69,8 @@ class Replica:
                 self.resets += 1
                 self.weights.drop_work()
                 objects.inner.drop_gradients()
+                if objects.schedule:
+                    objects.schedule.drop_work(self._local.replicated.period)
             case a.ScrubOptimizer():
                 return objects.inner.cleanse()
             case a.Observe(unsent):
@@ -74,7 +91,12 @@ class Replica:
             if self._settings and moment in ("epoch", "loader"):
                 self._take_up_settings(*self._settings)
             return
+        local = self._local
+        if moment != "commit":  # which is of the window before, and may have ended the epoch
+            schedule.note_division(state.ledger, local.counter.batch if local.share else 0)
         match moment:
+            case "capture":
+                schedule.capture()
             case "batch":
                 ahead, left = machine.samples_ahead, machine.samples_left
                 schedule.before_batch(state.ledger, state.period, ahead, left)
@@ -83,7 +105,7 @@ class Replica:
             case "commit":
                 schedule.commit(state.ledger, state.period)
             case "epoch":
-                schedule.begin_epoch(state.ledger, state.period)
+                schedule.begin_epoch(state.ledger, state.period, has_work=local.counter.batches > 0)
             case "skipped epoch":
                 schedule.skip_epoch(state.period)
 

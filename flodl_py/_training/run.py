@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from flodl_py._base.arguments import check_choice, checked_number, checked_whole
+from flodl_py._base.logs import get_logger
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._localsgd.interval import Policy
-from flodl_py._localsgd.outer_step import Nesterov, SlowMo, checked_outer
+from flodl_py._localsgd.outer_step import UNNAMED, Nesterov, SlowMo, checked_outer
 from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     _Role: TypeAlias = TrainingDriver | Primary | Follower
 
 DEFAULT_WIRE: Wire = "int8"
+# Whoever syncs every step wants one process's result, and "auto" picks a wire by the link.
+_WIRES: dict[Policy, Wire | None] = {"sync": "f32", "exact": "f32", "auto": None}
 _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
 
 
@@ -34,17 +37,21 @@ def join(
     scheduler: Any = None,
     *,
     policy: Policy = "cadence",
-    outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
+    outer: Literal["nesterov", "average"] | Nesterov | SlowMo = UNNAMED,
     wire: Wire | None = None,
     gamma: float = 1.0,
     extra_state: Any = None,
     inner_group: torch.distributed.ProcessGroup | None = None,
     scheduler_period: int | Literal["epoch"] | None = None,
+    min_batch: int | None = None,
 ) -> Run:
     """Join a training. On return the model, optimizer and scheduler hold the run's state.
 
-    `policy` says when ranks sync, `outer` how their mean change moves the weights, and `wire` how
-    it is sent between hosts. A rank's share of the mean is its samples to the power `gamma`.
+    `policy` says how the ranks share the work: "auto" measures them and chooses, and "exact" gives
+    one process's result. Both may divide a batch, into parts of at least `min_batch` samples.
+    `outer` says how the ranks' mean change moves the weights; left out, it is fitted to the ranks
+    that there are. `wire` says how the change is sent between hosts. A rank's share of the mean
+    is its samples to the power `gamma`.
     `extra_state` is copied to newcomers and into checkpoints: a dict or list of plain values,
     tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
     step together by DDP, and count as one rank. `scheduler_period` is the number of batches
@@ -61,7 +68,7 @@ def join(
     from flodl_py._training.extra_state import check_extra
     from flodl_py._training.metrics import Metrics
     from flodl_py._training.schedule import checked_period
-    from flodl_py._training.user_objects import UserObjects
+    from flodl_py._training.user_objects import Given, UserObjects, least_share
 
     for name, value, kind in (
         ("model", model, torch.nn.Module),
@@ -70,23 +77,32 @@ def join(
         if not isinstance(value, kind):
             raise ConfigError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
     check_choice("policy", policy, get_args(Policy))
-    if wire is None:  # whoever syncs every step wants one process's result
-        wire = "f32" if policy == "sync" else DEFAULT_WIRE
-    check_choice("wire", wire, get_args(Wire))
+    if wire is None:
+        wire = _WIRES.get(policy, DEFAULT_WIRE)
+    else:
+        check_choice("wire", wire, get_args(Wire))
+    if min_batch is not None and (min_batch := checked_whole(min_batch, "min_batch")) < 1:
+        raise ConfigError(f"min_batch must be 1 or more, but is {min_batch}.")
     check_extra(extra_state)
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
         raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
     options = TrainingOptions(policy, checked_outer(outer), wire, gamma)
+    if policy == "exact" and isinstance(options.outer, Nesterov | SlowMo):
+        get_logger("training").warning('outer= has no effect under policy="exact"')
     period = checked_period(scheduler_period, scheduler)
-    metrics, given = Metrics(), (model, optimizer, loader, scheduler, period, extra_state)
+    metrics, given = (
+        Metrics(),
+        Given(model, optimizer, loader, scheduler, period, extra_state, min_batch),
+    )
     if inner_group is not None:
         from flodl_py._training.ddp_group import join_as_ddp_group
 
         return Run(join_as_ddp_group(inner_group, given, options, metrics), loader, metrics)
     if (destination := find_training_destination()) is None:
-        batches_of(loader)  # so that what would be refused on many machines is refused on one
+        # So that what would be refused on many machines is refused on one.
+        least_share(given, options, batches_of(loader).profile.batch, None)
         return Run(None, loader, metrics)
-    driver = TrainingDriver(destination, UserObjects(*given, None), options, metrics)
+    driver = TrainingDriver(destination, UserObjects(given, options, None), options, metrics)
     return Run(driver, loader, metrics)
 
 

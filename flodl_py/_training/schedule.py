@@ -1,7 +1,8 @@
 """Keeps the user's scheduler where the same script alone would have it, at this point of the data.
 
 The script steps it as ever. If it does so inside the loader's loop, the steps that other ranks'
-batches stand for are added here. A scheduler that is stepped by the epoch is left alone.
+batches stand for are added here. A scheduler that is stepped by the epoch is left alone, and
+so is that of a rank that takes a slice of every batch.
 """
 
 import copy
@@ -83,6 +84,8 @@ class Schedule:
         self._start = self.snapshot()
         self._mark, self._marked = self._start, 0  # and its position, as of the last commit
         self._deferred: dict[str, Any] | None = None
+        self._takes_every_step = False
+        self._captured: tuple[dict[str, Any], int] | None = None  # the mark of the window in hand
 
     @property
     def position(self) -> int:
@@ -99,17 +102,30 @@ class Schedule:
             return guess
         return self._given_period if self._replays else 0
 
-    def begin_epoch(self, ledger: Ledger, period: int) -> None:
+    def note_division(self, ledger: Ledger, batch: int) -> None:
+        """`batch` is the size of those that this rank takes a slice of, or 0."""
+        self._takes_every_step = batch == self._batch and self._keeps_count(ledger)
+
+    def _keeps_count(self, ledger: Ledger) -> bool:
+        """Samples that went back to the pool make further batches, which the script would count."""
+        return ledger.done >= ledger.epoch_batches * self._batch
+
+    def begin_epoch(self, ledger: Ledger, period: int, *, has_work: bool = False) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
         period = self._given_or(period)
         state, self._deferred = self._deferred, None
-        if state and not (period and state["batches"] != self._batches):
+        if state and period and state["batches"] != self._batches:
+            self._seek(ledger, period)
+        elif state:
             self.load(state)
             self._mark, self._marked = self.snapshot(), self.position
             if not period:  # it may have been stored between an epoch's last window and that step
                 epoch, position = state["epoch_began"]
                 self._advance(position + ledger.epoch - epoch)
-        self.commit(ledger, period)
+        if not self._takes_every_step:
+            self._seek(ledger, period)
+        elif not has_work:
+            self._mark, self._marked = self.snapshot(), self.position
         if period and self._gap and ledger.epoch != self._epoch_began[0]:
             self._doubts_gap = True  # the script may count its batches afresh in each epoch
         self._epoch_began = (ledger.epoch, self.position)
@@ -121,7 +137,7 @@ class Schedule:
 
     def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
         """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
-        if period := self._given_or(self.period or period):
+        if (period := self._given_or(self.period or period)) and not self._takes_every_step:
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
             total = getattr(self._scheduler, "total_steps", sys.maxsize)
@@ -141,7 +157,23 @@ class Schedule:
                 self._gaps.append(self._gap)
             self._gap, self._doubts_gap = 0, False
 
+    def capture(self) -> None:
+        """As a window closes. The script may step on before it is committed."""
+        self._captured = (self.snapshot(), self.position) if self._takes_every_step else None
+
     def commit(self, ledger: Ledger, period: int) -> None:
+        captured, self._captured = self._captured, None
+        if not (self._takes_every_step and self._keeps_count(ledger)):
+            self._seek(ledger, period)
+        elif captured:
+            self._mark, self._marked = captured
+
+    def drop_work(self, period: int) -> None:
+        self._captured = None
+        if self._takes_every_step and self._given_or(self.period or period):
+            self._go_back_to(self._marked)
+
+    def _seek(self, ledger: Ledger, period: int) -> None:
         if period := self._given_or(self.period or period):
             target = self._target(ledger, period, 0)
             self._go_back_to(target)  # if the estimate was too high, or work was dropped

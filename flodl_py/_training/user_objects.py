@@ -1,7 +1,12 @@
 """What the script gave to `join`, checked, and each behind the class that works on it."""
 
+from typing import NamedTuple
+
 import torch
+from msgspec.structs import replace
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import Place, batches_of
@@ -10,18 +15,22 @@ from flodl_py._training.schedule import Schedule
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
 
+_NORMALISED_BATCH = 8  # below which BatchNorm's statistics are noisy enough to spoil a model
+
+
+class Given(NamedTuple):
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    loader: object
+    scheduler: object
+    scheduler_period: int | None
+    extra: object
+    min_batch: int | None
+
 
 class UserObjects:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
-        loader: object,
-        scheduler: object,
-        scheduler_period: int | None,
-        extra: object,
-        place: Place | None,
-    ) -> None:
+    def __init__(self, given: Given, options: TrainingOptions, place: Place | None) -> None:
+        model, optimizer, loader, scheduler, scheduler_period, extra, _ = given
         if hasattr(optimizer, "consolidate_state_dict"):
             raise ConfigError(
                 f"A {type(optimizer).__name__} holds only a shard of its state, so a newcomer "
@@ -31,6 +40,9 @@ class UserObjects:
         self.scheduler = scheduler
         self.extra = extra
         self.batches = batches_of(loader, place)
+        profile = self.batches.profile
+        least = least_share(given, options, profile.batch, place)
+        self.batches.profile = replace(profile, least=least)
         self.tensors = TensorIndex(_unwrapped(model, place))
         self.inner = InnerOptimizer(optimizer, self.tensors, extra)
         self.schedule = None
@@ -38,19 +50,49 @@ class UserObjects:
             batch, batches = self.batches.rhythm
             self.schedule = Schedule(scheduler, optimizer, batch, batches, scheduler_period)
 
-    def trained(self) -> tuple[str, ...]:
+    def weights(self) -> list[str]:
+        return [name for name, item in self.tensors.items.items() if item.is_weight]
+
+    def trained(self, options: TrainingOptions) -> tuple[str, ...]:
         stepped = set(self.inner.names())
+        if options.policy == "exact":  # another optimizer's first step must be exact too
+            stepped.update(self.weights())
         return tuple(n for n, x in self.tensors.items.items() if n in stepped and x.is_trainable)
 
     def spec(self, run: str, options: TrainingOptions) -> RunSpec:
+        profile = self.batches.profile
+        batch = f"{profile.batch}{' with drop_last' * profile.drops_last}"
         return RunSpec(
             run,
             self.tensors.descriptions,
             self.batches.sampling,
             type(self.optimizer).__name__,
             "none" if self.scheduler is None else type(self.scheduler).__name__,
-            {name: "average" if x is None else str(x) for name, x in vars(options).items()},
+            options.described() | {"batch size": batch if options.policy == "exact" else "any"},
         )
+
+
+def least_share(given: Given, options: TrainingOptions, batch: int, place: Place | None) -> int:
+    """The fewest samples that a rank may take of a divided batch, or 0 if it cannot divide one."""
+    obstacles = {
+        "the members of an inner_group already divide theirs": place is not None,
+        "each rank reads an IterableDataset for itself": isinstance(
+            getattr(given.loader, "dataset", None), IterableDataset
+        ),
+        "LBFGS steers by the loss, of which a rank has only its part": isinstance(
+            given.optimizer, torch.optim.LBFGS
+        ),
+    }
+    if why := next((text for text, holds in obstacles.items() if holds), None):
+        if options.policy == "exact":
+            raise ConfigError(
+                f'policy="exact" divides each batch among the ranks, but {why}. Use policy="auto".'
+            )
+        return 0
+    least = given.min_batch or 1
+    if any(isinstance(module, _BatchNorm) for module in given.model.modules()):
+        least = max(given.min_batch or min(_NORMALISED_BATCH, batch // 2), 2)
+    return min(least, batch) if 2 * least <= batch or options.policy == "exact" else 0
 
 
 def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:

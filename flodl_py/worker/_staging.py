@@ -79,14 +79,14 @@ class Staging:
         if not places:
             return [as_array(tensor) for tensor in tensors]
         if fetch:
-            for event in self._copy([(place, tensors[i]) for i, place in places.items()]):
+            for event in copy_all([(place, tensors[i]) for i, place in places.items()]):
                 event.synchronize()
         return [as_array(places.get(index, tensor)) for index, tensor in enumerate(tensors)]
 
     def write_back(self, tensors: Sequence[torch.Tensor]) -> None:
         """After the arrays of `tensors` were written. Uploads go on while the caller does."""
         if "round" in self._buffers and (places := self._places(tensors)):
-            self._uploads = self._copy([(tensors[i], place) for i, place in places.items()])
+            self._uploads = copy_all([(tensors[i], place) for i, place in places.items()])
         torch.autograd.graph.increment_version(tensors)  # autograd cannot see numpy's writes
 
     def slot(self, key: Hashable, nbytes: int) -> torch.Tensor:
@@ -128,23 +128,23 @@ class Staging:
             get_logger("worker").warning("staging is pageable, so device copies block", why=why)
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    @staticmethod
-    def _copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.cuda.Event]:
-        """Copy each (target, source). CUDA copies are only queued, and end with these events."""
-        queued: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        events = []
-        with torch.inference_mode():
-            for target, source in pairs:
-                if target.is_cuda or source.is_cuda:
-                    device = target.device if target.is_cuda else source.device
-                    queued.setdefault(device, []).append((target, source))
-                else:
-                    target.copy_(source)
-            for device, copies in queued.items():
-                stream = device_stream(device)
-                with on_side_stream(stream, (t for pair in copies for t in pair if t.is_cuda)):
-                    for target, source in copies:
-                        target.copy_(source, non_blocking=True)
-                events.append(stream.record_event())
-                torch.cuda.current_stream(device).wait_event(events[-1])
-        return events
+
+def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.cuda.Event]:
+    """Copy each (target, source). CUDA copies are only queued, and end with these events."""
+    queued: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    events = []
+    with torch.inference_mode():
+        for target, source in pairs:
+            if target.is_cuda or source.is_cuda:
+                device = target.device if target.is_cuda else source.device
+                queued.setdefault(device, []).append((target, source))
+            else:
+                target.copy_(source)
+        for device, copies in queued.items():
+            stream = device_stream(device)
+            with on_side_stream(stream, (t for pair in copies for t in pair if t.is_cuda)):
+                for target, source in copies:
+                    target.copy_(source, non_blocking=True)
+            events.append(stream.record_event())
+            torch.cuda.current_stream(device).wait_event(events[-1])
+    return events

@@ -4,16 +4,18 @@ import pytest
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._localsgd.leaving import others_carry_on
-from flodl_py._localsgd.ledger import RankProfile
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.replicated import ReplicatedState
+from flodl_py._localsgd.spec import TrainingOptions
 from flodl_py._protocol.records import Manifest, Outcome
 
 
 def rank_1(drain, workers, members=(0, 1, 2), **last_round):
     state, profile = ReplicatedState.initial("lineage", 0, 100, ()), RankProfile(4)
     state.enrol("cadence", dict.fromkeys(workers, profile), (), workers)
-    local = LocalState(None, None, Deadlines(), profile, state)
+    options = TrainingOptions("cadence", None, "f32", 1.0)
+    local = LocalState(None, options, Deadlines(), profile, state)
     local.enter(Phase.TRAINING)
     local.rank, local.drain = 1, drain
     local.last_round = Outcome("run", 0, 1, members, **last_round)

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_py._localsgd.interval import SHORTEST_STEPS, SyncInterval
-from flodl_py._localsgd.ledger import Ledger, RankProfile
+from flodl_py._localsgd.ledger import Ledger
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.replicated import ReplicatedState, WindowReport
 

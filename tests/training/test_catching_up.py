@@ -139,7 +139,8 @@ def test_a_late_joiner_gets_all_of_the_state_with_no_callbacks(world, gate):
         model, ema = mlp(), mlp()
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01 if first else 0.5)
         extra = {"ema": ema, "best": torch.zeros(2), "log": [], "rng": 0}
-        run = flodl_py.join(model, optimizer, DataLoader(regression(4000), 4), extra_state=extra)
+        loader = DataLoader(regression(4000), 4)
+        run = flodl_py.join(model, optimizer, loader, outer="nesterov", extra_state=extra)
 
         def everything():
             arrays = run._driver.replica.weights.arrays()

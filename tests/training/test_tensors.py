@@ -76,7 +76,7 @@ def test_tied_weights_stay_one_storage_and_are_sent_and_stepped_once(world):
     models = [tied(), tied()]
     models[1].load_state_dict(models[0].state_dict())
     alone = copy.deepcopy(models[0])
-    states = each(models, lambda model: train(model, policy="sync"))
+    states = each(models, lambda model: train(model, policy="sync", outer="nesterov"))
     optimizer = torch.optim.SGD(alone.parameters(), 0.05 * 0.7, momentum=0.5, nesterov=True)
     for batch in 2 * list(DataLoader(regression(), 16)):
         fit(alone, optimizer, batch)

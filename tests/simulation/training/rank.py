@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import events as e
-from flodl_py._localsgd.ledger import RankProfile
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Done, Failed, Return, resume
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import part, positions
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot

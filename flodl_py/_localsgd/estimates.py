@@ -1,0 +1,203 @@
+"""How much sooner than the fastest rank alone a strategy reaches the same loss, and which is best.
+
+Times are measured. What a sample is worth when ranks train apart is a fit to the runs of
+`benchmarks/speedup.py`, so it is only a guide to other models.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from flodl_py._localsgd import shares as division
+from flodl_py._localsgd.link import Link
+from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.strategy import Mode, Strategy
+from flodl_py._reduce.wires import Wire
+
+USUAL_STEPS = 10_000  # in a run whose length is not known
+MOST_STEPS = 100_000  # beyond which the fit is not trusted to go on improving
+_LONGEST_WINDOW = 1000
+_EXACT_PREFERENCE = 1.1  # its result is certain, and the others' is an estimate
+_ALONE_PREFERENCE = 1.1
+_BACKWARD_PART = 0.6  # of a step
+_MOST_BUCKETS = 6
+_OVERLAP_MARGIN = 1.1  # of a window over its round, so that noise stalls nobody
+_LONGEST_EXACT_BATCHES = 128
+_AGREEMENT_PART = 0.004  # of the time, for syncs that do no more than keep the weights safe
+_TERNARY_WORTH = 0.97
+_SHORTEST_WHOLE = 3
+
+
+@dataclass(frozen=True)
+class Conditions:
+    profiles: Mapping[int, RankProfile]  # each with a pace
+    link: Link
+    noise: float = 1.0  # from 0, where the ranks' changes are the same, to 1, where none agree
+    epoch_steps: float = USUAL_STEPS
+    run_steps: float = USUAL_STEPS
+    wire: Wire | None = None  # that the script insists on
+    is_stream: bool = False  # so no rank can rest
+
+    @property
+    def alone_s(self) -> float:
+        """A sample, on the fastest rank."""
+        return min(profile.pace for profile in self.profiles.values())
+
+    @property
+    def batch(self) -> int:
+        return self.profiles[division.fastest_first(self.profiles)[0]].batch
+
+    @property
+    def divides(self) -> bool:
+        kinds = {(profile.batch, profile.drops_last) for profile in self.profiles.values()}
+        return len(kinds) == 1 and all(profile.least for profile in self.profiles.values())
+
+    def among(self, ranks: list[int]) -> "Conditions":
+        return replace(self, profiles={rank: self.profiles[rank] for rank in sorted(ranks)})
+
+
+def breadth(parts: Collection[float]) -> float:
+    """As many equal ranks would average as much noise away as ranks with these parts do."""
+    return max(sum(parts) ** 2 / sum(part * part for part in parts), 1.0) if parts else 1.0
+
+
+def worth(strategy: Strategy, given: Conditions) -> float:
+    """The part of its samples with which one machine would reach the same loss."""
+    rounding = _TERNARY_WORTH if strategy.wire == "ternary" else 1.0
+    if strategy.mode == "exact" or strategy.is_alone:
+        return rounding
+    is_whole, length = strategy.mode == "whole", (given.run_steps / 1000) ** 0.25
+    shares = strategy.shares.items()
+    ranks = breadth([1 / given.profiles[r].pace if is_whole else share for r, share in shares])
+    if is_whole:
+        waste = 0.22 * (ranks - 1) ** 1.2 * max(strategy.age, 10) ** 0.1 / length
+        # Steps that are shared out make up for each other only as far as they are noise.
+        most = (1 + given.noise * (ranks - 1)) / ranks
+    else:
+        waste = 0.055 * given.noise * (ranks - 1) ** 0.85 * strategy.age**0.55 / length
+        most = 1.0
+    return rounding * max(min(1 / (1 + waste), most), 1 / ranks)
+
+
+def step_s(strategy: Strategy, given: Conditions) -> float:
+    """Of the rank whose steps the window counts, without any sync."""
+    if strategy.mode == "whole":
+        return min(given.profiles[r].step_s(share) for r, share in strategy.shares.items())
+    return division.step_s(strategy.shares, given.profiles)
+
+
+def backward_s(strategy: Strategy, given: Conditions) -> float:
+    accumulation = max(given.profiles[rank].accumulation for rank in strategy.shares)
+    return _BACKWARD_PART * step_s(strategy, given) / accumulation
+
+
+def throughput(strategy: Strategy, given: Conditions) -> float:
+    """Samples a second, against the fastest rank alone."""
+    link, each_s = given.link, step_s(strategy, given)
+    profiles = [given.profiles[rank] for rank in strategy.shares]
+    samples = float(profiles[0].stride)
+    if strategy.mode == "whole":
+        samples = sum(each_s / profile.pace for profile in profiles)
+    elif strategy.mode == "exact":
+        each_s += link.gradients_s(strategy.wire, strategy.buckets, backward_s(strategy, given))
+    training_s, round_s = strategy.steps * each_s, link.round_s(strategy.wire)
+    window_s = link.work_s + (
+        max(training_s, round_s) if strategy.overlaps else training_s + round_s
+    )
+    # No training overlaps an epoch's last round.
+    at_the_end_s = round_s * samples / profiles[0].stride / given.epoch_steps
+    return samples * given.alone_s / (window_s / strategy.steps + at_the_end_s)
+
+
+def speedup(strategy: Strategy, given: Conditions) -> float:
+    return throughput(strategy, given) * worth(strategy, given)
+
+
+def merit(strategy: Strategy, given: Conditions) -> float:
+    bonus = _EXACT_PREFERENCE if strategy.mode == "exact" else 1.0
+    return speedup(strategy, given) * (_ALONE_PREFERENCE if strategy.is_alone else bonus)
+
+
+def best(given: Conditions) -> Strategy:
+    """Among the fastest rank alone, the fastest two, and so on."""
+    order = division.fastest_first(given.profiles)
+    if given.is_stream:
+        return tuned("whole", given)
+    candidates = [tuned("divided", given.among(order[:1]))]
+    candidates += (best_together(given.among(order[:count])) for count in _counts(len(order)))
+    return max(candidates, key=lambda strategy: merit(strategy, given))
+
+
+def best_together(given: Conditions) -> Strategy:
+    divides = given.divides and len(division.fitting(given.batch, given.profiles)) > 1
+    modes: tuple[Mode, ...] = ("exact", "divided", "whole") if divides else ("whole",)
+    return max((tuned(mode, given) for mode in modes), key=lambda each: merit(each, given))
+
+
+def shares_for(mode: Mode, given: Conditions) -> division.Shares:
+    if mode == "whole":
+        return {rank: profile.batch for rank, profile in given.profiles.items()}
+    if not given.divides:
+        return {division.fastest_first(given.profiles)[0]: given.batch}
+    return division.by_speed(given.batch, given.profiles)
+
+
+def tuned(mode: Mode, given: Conditions) -> Strategy:
+    """The best shares, window and wire for these ranks in this mode."""
+    shares = shares_for(mode, given)
+    if mode == "exact" and len(shares) > 1:
+        return _exact(shares, given)
+    shape = Strategy("divided" if mode == "exact" else mode, shares, 1, "int8")
+    choices = _alone(shape, given) if shape.is_alone else _windows(shape, given)
+    return max(choices, key=lambda strategy: speedup(strategy, given))
+
+
+def _exact(shares: division.Shares, given: Conditions) -> Strategy:
+    wire, link = given.wire or "int8", given.link
+    plain = Strategy("exact", shares, 1, wire)
+    hidden_s = backward_s(plain, given)
+    buckets = min(
+        range(1, _MOST_BUCKETS + 1),
+        # Each further round also takes the host's time.
+        key=lambda count: link.gradients_s(wire, count, hidden_s) + count * link.latency_s / 4,
+    )
+    longest = _LONGEST_EXACT_BATCHES // max(p.accumulation for p in given.profiles.values())
+    steps = _steps_for((link.round_s(wire) + link.work_s) / _AGREEMENT_PART, plain, given)
+    return Strategy("exact", shares, max(min(steps, longest), 2), wire, False, buckets)
+
+
+def _counts(ranks: int) -> Iterator[int]:
+    """Every number of ranks to try, but for gaps among large ones."""
+    while ranks > 1:
+        yield ranks
+        ranks -= max(ranks // 8, 1)
+
+
+def _wires(given: Conditions) -> tuple[Wire, ...]:
+    return (given.wire,) if given.wire else ("int8", "ternary")
+
+
+def _steps_for(seconds: float, shape: Strategy, given: Conditions) -> int:
+    return min(max(math.ceil(seconds / step_s(shape, given)), 1), _LONGEST_WINDOW)
+
+
+def _windows(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
+    shortest = 1
+    if shape.mode == "whole":  # every rank takes a step in each window
+        slowest_s = division.step_s(shape.shares, given.profiles)
+        shortest = max(_steps_for(slowest_s, shape, given), _SHORTEST_WHOLE)
+    for wire in _wires(given):
+        round_s, work_s = given.link.round_s(wire), given.link.work_s
+        lengths = [(True, _OVERLAP_MARGIN * round_s + times * work_s) for times in (0, 4, 16)]
+        lengths += [(False, times * (round_s + work_s)) for times in (2, 4, 8, 16)]
+        for overlaps, seconds in lengths:
+            steps = max(_steps_for(seconds, shape, given), shortest)
+            yield Strategy(shape.mode, shape.shares, steps, wire, overlaps)
+
+
+def _alone(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
+    """Its windows only keep the resting ranks' copies fresh."""
+    link = given.link
+    for wire in _wires(given):
+        seconds = max(2 * link.round_s(wire), (link.latency_s + link.work_s) / _AGREEMENT_PART)
+        yield Strategy(shape.mode, shape.shares, _steps_for(seconds, shape, given), wire, True)

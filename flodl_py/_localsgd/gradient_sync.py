@@ -1,0 +1,265 @@
+"""Averages the gradients as backward ends, in the "exact" mode.
+
+Samples are still committed by windows, in which the ranks also agree their weights again. A window
+begins only once a round of gradients has shown that every rank waits for it. So whatever a script
+does on one rank alone, the ranks never call different rounds.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.connection import BEHIND, take_note
+from flodl_py._localsgd.local_state import LocalState
+from flodl_py._localsgd.report import WindowReport
+from flodl_py._protocol.records import MissedRoundsError, Outcome
+from flodl_py._reduce.dtypes import Array
+
+Bucket: TypeAlias = tuple[str, ...]
+
+
+class GradientNote(msgspec.Struct, frozen=True, array_like=True):
+    samples: int  # these two since the last window
+    batches: int
+    waits: bool = False  # for the window, so it brings no gradient
+    closes: bool = False  # it asks for the window to close after this step
+    is_stale: bool = False  # a gradient has grown since its bucket was sent
+
+
+_read_note = msgspec.msgpack.Decoder(GradientNote).decode
+
+
+@dataclass
+class StepsTaken:
+    """What the rounds of gradients since the last window have shown."""
+
+    samples: dict[int, int] = field(default_factory=dict)  # of each rank, that are in the weights
+    must_close: bool = False
+    missed_one: bool = False  # so this rank's weights and optimizer are not the others'
+    dropped: int = 0  # its last samples, whose step was left out for NaN
+    is_culprit: bool = False  # of that
+    stalls_s: list[float] = field(default_factory=list)
+    latency_s: float = 0.0
+
+
+class GradientSync:
+    def __init__(self, local: LocalState) -> None:
+        self.taken = StepsTaken()
+        self.buckets: tuple[Bucket, ...] = ()  # none unless the mode is "exact"
+        self.step_batches = 0  # the fewest that the script has stepped after
+        self.factor = 1.0  # for this batch's gradient, whose part of the batch is not the usual one
+        self.is_pending = False  # the gradients may hold something that is not averaged
+        self.is_spoiled = False  # by some rank's NaN or infinity
+        self._local = local
+        self._weight = 0.0
+        self._unstepped = 0  # batches
+        self._is_due = self._is_first_step = False
+        self._sent: list[a.Task] = []  # the buckets of this backward
+        self._before_step: dict[int, int] = {}  # `taken.samples`, without the step in hand
+        self._behind: Exception | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.buckets) and self._local.share > 0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a backward should now end in averaging."""
+        return self._is_due and not self._behind
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not self._unstepped or self._behind is not None
+
+    def open_window(self) -> None:
+        local, strategy = self._local, self._local.strategy
+        self.taken, self._before_step, self._behind = StepsTaken(), {}, None
+        self.buckets = ()
+        if strategy.mode == "exact":
+            sizes = {n: math.prod(local.spec.tensors[n].shape) for n in local.shared_weights}
+            self.buckets = _split(sizes, strategy.buckets)
+        if not self.is_on:
+            self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        self._unstepped, self.factor = 0, 1.0
+        self.is_pending = self.is_spoiled = False
+
+    def open_loader(self) -> None:
+        # A script may count its batches afresh in each epoch, or on from the one before.
+        self._is_first_step = not self._local.replicated.ledger.done
+
+    def begin_batch(self) -> None:
+        local, state = self._local, self._local.replicated
+        assert state.planner
+        index, workers = local.counter.batches - 1, state.ledger.workers
+        whole = sum(w.slices[index] for w in workers.values() if index < len(w.slices))
+        self._weight = local.share
+        self.factor = (
+            workers[local.rank].slices[index] * local.counter.batch / (whole * local.share)
+        )
+        self._unstepped += 1
+        is_last = not local.batches_left
+        self._is_due = (
+            is_last or self._is_first_step or self._unstepped >= state.planner.step_batches
+        )
+        self.is_pending = True
+
+    def weigh(self, weight: float) -> None:
+        """In place of its samples, for a batch that is a whole step."""
+        self._weight, self.factor = weight * bool(self.factor), 1.0
+
+    def expect_step(self) -> None:
+        self._is_due = True
+
+    async def end_batch(self, grace_s: float) -> None:
+        if self._sent:  # the script has caught an error from backward
+            await self.finish(grace_s, is_stale=True)
+        self._is_due, self.factor = False, 1.0
+
+    def step(self) -> None:
+        if self._unstepped and self._local.batches_left:  # an epoch's last step may be short
+            self.step_batches = min(self._unstepped, self.step_batches or self._unstepped)
+        self._unstepped, self._is_first_step, self.is_spoiled = 0, False, False
+        self._before_step = dict(self.taken.samples)
+
+    def drop_step(self) -> None:
+        """The script would step on NaN. Its samples go back, so that another rank can try them."""
+        taken, before = self.taken, self._before_step
+        taken.dropped = self._local.counter.samples - before.get(self._local.rank, 0)
+        taken.samples, taken.must_close = dict(before), True
+
+    async def send(self, count: int, grace_s: float) -> None:
+        """The first `count` buckets are complete. They go while backward does the rest."""
+        while len(self._sent) < min(count, len(self.buckets) - 1):
+            round_ = await self._round(len(self._sent), self._note(), grace_s)
+            self._sent.append(await a.Spawn(_after(self._sent[-1:], round_)))
+
+    async def finish(self, grace_s: float, *, is_stale: bool = False) -> None:
+        """Never raises for a rank that has fallen behind. The window that follows does."""
+        local, began = self._local, self._local.now
+        sent, self._sent = self._sent, []
+        if self._behind:
+            return
+        try:
+            outcomes = await self._exchange(self._note(is_stale=is_stale), grace_s, sent)
+        except BEHIND as error:
+            self._behind, self.taken.must_close = error, True
+            if isinstance(error, MissedRoundsError):
+                await a.SitOut(True)  # the script may not be back for a while
+            return
+        self._take_in(outcomes)
+        await a.WriteGradients(self.buckets, self.is_spoiled)
+        self.is_pending = False
+        self.taken.stalls_s.append(local.now - began)
+
+    async def wait_for_the_rest(self, grace_s: float | None) -> None:
+        """Take part in the others' steps with no gradient, until they all come to the window."""
+        if self._behind:
+            raise self._behind
+        while True:
+            began = self._local.now
+            outcomes = await self._exchange(self._note(waits=True), grace_s, [])
+            if all(note.waits for note in _notes(outcomes[-1]).values()):
+                self.taken.latency_s = self._local.now - began
+                return
+            self._take_in(outcomes)
+            self.taken.missed_one = True
+
+    def amended(self, report: WindowReport) -> WindowReport:
+        """With what the rounds of gradients have shown, the last of which follow its making."""
+        local, taken = self._local, self.taken
+        local.lacks_optimizer |= taken.missed_one
+        return replace(
+            report,
+            samples=local.counter.samples - taken.dropped,
+            weight=0.0 if taken.missed_one or local.rests else report.weight,
+            culprit=taken.dropped * taken.is_culprit,
+            step_batches=self.step_batches,
+            lacks_optimizer=local.lacks_optimizer,
+        )
+
+    def _note(self, *, waits: bool = False, is_stale: bool = False) -> GradientNote:
+        local, planner = self._local, self._local.replicated.planner
+        assert planner
+        has_news = 0 < self.step_batches < planner.step_batches or local.has_slowed
+        closes = local.drain is not None or has_news
+        return GradientNote(local.counter.samples, local.counter.batches, waits, closes, is_stale)
+
+    async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
+        strategy, names = self._local.strategy, self.buckets[index]
+        weight = 0.0 if note.waits else self._weight
+        arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
+        encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
+        return a.RunRound(
+            "average", arrays, weight, encoded, grace_s, wire=strategy.wire, names=names, key=key
+        )
+
+    async def _exchange(
+        self, note: GradientNote, grace_s: float | None, sent: list[a.Task]
+    ) -> list[Outcome]:
+        """Every bucket, and all again unless they are of the same ranks and the same backward."""
+        while True:
+            outcomes: list[Outcome] = []
+            for index in range(len(self.buckets)):
+                if index < len(sent):
+                    outcome: Outcome = await a.Wait(sent[index])
+                else:
+                    outcome = await (await self._round(index, note, grace_s))
+                take_note(self._local, outcome)
+                outcomes.append(outcome)
+                notes = _notes(outcome)
+                if all(each.waits for each in notes.values()):
+                    return outcomes
+            is_stale = len(outcomes) > 1 and any(each.is_stale for each in notes.values())
+            if not is_stale and outcomes[0].notes.keys() == notes.keys():
+                return outcomes
+            note, sent = replace(note, is_stale=False), []
+
+    def _take_in(self, outcomes: list[Outcome]) -> None:
+        local, taken, last = self._local, self.taken, outcomes[-1]
+        notes = _notes(last)
+        stepping = {rank: note for rank, note in notes.items() if not note.waits}
+        furthest = max(note.batches for note in stepping.values())
+        taken.missed_one |= local.counter.batches < furthest
+        taken.must_close |= (
+            stepping.keys() != local.strategy.shares.keys()
+            or any(note.batches < furthest for note in stepping.values())
+            or any(note.closes for note in notes.values())
+            or last.knocking
+            or bool(last.drained)
+            or (last.checkpoint_due and not local.checkpoint_was_due)
+        )
+        rejected = {rank for outcome in outcomes for rank in outcome.rejected}
+        if self.is_spoiled and not rejected:  # the script has left that step out
+            self._before_step = dict(taken.samples)
+        if rejected and not self.is_spoiled:
+            taken.is_culprit = local.rank in rejected
+        if rejected:  # a loss scaler skips the step, and no hook tells of that
+            self._unstepped = 0
+        self.is_spoiled = bool(rejected)
+        taken.samples |= {rank: note.samples for rank, note in stepping.items()}
+
+
+async def _after(earlier: list[a.Task], round_: a.RunRound) -> Outcome:
+    for task in earlier:
+        await a.Wait(task)
+    return await round_
+
+
+def _notes(outcome: Outcome) -> dict[int, GradientNote]:
+    return {rank: _read_note(note) for rank, note in outcome.notes.items()}
+
+
+def _split(sizes: dict[str, int], count: int) -> tuple[Bucket, ...]:
+    """Into parts of about one size, from the model's end, where backward begins."""
+    buckets: list[list[str]] = [[] for _ in range(count)]
+    total, before = sum(sizes.values()) or 1, 0
+    for name, size in reversed(sizes.items()):
+        buckets[min((before + size // 2) * count // total, count - 1)].append(name)
+        before += size
+    return tuple(tuple(names) for names in buckets if names) or ((),)

@@ -1,0 +1,31 @@
+"""What a rank tells the others of how it takes its samples, and how long they take it."""
+
+from msgspec import Struct
+
+USUAL_FIXED = 0.1  # until a rank has been timed on two sizes of batch
+
+
+def relative_time(fixed: float, fraction: float) -> float:
+    """Of a `fraction` of a batch, against the whole."""
+    return fixed + (1 - fixed) * fraction
+
+
+class RankProfile(Struct, frozen=True, array_like=True):
+    batch: int
+    drops_last: bool = False
+    prefetch: int = 0  # batches
+    accumulation: int = 1  # batches in an optimizer step
+    pace: float = 0.0  # seconds a sample in a whole batch, or 0 until it is measured
+    least: int = 0  # samples in its share of a divided batch, or 0 if it cannot take one
+    fixed: float = USUAL_FIXED  # the part of a batch's time that dividing it does not save
+
+    @property
+    def stride(self) -> int:
+        return self.batch * self.accumulation
+
+    def usable(self, samples: int) -> int:
+        return samples - samples % self.batch if self.drops_last else samples
+
+    def step_s(self, share: int) -> float:
+        """An optimizer step, with `share` samples of each batch."""
+        return self.pace * self.stride * relative_time(self.fixed, share / self.batch)

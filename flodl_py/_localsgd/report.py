@@ -1,0 +1,44 @@
+"""What each rank tells the others as a window closes."""
+
+from msgspec import Struct
+
+from flodl_py._localsgd.profile import RankProfile
+from flodl_py._protocol.overview import Telemetry
+from flodl_py._reduce.wires import Wire
+
+
+class SyncTimes(Struct, frozen=True, array_like=True):
+    """Of a rank's last sync. A time is 0 if it was not measured."""
+
+    wire: Wire = "f32"
+    part: float = 0.0  # of the model, that the round carried
+    round_s: float = 0.0  # from its offer to the outcome
+    work_s: float = 0.0  # to capture the change, and to apply the mean
+    gradients_s: float = 0.0  # for which averaging them held up a step, in the mean
+    latency_s: float = 0.0  # of a round that carried nothing
+
+
+class WindowReport(Telemetry, frozen=True, omit_defaults=True):
+    """A rank's note in a window's round."""
+
+    profile: RankProfile
+    digest: int  # of its replicated state
+    samples: int = 0
+    batches: int = 0
+    reserve: int = 0  # further samples that it may yield while the round is in flight
+    starved: bool = False  # its queue ran out between two optimizer steps
+    spent: bool = False
+    leaving: bool = False
+    closing: bool = False  # its epochs are over
+    gave_up: bool = False  # by a decision of its own, which the others need not share
+    reshapes: bool = False  # it trains other tensors than the shared ones
+    culprit: int = 0  # how many of its last samples were in a step that gave NaN
+    weight: float = 0.0
+    moved: float = 0.0  # the square of the length of its change
+    cost_s: float = 0.0  # these two are of the window before
+    divergence: float = 0.0
+    period: int = 0
+    times: SyncTimes = SyncTimes()
+    noise: float = 0.0  # from 0, where the ranks' changes have been the same, to 1
+    step_batches: int = 0  # the fewest that the script has stepped after, in the "exact" mode
+    lacks_optimizer: bool = False

@@ -1,0 +1,50 @@
+"""How the ranks work together for the next window."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from flodl_py._base.text import counted, name_ranks
+from flodl_py._localsgd.shares import Shares
+from flodl_py._reduce.wires import Wire
+
+# "exact" and "divided" give each rank a slice of every batch, and "exact" averages the gradients.
+Mode: TypeAlias = Literal["exact", "divided", "whole"]
+
+
+class Strategy(Struct, frozen=True):
+    mode: Mode
+    shares: Shares  # a rank with none rests
+    steps: int  # in a window, of the fastest rank
+    wire: Wire
+    overlaps: bool = False  # training goes on during the window's round
+    buckets: int = 1  # rounds that carry a step's gradients, all but the last during backward
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self.shares) == 1
+
+    @property
+    def age(self) -> float:
+        """The mean number of steps for which a rank has trained apart from the others."""
+        return self.steps * (1.5 if self.overlaps else 0.5)
+
+    @property
+    def window_wire(self) -> Wire:
+        """Ranks that took the same steps have no noise for so coarse a rounding to hide in."""
+        return "int8" if (self.mode, self.wire) == ("exact", "ternary") else self.wire
+
+    def is_like(self, other: "Strategy") -> bool:
+        """As far as a user cares."""
+        return (self.mode, self.shares.keys()) == (other.mode, other.shares.keys())
+
+    def __str__(self) -> str:
+        if self.is_alone:
+            return f"{name_ranks(self.shares)} alone"
+        ranks = counted(len(self.shares), "rank")
+        if self.mode == "exact":
+            return f"exact, on {ranks}"
+        overlap = "overlapped " * self.overlaps
+        return (
+            f"{self.mode} batches on {ranks}, in {overlap}windows of {counted(self.steps, 'step')}"
+        )
