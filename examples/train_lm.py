@@ -29,12 +29,12 @@ PEAK_LEARNING_RATE = 6e-3
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.mix = nn.Linear(WIDTH, WIDTH)
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -45,12 +45,12 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH, context: int = CONTEXT, symbols: int = 256) -> None:
         super().__init__()
-        self.embed = nn.Embedding(256, WIDTH)
-        self.position = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+        self.embed = nn.Embedding(symbols, width)
+        self.position = nn.Parameter(torch.randn(context, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(LAYERS)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, symbols))
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """The loss of predicting each byte of `windows` from those before it."""

@@ -1,0 +1,1 @@
+"""How much sooner than its fastest machine a cluster reaches the same loss."""

@@ -1,0 +1,79 @@
+"""Single runs of a workload, and the useful speed-up that follows from them."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.speedup.script import BACKWARD, FIXED, Machine, Script
+from benchmarks.speedup.virtual import LATENCY, VirtualCluster
+from benchmarks.speedup.workloads import WORKLOADS
+from flodl_py._localsgd.link import relative_bytes
+
+FRACTIONS = (1, 0.7, 0.5, 0.35, 0.25, 0.12)  # of the steps, for the runs alone
+
+
+class Result(NamedTuple):
+    loss: float
+    time: float  # in steps of the fastest machine alone
+    strategy: str = ""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    speeds: tuple[float, ...]
+    sync: float  # steps, for the model as int8
+    fixed: float = FIXED
+
+
+def alone(workload: str, seed: int, fraction: float = 1, rate_factor: float = 1) -> Result:
+    torch.set_num_threads(1)
+    load = replace(WORKLOADS[workload], rate=WORKLOADS[workload].rate * rate_factor)
+    script = Script(load, seed, round(load.steps * fraction))
+    script.train_on(batches := script.batches())
+    time = sum(FIXED + (1 - FIXED) * len(batch) / load.batch for batch in batches)
+    return Result(script.validation_loss(), time)
+
+
+def together(workload: str, seed: int, cluster: Cluster, **options: Any) -> Result:
+    torch.set_num_threads(1)
+    scripts = [Script(WORKLOADS[workload], seed) for _ in cluster.speeds]
+    virtual = VirtualCluster(len(scripts), cluster.sync, shared_values(scripts[0]))
+    for script, speed in zip(scripts, cluster.speeds, strict=True):
+        Machine(virtual.spend, speed, cluster.fixed).pace(script.model, script.load.batch)
+    time = virtual.run([functools.partial(_train, script, options) for script in scripts])
+    chosen = [str(log.fields["strategy"]) for log in virtual.logs if "strategy" in log.fields]
+    return Result(scripts[0].validation_loss(), time, " > ".join(chosen))
+
+
+def _train(script: Script, options: dict[str, Any]) -> None:
+    script.train_in(script.join(**options))
+
+
+def shared_values(script: Script) -> int:
+    return sum(weight.numel() for weight in script.weights)
+
+
+def ddp_on_whole_batches(workload: str, seed: int, ranks: int) -> float:
+    """The loss of DDP as it is mostly run, which is one process's on `ranks` times the batch."""
+    torch.set_num_threads(1)
+    script = Script(replace(WORKLOADS[workload], batch=WORKLOADS[workload].batch * ranks), seed)
+    script.train_on(script.batches())
+    return script.validation_loss()
+
+
+def ddp_step(cluster: Cluster, part: float) -> float:
+    """On this `part` of a batch each. All of backward is taken to hide the all-reduce."""
+    by_sample = (1 - cluster.fixed) * part / min(cluster.speeds)
+    transfer = (cluster.sync - LATENCY) * relative_bytes("f32")
+    exposed = LATENCY + max(transfer - BACKWARD * by_sample, 0.0)
+    return cluster.fixed / min(cluster.speeds) + by_sample + exposed
+
+
+def useful_speedup(result: Result, curve: list[Result]) -> float:
+    """`curve` is the runs alone, from the full one down. Past its end, a run is worth nothing."""
+    losses = np.maximum.accumulate([each.loss for each in curve])
+    times = np.log([each.time for each in curve])
+    return float(np.exp(np.interp(result.loss, losses, times, right=-np.inf)) / result.time)
