@@ -18,7 +18,7 @@ FRACTIONS = (1, 0.7, 0.5, 0.35, 0.25, 0.12)  # of the steps, for the runs alone
 class Result(NamedTuple):
     loss: float
     time: float  # in steps of the fastest machine alone
-    strategy: str = ""
+    strategies: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def together(workload: str, seed: int, cluster: Cluster, **options: Any) -> Resu
         Machine(virtual.spend, speed, cluster.fixed).pace(script.model, script.load.batch)
     time = virtual.run([functools.partial(_train, script, options) for script in scripts])
     chosen = [str(log.fields["strategy"]) for log in virtual.logs if "strategy" in log.fields]
-    return Result(scripts[0].validation_loss(), time, " > ".join(chosen))
+    return Result(scripts[0].validation_loss(), time, tuple(chosen))
 
 
 def _train(script: Script, options: dict[str, Any]) -> None:
@@ -56,20 +56,12 @@ def shared_values(script: Script) -> int:
     return sum(weight.numel() for weight in script.weights)
 
 
-def ddp_on_whole_batches(workload: str, seed: int, ranks: int) -> float:
-    """The loss of DDP as it is mostly run, which is one process's on `ranks` times the batch."""
-    torch.set_num_threads(1)
-    script = Script(replace(WORKLOADS[workload], batch=WORKLOADS[workload].batch * ranks), seed)
-    script.train_on(script.batches())
-    return script.validation_loss()
-
-
-def ddp_step(cluster: Cluster, part: float) -> float:
-    """On this `part` of a batch each. All of backward is taken to hide the all-reduce."""
-    by_sample = (1 - cluster.fixed) * part / min(cluster.speeds)
+def ddp_speedup(cluster: Cluster) -> float:
+    """At best: on equal slices, so with one machine's loss, and with all of backward overlapped."""
+    by_sample = (1 - cluster.fixed) / len(cluster.speeds) / min(cluster.speeds)
     transfer = (cluster.sync - LATENCY) * relative_bytes("f32")
     exposed = LATENCY + max(transfer - BACKWARD * by_sample, 0.0)
-    return cluster.fixed / min(cluster.speeds) + by_sample + exposed
+    return 1 / (cluster.fixed / min(cluster.speeds) + by_sample + exposed)
 
 
 def useful_speedup(result: Result, curve: list[Result]) -> float:

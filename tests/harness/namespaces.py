@@ -32,13 +32,14 @@ def delay_works():
 
 
 class Network:
-    def __init__(self, hosts, mbit_per_s=None, round_trip_ms=0):
+    def __init__(self, hosts, mbit_per_s=None, round_trip_ms=0, burst_kib=256):
         """One rate for all links, or a list. The last host is `round_trip_ms` from the rest."""
         tag = f"flodl{secrets.token_hex(3)}"
         self._switch = f"{tag}-switch"
         self._names = [f"{tag}-{host}" for host in range(hosts)]
         self._rates = mbit_per_s if isinstance(mbit_per_s, list) else [mbit_per_s] * hosts
         self._round_trip_ms = round_trip_ms
+        self._burst_kib = burst_kib
         self._stack = contextlib.ExitStack()
         self.addresses = [f"10.213.0.{host + 1}" for host in range(hosts)]
 
@@ -62,7 +63,8 @@ class Network:
             _run(f"ip -n {name} link set eth0 up")
             _run(f"ip -n {name} link set lo up")
             if rate := self._rates[host]:
-                shape = f"root tbf rate {rate}mbit burst 256kb latency 50ms"
+                queue = round(rate * 1e6 / 8 * 0.05) + (256 << 10)  # 50 ms, and the usual burst
+                shape = f"root tbf rate {rate}mbit burst {self._burst_kib}kb limit {queue}"
                 _run(f"tc -n {name} qdisc add dev eth0 {shape}")
                 _run(f"tc -n {switch} qdisc add dev port{host} {shape}")
         if self._round_trip_ms:

@@ -1,0 +1,70 @@
+"""Cells of the table on real processes, with a host in a network namespace for each rank."""
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from benchmarks.report import Table, ms
+from benchmarks.speedup.tables import (
+    FOUR,
+    HELD_OUT,
+    SYNCS,
+    TARGETS,
+    UNEQUAL,
+    curve,
+    has_the_same_loss,
+)
+from benchmarks.speedup.trials import Result, useful_speedup
+from benchmarks.stage import staged
+from tests.harness.namespaces import Network, namespaces_work
+
+_RANK = [sys.executable, "-m", "benchmarks.speedup.rank"]
+_SEED = 0
+# With links, in Mbit/s, that make a step long against the real work that the ranks' cores share.
+_CELLS = (
+    ("transformer", UNEQUAL, 0.05, 200),
+    ("transformer", UNEQUAL, 1, 4),
+    ("transformer", FOUR, 10, 0.4),
+)
+_BURST_KIB = 4  # the usual one would pass all of so small a model at once
+
+
+def _run(workload: str, speeds: tuple[float, ...], sync: float | None, mbit: float) -> Any:
+    if not namespaces_work():
+        sys.exit("The benchmark on real processes needs root and iproute2.")
+    options = {"workload": workload, "seed": _SEED, "speeds": speeds, "sync": sync}
+    with (
+        Network(len(speeds), mbit, burst_kib=max(_BURST_KIB, mbit / 4)) as network,
+        staged([1] * len(speeds), options, program=_RANK, network=network) as stage,
+    ):
+        report = stage.reports()[0]
+        chosen = [each for rank in stage.ranks for each in rank.events("strategy chosen")]
+    return report | {"strategy": chosen[-1]["strategy"]}
+
+
+def on_processes(workloads: Collection[str]) -> bool:
+    columns = ("Link", "Step", "Sync", "Loss", "Useful speed-up", "Target", "DDP on gloo")
+    table = Table("Workload", "Speeds", *columns, "Last strategy")
+    for workload, speeds, sync, mbit in (*_CELLS, (HELD_OUT, (1, 1), None, 200)):
+        if workload not in workloads:
+            continue
+        alone = curve(workload, _SEED)  # first, so that nothing else runs meanwhile
+        is_same_needed = sync in (None, SYNCS[0])
+        report = _run(workload, speeds, sync, mbit)
+        result = Result(report["loss"], report["seconds"] / report["step_s"])
+        gain, ddp = useful_speedup(result, alone), report["step_s"] / report["ddp_step_s"]
+        target = TARGETS[speeds][SYNCS.index(sync)] * sum(speeds) if sync else 1.7
+        gains = [f"{each:.2f}x, {each / sum(speeds):.0%}" for each in (gain, target, ddp)]
+        gains[1] += ", with the same loss" * is_same_needed
+        table.row(
+            workload,
+            ", ".join(map(str, speeds)),
+            f"{mbit} Mbit/s",
+            ms(report["step_s"]),
+            ms(report["sync_s"]),
+            f"{result.loss:.3f} ({alone[0].loss:.3f} alone)",
+            *gains,
+            report["strategy"],
+            met=gain >= target and (not is_same_needed or has_the_same_loss(workload, result.loss)),
+        )
+    return table.missed

@@ -1,0 +1,147 @@
+"""The tables that are filled in virtual time. They need no quiet machine, and repeat exactly."""
+
+import functools
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing import get_context
+from statistics import fmean
+from typing import Any
+
+import flodl_py
+from benchmarks.report import Table
+from benchmarks.speedup import trials
+from benchmarks.speedup.trials import FRACTIONS, Cluster, Result, alone, together, useful_speedup
+from benchmarks.speedup.workloads import WORKLOADS
+
+SEEDS = (0, 1, 2)
+SEARCH_SEEDS = (100, 101)  # on which the rates and the library's constants are chosen
+HELD_OUT = "LoRA"  # of the search for those constants
+SYNCS = (0.05, 1, 10)
+UNEQUAL, FOUR, EIGHT = (1, 0.5, 0.5), (1,) * 4, (1,) * 8
+TARGETS = {UNEQUAL: (0.8, 0.75, 0.65), FOUR: (0.7, 0.6, 0.45), EIGHT: (0.55, 0.45, 0.3)}
+SAME_LOSS = ((UNEQUAL, 0.05), (FOUR, 0.05))
+HARD_CASES = {
+    "a machine at a twentieth of the speed": Cluster((1, 0.05), 1),
+    "100M parameters at 5 Mbit/s, with steps of 0.5 s": Cluster((1, 1), 320),
+    "a step whose time does not fall with the batch": Cluster((1, 1), 1, fixed=1),
+}
+
+
+@functools.cache
+def _pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(mp_context=get_context("spawn"))
+
+
+@functools.cache
+def _start(trial: Callable[..., Any], *arguments: Any, **options: Any) -> Future[Any]:
+    return _pool().submit(trial, *arguments, **options)
+
+
+def _seeds(trial: Callable[..., Any], workload: str, *arguments: Any, **options: Any) -> list[Any]:
+    started = [_start(trial, workload, seed, *arguments, **options) for seed in SEEDS]
+    return [each.result() for each in started]
+
+
+def curve(workload: str, seed: int) -> list[Result]:
+    started = [_start(alone, workload, seed, fraction) for fraction in FRACTIONS]
+    return [each.result() for each in started]
+
+
+def _speedups(workload: str, results: Iterable[Result]) -> list[float]:
+    pairs = zip(results, SEEDS, strict=True)
+    return [useful_speedup(result, curve(workload, seed)) for result, seed in pairs]
+
+
+def _spread(values: Iterable[float], form: str) -> str:
+    values = list(values)
+    return f"{fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def _losses(results: Iterable[Result]) -> str:
+    return _spread((result.loss for result in results), ".3f")
+
+
+def has_the_same_loss(workload: str, loss: float) -> bool:
+    """It is above the mean alone by no more than the seeds alone are apart."""
+    losses = [result.loss for result in _seeds(alone, workload, 1)]
+    return loss <= fmean(losses) + max(losses) - min(losses)
+
+
+def _name(speeds: tuple[float, ...]) -> str:
+    return ", ".join(map(str, speeds)) if len(speeds) < 8 else f"{len(speeds)} x 1"
+
+
+def _rows(workload: str) -> Iterable[tuple[float, ...]]:
+    return [UNEQUAL] if workload == HELD_OUT else TARGETS
+
+
+def speedups(workloads: Iterable[str]) -> bool:
+    columns = ("Speeds", "Sync", "Loss", "Useful speed-up", "Target", "DDP", "Last strategy")
+    table = Table("Workload", *columns)
+    for workload in workloads:
+        table.row(workload, "1", "", _losses(_seeds(alone, workload, 1)), "", "", "", "")
+        for speeds in _rows(workload):
+            for sync, target in zip(SYNCS, TARGETS[speeds], strict=True):
+                cluster = Cluster(speeds, sync)
+                results = _seeds(together, workload, cluster, policy="auto")
+                shares = [each / sum(speeds) for each in _speedups(workload, results)]
+                goal, met = f"{target:.0%}", fmean(shares) >= target
+                if (speeds, sync) in SAME_LOSS:
+                    goal += ", with the same loss"
+                    met &= has_the_same_loss(workload, fmean(each.loss for each in results))
+                ddp = trials.ddp_speedup(cluster) / sum(speeds)
+                cells = (_name(speeds), str(sync), _losses(results), _spread(shares, ".0%"), goal)
+                table.row(workload, *cells, f"{ddp:.0%}", results[0].strategies[-1], met=met)
+    return table.missed
+
+
+def hard_cases(workloads: Iterable[str]) -> bool:
+    table = Table("Workload", "Beside the fastest machine", "Speed-up", "Target", "Last strategy")
+    for workload in (each for each in workloads if each != HELD_OUT):
+        for name, cluster in HARD_CASES.items():
+            results = _seeds(together, workload, cluster, policy="auto")
+            gains = _speedups(workload, results)
+            cells = (name, _spread(gains, ".2f"), "0.95", results[0].strategies[-1])
+            table.row(workload, *cells, met=fmean(gains) >= 0.95)
+    return table.missed
+
+
+def default_policy(workloads: Iterable[str]) -> bool:
+    """`outer="nesterov"` is the default of the first release."""
+    table = Table("Workload", "Speeds", "Loss", 'With outer="nesterov"', "Useful speed-ups")
+    for workload in workloads:
+        for speeds in _rows(workload):
+            now, named = (
+                _seeds(together, workload, Cluster(speeds, 1), **options)
+                for options in ({}, {"outer": "nesterov"})
+            )
+            gains = [fmean(_speedups(workload, each)) / sum(speeds) for each in (now, named)]
+            cells = (
+                _name(speeds),
+                _losses(now),
+                _losses(named),
+                "{:.0%} and {:.0%}".format(*gains),
+            )
+            met = fmean(each.loss for each in now) <= fmean(each.loss for each in named)
+            table.row(workload, *cells, met=met)
+    return table.missed
+
+
+def outer_momentum(workloads: Iterable[str]) -> bool:
+    """What one machine gains from it is not the cluster's doing."""
+    table = Table("Workload", "Loss alone", "With Nesterov(0.7, 0.5)", "Useful speed-up")
+    for workload in workloads:
+        results = _seeds(together, workload, Cluster((1,), 0.05), outer=flodl_py.Nesterov())
+        gains = _spread(_speedups(workload, results), ".2f")
+        table.row(workload, _losses(_seeds(alone, workload, 1)), _losses(results), gains)
+    return table.missed
+
+
+def rates(workloads: Iterable[str]) -> bool:
+    table = Table("Workload", "Rate", "Loss alone at half of it", "At it", "At twice")
+    for workload in workloads:
+        started = [[_start(alone, workload, s, 1, f) for s in SEARCH_SEEDS] for f in (0.5, 1, 2)]
+        losses = [fmean(each.result().loss for each in seeds) for seeds in started]
+        cells = (str(WORKLOADS[workload].rate), *(f"{loss:.3f}" for loss in losses))
+        table.row(workload, *cells, met=losses[1] == min(losses))
+    return table.missed
