@@ -42,7 +42,8 @@ class StepCounter:
             limit_s = _OUTLIER * median(seconds for seconds, _ in self._timings)
             seconds = sum(min(seconds, limit_s) for seconds, _ in self._timings)
             pace = max(seconds / (sum(samples for _, samples in self._timings) or 1), _FASTEST_PACE)
-        return replace(self._profile, accumulation=self.accumulation or 1, pace=pace, fixed=fixed)
+        accumulation = self.accumulation or self._profile.accumulation
+        return replace(self._profile, accumulation=accumulation, pace=pace, fixed=fixed)
 
     def begin_batch(self, samples: int, asked_at: float) -> None:
         self.samples += samples

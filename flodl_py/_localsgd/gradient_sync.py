@@ -28,6 +28,7 @@ class GradientNote(msgspec.Struct, frozen=True, array_like=True):
     waits: bool = False  # for the window, so it brings no gradient
     closes: bool = False  # it asks for the window to close after this step
     is_stale: bool = False  # a gradient has grown since its bucket was sent
+    remark: tuple[float, ...] = ()
 
 
 _read_note = msgspec.msgpack.Decoder(GradientNote).decode
@@ -54,6 +55,9 @@ class GradientSync:
         self.factor = 1.0  # for this batch's gradient, whose part of the batch is not the usual one
         self.is_pending = False  # the gradients may hold something that is not averaged
         self.is_spoiled = False  # by some rank's NaN or infinity
+        self.is_patient = False  # its next round waits for a late rank, however late
+        self.remark: tuple[float, ...] = ()  # a callback's, for the other ranks' on this batch
+        self.remarks: list[tuple[float, ...]] = []  # of all ranks, once it is averaged
         self._local = local
         self._weight = 0.0
         self._unstepped = 0  # batches
@@ -103,6 +107,7 @@ class GradientSync:
             workers[local.rank].slices[index] * local.counter.batch / (whole * local.share)
         )
         self._unstepped += 1
+        self.remark, self.remarks = (), []
         is_last = not local.batches_left
         self._is_due = (
             is_last or self._is_first_step or self._unstepped >= state.planner.step_batches
@@ -188,15 +193,18 @@ class GradientSync:
         assert planner
         has_news = 0 < self.step_batches < planner.step_batches or local.has_slowed
         closes = local.drain is not None or has_news
-        return GradientNote(local.counter.samples, local.counter.batches, waits, closes, is_stale)
+        samples, batches = local.counter.samples, local.counter.batches
+        return GradientNote(samples, batches, waits, closes, is_stale, self.remark)
 
     async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
-        strategy, names = self._local.strategy, self.buckets[index]
+        local, names = self._local, self.buckets[index]
         weight = 0.0 if note.waits else self._weight
+        grace_s = None if self.is_patient else grace_s
         arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
         encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
+        follows, wire = local.rests and not local.drain, local.strategy.wire
         return a.RunRound(
-            "average", arrays, weight, encoded, grace_s, wire=strategy.wire, names=names, key=key
+            "average", arrays, weight, encoded, grace_s, follows, wire, names=names, key=key
         )
 
     async def _exchange(
@@ -211,6 +219,7 @@ class GradientSync:
                 else:
                     outcome = await (await self._round(index, note, grace_s))
                 take_note(self._local, outcome)
+                self.is_patient = False
                 outcomes.append(outcome)
                 notes = _notes(outcome)
                 if all(each.waits for each in notes.values()):
@@ -224,6 +233,7 @@ class GradientSync:
         local, taken, last = self._local, self.taken, outcomes[-1]
         notes = _notes(last)
         stepping = {rank: note for rank, note in notes.items() if not note.waits}
+        self.remarks = [note.remark for note in stepping.values() if note.remark]
         furthest = max(note.batches for note in stepping.values())
         taken.missed_one |= local.counter.batches < furthest
         taken.must_close |= (

@@ -42,6 +42,7 @@ class SyncReason:
     spent: bool = False
     closing: bool = False
     culprit: int = 0
+    awaits_epoch: bool = False
 
 
 @dataclass
@@ -67,6 +68,8 @@ class WindowSync:
         self.pending: PendingSync | None = None
         self.checkpoint_due = False
         self.epochs = 0  # that the script asked for
+        self.is_abandoned = False  # this rank rested, and all that trained have given up
+        self._given_up: set[int] = set()
         self._local = local
         self._gradients = gradients
         self._meter = meter
@@ -130,6 +133,7 @@ class WindowSync:
             metrics=metrics,
             speed=self._meter.speed,
             rests=local.rests,
+            lacks_optimizer=local.lacks_optimizer or local.rests,
             **vars(reason),
         )
 
@@ -138,6 +142,7 @@ class WindowSync:
         local, pending, began = self._local, self.pending, self._local.now
         assert pending
         self.pending, state, strategy = None, local.replicated, local.strategy
+        local.lacks_optimizer |= local.rests
         try:
             with noticing_loss(local):
                 if state.is_exact:
@@ -154,12 +159,17 @@ class WindowSync:
         take_note(local, first)
         take_note(local, last)
         reports = {rank: _read_report(note) for rank, note in sorted(first.notes.items())}
+        given_up = {rank for rank, each in reports.items() if each.gave_up}
+        if report.rests and given_up - self._given_up:
+            self.is_abandoned |= strategy.shares.keys() <= given_up
+        self._given_up = given_up
         rejected, epoch = local.rank in first.rejected, state.ledger.epoch
         count = (report.culprit or report.samples) if rejected else report.culprit
         suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
         policy, was_exact = local.options.policy, state.is_exact
         decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
-        state.recovery_due |= first.knocking or last.knocking
+        if not (was_exact and decision.kind == "reshape"):  # a newcomer would lack the steps in hand
+            state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
         if decision.kind == "apply":
@@ -208,8 +218,9 @@ class WindowSync:
         else:
             arrays, weight, names = self._zeros(pending.part), float(pending.part > 0), ()
         key, began = "window" if change else "probe", await a.ReadClock()
+        follows = report.rests and not report.leaving  # or it would replace a rank that is busy
         first = await a.RunRound(
-            "average", arrays, weight, note, grace_s, wire=wire, names=names, key=key
+            "average", arrays, weight, note, grace_s, follows, wire, names=names, key=key
         )
         round_s = await a.ReadClock() - began
         if not (change and change.maxima and first.mass):
