@@ -175,14 +175,22 @@ def status(
 def doctor(
     controller: _Controller = None,
     parameters: Annotated[
-        int, typer.Option(metavar="N", min=1, max=10**12, help="Of the model, for the estimates.")
+        int, typer.Option(metavar="N", min=1, max=10**12, help="That the model trains.")
     ] = 124_000_000,
+    step_time: Annotated[
+        list[float] | None,
+        _option("SECONDS", "Of one optimizer step alone. Once for each machine, or once for all."),
+    ] = None,
+    batch_size: Annotated[int | None, _option("N", "Samples in a step. Default: 32.")] = None,
+    steps: Annotated[int | None, _option("N", "In the whole run. Default: 10000.")] = None,
 ) -> None:
-    """Check that this machine can join a run, and measure its link."""
+    """Check that this machine can join a run, measure its link, and predict the gain."""
     from flodl_py._cli.doctor import examine
+    from flodl_py._cli.prediction import checked_training
     from flodl_py._cli.settings import controller_address
 
-    raise typer.Exit(0 if examine(controller_address(controller), parameters) else 1)
+    training = checked_training(step_time or (), batch_size, steps)
+    raise typer.Exit(0 if examine(controller_address(controller), parameters, training) else 1)
 
 
 @app.command()

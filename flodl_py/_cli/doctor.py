@@ -1,10 +1,12 @@
-"""`flodl doctor`: is this machine ready to join a run, and how fast would it sync?"""
+"""`flodl doctor`: is this machine ready to join a run, and what would the run gain?"""
 
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
+from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
 import uvloop
@@ -13,6 +15,7 @@ from flodl_py._base.limits import GIB, MIB, Sizing
 from flodl_py._base.salt import Salt, require_salt
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._base.version import installed_version
+from flodl_py._cli.prediction import Prediction, Training, predict
 from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
@@ -20,7 +23,7 @@ from flodl_py._controller.routing import DAEMON_BYTES_PER_S
 from flodl_py._net.address import Address
 from flodl_py._net.shared_memory import create_segment
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.overview import Overview
+from flodl_py._protocol.overview import Overview, gain_in_words
 from flodl_py._protocol.records import Bandwidth
 from flodl_py._reduce.wires import LOSSY, Wire
 from flodl_py.errors import AuthenticationError, ConnectionLostError, FlodlError, ProtocolError
@@ -42,16 +45,16 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine(controller: Address, parameters: int) -> bool:
+def examine(controller: Address, parameters: int, training: Training | None) -> bool:
     """Prints each finding as it is made. Returns whether none was a failure."""
     is_well = True
-    for verdict, subject, text in _findings(controller, parameters):
+    for verdict, subject, text in _findings(controller, parameters, training):
         print(f"{verdict:<5} {subject:<14} {printable(text)}", flush=True)
         is_well &= verdict != "FAIL"
     return is_well
 
 
-def _findings(controller: Address, parameters: int) -> Iterator[Finding]:
+def _findings(controller: Address, parameters: int, training: Training | None) -> Iterator[Finding]:
     yield _accelerator()
     yield _shared_memory(parameters)
     try:
@@ -72,7 +75,7 @@ def _findings(controller: Address, parameters: int) -> Iterator[Finding]:
         yield Finding("FAIL", "controller", f"Cannot reach {controller}: {error}. {advice}")
     else:
         assert salt
-        yield from _cluster(controller, salt, parameters)
+        yield from _cluster(controller, salt, parameters, training)
 
 
 def _accelerator() -> Finding:
@@ -98,7 +101,9 @@ def _shared_memory(parameters: int) -> Finding:
     return Finding("ok", "shared memory", text)
 
 
-def _cluster(controller: Address, salt: Salt, parameters: int) -> Iterator[Finding]:
+def _cluster(
+    controller: Address, salt: Salt, parameters: int, training: Training | None
+) -> Iterator[Finding]:
     overview, ours = ask_for_status(controller), installed_version()
     hosts = counted(len(overview.hosts), "host")
     yield Finding("ok", "controller", f"{controller} answers: {overview.state}, with {hosts}")
@@ -113,7 +118,7 @@ def _cluster(controller: Address, salt: Salt, parameters: int) -> Iterator[Findi
     link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
     yield Finding("ok", "link", f"{rate} Mbit/s to the controller, with a round trip of {trip}")
-    yield _sync_time(link, overview, parameters)
+    yield from _forecast(link, overview, parameters, training)
 
 
 def _relay(controller: Address, salt: Salt) -> Finding:
@@ -139,17 +144,50 @@ def _peers(overview: Overview, salt: Salt) -> Iterator[Finding]:
         yield Finding("ok", "other hosts", f"{counted(len(listening), 'relay')} can be dialled")
 
 
-def _sync_time(link: Bandwidth, overview: Overview, parameters: int) -> Finding:
+def _seconds_a_byte(link: Bandwidth, overview: Overview, hosts: int) -> float:
     """As on the mesh, where each host sends 2 (H - 1) / H payloads and the slowest sends one."""
-    hosts = max(len(overview.hosts), 2)
     others = [host.link_mbit_per_s / 8e-6 for host in overview.hosts if host.link_mbit_per_s]
     rates = [min(rate, DAEMON_BYTES_PER_S) for rate in (link.bytes_per_s, *others)]
-    mean = sum(rates) / len(rates)
-    seconds_a_byte = max(2 * (hosts - 1) / hosts / mean, 1 / min(rates))
-    latency_s = _ROUND_TRIPS * link.round_trip_s
-    times = []
-    for wire in get_args(Wire):
-        nbytes = LOSSY[wire].nbytes(parameters) if wire in LOSSY else 4 * parameters
-        times.append(f"{duration(latency_s + nbytes * seconds_a_byte)} as {wire}")
-    text = f"{parameters:,} parameters on {hosts} hosts: at least {', '.join(times)}"
-    return Finding("ok", "sync time", text)
+    return max(2 * (hosts - 1) / hosts / fmean(rates), 1 / min(rates))
+
+
+def _forecast(
+    link: Bandwidth, overview: Overview, parameters: int, training: Training | None
+) -> Iterator[Finding]:
+    hosts = max(len(overview.hosts), 2)
+    if training and len(training.steps_s) > 1:
+        hosts = len(training.steps_s)
+    elif training:
+        training = replace(training, steps_s=training.steps_s * hosts)
+    latency_s, byte_s = _ROUND_TRIPS * link.round_trip_s, _seconds_a_byte(link, overview, hosts)
+    transfers_s = {
+        wire: byte_s * (LOSSY[wire].nbytes(parameters) if wire in LOSSY else 4 * parameters)
+        for wire in get_args(Wire)
+    }
+    times = ", ".join(f"{duration(latency_s + s)} as {wire}" for wire, s in transfers_s.items())
+    yield Finding(
+        "ok", "sync time", f"{parameters:,} parameters on {hosts} hosts: at least {times}"
+    )
+    if training:
+        yield from _gain(training, predict(training, parameters, latency_s, transfers_s["int8"]))
+    else:
+        yield Finding("note", "gain", "give --parameters N and --step-time SECONDS to predict it")
+
+
+def _gain(training: Training, found: Prediction) -> Iterator[Finding]:
+    strategy = found.strategy
+    run = f"{training.steps:,} steps with batches of {training.batch:,}"
+    if strategy.is_alone:
+        text = f'estimated for {run}: none, so policy="auto" would train on the fastest alone'
+        yield Finding("note", "gain", text)
+    else:
+        useful = f"the same loss {found.useful_speedup:.2f}x as soon as the fastest machine alone"
+        yield Finding("ok", "gain", f"estimated for {run}: {useful}")
+        choice = f'policy="auto" would choose {strategy}, with wire="{strategy.wire}"'
+        yield Finding("ok", "strategy", choice)
+    for step_s, rests, count, gain in found.machines:
+        if strategy.is_alone and not rests:
+            continue
+        who = "a machine" if count == 1 else f"each of {count} machines"
+        words = "would rest, and " * rests + gain_in_words(gain, rests=rests)
+        yield Finding("note" if rests else "ok", "machine", f"{who} at {step_s:g} s a step {words}")

@@ -15,7 +15,7 @@ from rich.text import Text
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._net.address import Address
-from flodl_py._protocol.overview import HostView, Logged, Overview, RankView
+from flodl_py._protocol.overview import HostView, Logged, Overview, RankView, Speed, gain_in_words
 from flodl_py.errors import ConnectionLostError, DeadlineError
 
 _WATCH_EVERY_S = 1.0
@@ -61,12 +61,15 @@ def _render(overview: Overview | str) -> RenderableType:
         (time.strftime("%H:%M:%S", time.localtime(each.at)), each.event, each.detail)
         for each in overview.events[-_EVENTS:]
     )
+    has_gains = any(host.estimated_gain is not None for host in overview.hosts)
+    host_heads = ("Host", "State", "Ranks", "Mbit/s", "Round trip", "Estimated gain" * has_gains)
     return Group(
         *(Text(printable(line)) for line in _summary(overview)),
+        *_table(("Last run" * (overview.state != "running"), ""), _speed(overview.speed)),
         *_table(
             ("Rank", "Host", "State", "Samples/s", "Share", "Latest"), map(_rank, overview.ranks)
         ),
-        *_table(("Host", "State", "Ranks", "Mbit/s", "Round trip"), map(_host, overview.hosts)),
+        *_table(host_heads, map(_host, overview.hosts)),
         *_table(("Time", "Event", ""), events),
     )
 
@@ -89,6 +92,14 @@ def _summary(overview: Overview) -> Iterator[str]:
         yield f"Waiting for {who} for {duration(overview.waited_s)}."
 
 
+def _speed(speed: Speed | None) -> Iterable[Sequence[str]]:
+    if not speed:
+        return ()
+    return zip(
+        ("Strategy", "Measured", "Estimated"), (speed.strategy, *speed.in_words()), strict=True
+    )
+
+
 def _rank(rank: RankView) -> Sequence[str]:
     return (
         "" if rank.rank is None else str(rank.rank),
@@ -107,11 +118,13 @@ def _logged(metrics: Logged) -> str:
 def _host(host: HostView) -> Sequence[str]:
     rate = figure(host.link_mbit_per_s) if host.link_mbit_per_s else ""
     ranks = ", ".join(map(str, host.ranks))
-    return host.name, host.state, ranks, rate, duration(host.round_trip_ms / 1e3)
+    gain = host.estimated_gain
+    words = "" if gain is None else gain_in_words(gain, rests=host.rests)
+    return host.name, host.state, ranks, rate, duration(host.round_trip_ms / 1e3), words
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> list[RenderableType]:
-    table = Table(box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False, show_header=any(heads))
     for head in heads:
         table.add_column(head, overflow="fold")
     for row in rows:

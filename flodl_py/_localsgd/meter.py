@@ -1,74 +1,128 @@
 """What the run gains over its fastest rank alone. It is for people, and decides nothing."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from flodl_py._base.text import duration, figure, name_ranks
+from flodl_py._base.text import duration, name_ranks
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import estimates
 from flodl_py._localsgd.estimates import Conditions
 from flodl_py._localsgd.link import Link
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.planner import conditions_of
+from flodl_py._localsgd.rank_gain import rank_gain
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._localsgd.shares import fastest_first
 from flodl_py._localsgd.strategy import Strategy
-from flodl_py._protocol.overview import Speed
+from flodl_py._protocol.overview import RankSpeed, Speed, StrategyMode, gain_in_words
 
 _ESTIMATE_EVERY_S = 2.0
 _FIRST_WINDOWS = 4  # each of which is estimated, so that a short run has figures too
+_RECENT_S = 30.0  # after which a window counts for a third in the status
 _CLEARLY_BETTER = 1.2
+_NAMED_RANKS = 16
+
+
+@dataclass
+class _Tally:
+    """Sums over windows."""
+
+    seconds: float = 0.0
+    samples: float = 0.0
+    alone_s: float = 0.0  # that the fastest rank alone would take for these samples
+    useful_s: float = 0.0  # and to reach the same loss
+    is_alone_measured: bool = True
+
+    def add(self, window: "_Tally", kept: float = 1.0) -> None:
+        self.seconds = kept * self.seconds + window.seconds
+        self.samples = kept * self.samples + window.samples
+        self.alone_s = kept * self.alone_s + window.alone_s
+        self.useful_s = kept * self.useful_s + window.useful_s
+        self.is_alone_measured &= window.is_alone_measured
+
+    def speed(self, strategy: Strategy) -> Speed:
+        return Speed(
+            strategy=str(strategy),
+            mode=_mode(strategy),
+            samples_per_s=self.samples / self.seconds,
+            alone_samples_per_s=self.samples / self.alone_s,
+            speedup=self.alone_s / self.seconds,
+            is_alone_measured=self.is_alone_measured,
+            estimated_useful_speedup=self.useful_s / self.seconds,
+        )
 
 
 class SpeedMeter:
     def __init__(self, local: LocalState) -> None:
-        self.speed: Speed | None = None
         self._local = local
         self._link = Link()  # for the policies that have no planner
-        self._began: float | None = None
-        self._ended = self._estimated_at = 0.0
-        self._samples = self._useful = 0.0
+        self._since: float | None = None  # when the time that is not yet tallied began
+        self._whole, self._recent = _Tally(), _Tally()
+        self._estimated_at = 0.0
         self._windows = self._epochs = 0
         self._given: Conditions | None = None
-        self._now = local.strategy  # as of `_given`
-        self._worth, self._adds = 1.0, 0.0
+        self._trained = local.strategy  # as of `_given`
+        self._worth = 1.0
+        self._speed: Speed | None = None
+        self._gain: float | None = None
+        self._had_company = False
         self._told: Strategy | None = None
         self._has_advised = False
 
+    @property
+    def speed(self) -> RankSpeed | None:
+        if self._speed is None:
+            return None
+        return RankSpeed(self._speed if self._local.is_leader else None, self._gain)
+
     def start(self) -> None:
-        if self._began is None:
-            self._began = self._local.now
+        """As an epoch's loader opens. One machine would spend the time between epochs too."""
+        self._since = self._local.now
 
     async def add_window(self, reports: Mapping[int, WindowReport], strategy: Strategy) -> None:
         """After its commit. The ranks trained it under `strategy`."""
         local, samples = self._local, sum(report.samples for report in reports.values())
-        if self._began is None or not samples:
+        if self._since is None or not samples:
             return
-        self._windows, self._ended = self._windows + 1, local.now
+        seconds, self._since = local.now - self._since, local.now
+        self._windows += 1
         self._epochs = max(report.epochs for report in reports.values())
+        self._had_company |= len(reports) > 1
         if not local.replicated.planner:
             self._link.learn([report.times for report in reports.values()])
-        if self._windows <= _FIRST_WINDOWS or local.now - self._estimated_at >= _ESTIMATE_EVERY_S:
-            await self._estimate(strategy)
-        self._samples += samples
-        self._useful += samples * self._worth
-        if self._given and self._ended > self._began:
-            self.speed = Speed(
-                str(local.strategy),
-                self._samples / (self._ended - self._began),
-                1 / self._given.alone_s,
-                strategy.mode == "whole" or strategy.is_alone,
-                self._useful / self._samples,
-                self._adds,
-            )
+        is_new = not strategy.is_like(self._trained)
+        is_old = local.now - self._estimated_at >= _ESTIMATE_EVERY_S
+        is_due = is_new or is_old or self._windows <= _FIRST_WINDOWS
+        is_estimated = is_due and self._estimate(strategy)
+        if not (self._given and seconds > 0):
+            return
+        alone_s = samples * self._given.alone_s
+        # Otherwise no rank has been timed on a whole batch, and its time is scaled up from slices.
+        is_measured = strategy.mode == "whole" or strategy.is_alone
+        window = _Tally(seconds, samples, alone_s, alone_s * self._worth, is_measured)
+        self._whole.add(window)
+        if is_new:
+            self._recent = _Tally()
+        self._recent.add(window, math.exp(-seconds / _RECENT_S))
+        if is_estimated:
+            self._speed = self._recent.speed(strategy)
+            self._gain = self._gain_of(local.rank, self._speed)
+            await self._advise(strategy, self._given)
 
     async def announce(self) -> None:
         """The planner's choice, when it is a new one."""
         local, planner = self._local, self._local.replicated.planner
-        if not (planner and planner.has_chosen) or len(local.replicated.ledger.workers) < 2:
+        if not (planner and planner.has_chosen):
             return
-        strategy, given = planner.strategy, planner.conditions(local.replicated.ledger)
+        strategy = planner.strategy
+        if self._speed:  # the next estimate may be a long window away
+            self._speed = replace(self._speed, strategy=str(strategy), mode=_mode(strategy))
+        if len(local.replicated.ledger.workers) < 2:
+            return
+        given = planner.conditions(local.replicated.ledger)
         is_news = not (self._told and self._told.is_like(strategy))
         if is_news and strategy.shares and strategy.shares.keys() <= given.profiles.keys():
             self._told = strategy
@@ -80,62 +134,56 @@ class SpeedMeter:
                 await a.Log("info", "strategy chosen", fields | {"wire": strategy.wire})
 
     async def sum_up(self) -> None:
-        if not (self.speed and self._given and self._local.is_leader):
-            return
-        speed = self.speed
-        ratio = speed.samples_per_s / speed.alone_samples_per_s
-        alone = f"{figure(speed.alone_samples_per_s)} samples/s for the fastest rank alone"
-        measured = [f"{figure(speed.samples_per_s)} samples/s", *[alone] * speed.is_alone_measured]
-        estimated = [
-            *[alone] * (not speed.is_alone_measured),
-            f"this loss {ratio * speed.worth:.2f}x as soon as that rank",
-            *(f"rank {r} adds {self._adds_of(r):+.2f}x" for r in list(self._given.profiles)[:16]),
-        ]
-        fields = {"measured": ", ".join(measured), "estimated": ", ".join(estimated)}
-        await a.Log("info", "training finished", fields)
+        if self._whole.seconds and self._had_company and self._local.is_leader:
+            speed = self._whole.speed(self._trained)
+            measured, estimated = speed.in_words()
+            estimated = "; ".join([estimated, *self._gains(speed)])
+            await a.Log("info", "training finished", {"measured": measured, "estimated": estimated})
 
-    async def _estimate(self, trained: Strategy) -> None:
+    def _estimate(self, trained: Strategy) -> bool:
+        """Returns whether it could: every rank that trained must still be there, and be timed."""
         local, state = self._local, self._local.replicated
-        self._estimated_at = local.now
         if state.planner:
             given = state.planner.conditions(state.ledger)
         else:
             given = conditions_of(state.ledger, self._link, local.noise, self._epochs, None)
-        if not all(worker.profile.pace for worker in state.ledger.workers.values()):
-            return
-        if trained.shares and trained.shares.keys() <= given.profiles.keys():
-            self._worth = estimates.worth(trained, given)
-        if local.strategy.shares and local.strategy.shares.keys() <= given.profiles.keys():
-            self._given, self._now = given, local.strategy
-            self._adds = self._adds_of(local.rank) if local.rank in given.profiles else 0.0
-            await self._advise(given)
+        is_timed = all(worker.profile.pace for worker in state.ledger.workers.values())
+        if not (is_timed and trained.shares and trained.shares.keys() <= given.profiles.keys()):
+            return False
+        self._given, self._trained, self._estimated_at = given, trained, local.now
+        self._worth = estimates.worth(trained, given)
+        return True
 
-    def _adds_of(self, rank: int) -> float:
-        """To the speed-up. For a rank that rests, what it would add."""
-        given, now = self._given, self._now
-        assert given
-        ranks = sorted(now.shares.keys() ^ {rank}) or fastest_first(given.profiles)[1:2]
-        if not ranks:
-            return 1.0
-        if now.is_alone and len(ranks) > 1:
-            other = estimates.best_together(given.among(ranks))
-        else:
-            other = replace(now, shares=estimates.shares_for(now.mode, given.among(ranks)))
-        change = estimates.speedup(other, given) - estimates.speedup(now, given)
-        return -change if rank in now.shares else change
+    def _gain_of(self, rank: int, speed: Speed) -> float | None:
+        given, equal_steps = self._given, self._local.options.policy == "sync"
+        if not (given and rank in given.profiles and len(given.profiles) > 1):
+            return None
+        useful = speed.estimated_useful_speedup
+        return rank_gain(rank, self._trained, given, useful, equal_steps=equal_steps)
 
-    async def _advise(self, given: Conditions) -> None:
+    def _gains(self, speed: Speed) -> Iterator[str]:
+        assert self._given
+        for rank in list(self._given.profiles)[:_NAMED_RANKS]:
+            if (gain := self._gain_of(rank, speed)) is not None:
+                rests = rank not in self._trained.shares
+                yield f"rank {rank} {'rests, and ' * rests}{gain_in_words(gain, rests=rests)}"
+
+    async def _advise(self, strategy: Strategy, given: Conditions) -> None:
         local = self._local
         is_measured = self._windows >= _FIRST_WINDOWS - 1 and len(given.profiles) > 1
         if self._has_advised or local.options.policy != "cadence" or not is_measured:
             return
         best = estimates.best(given)
-        ratio = estimates.speedup(best, given) / estimates.speedup(local.strategy, given)
+        ratio = estimates.speedup(best, given) / estimates.speedup(strategy, given)
         if ratio >= _CLEARLY_BETTER and best.mode != "whole":
             self._has_advised = True
             if local.is_leader:
                 fields = {"estimated": f"{ratio:.1f}x as soon", "by": str(best)}
                 await a.Log("info", 'policy="auto" would reach this loss sooner', fields)
+
+
+def _mode(strategy: Strategy) -> StrategyMode:
+    return "alone" if strategy.is_alone else strategy.mode
 
 
 def _reason(strategy: Strategy, given: Conditions, is_exact: bool) -> str:

@@ -1,26 +1,51 @@
 """What a daemon tells of itself. An `Overview` is public as JSON, so no key is ever renamed."""
 
-from typing import Literal, TypeAlias
+import sys
+from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from flodl_py._base.text import figure
 from flodl_py._protocol.records import Amount, Count, Name
 
 Logged: TypeAlias = dict[str, float | str]
 RankState: TypeAlias = Literal[
-    "joining", "working", "syncing", "waited for", "away", "left", "lost"
+    "joining", "working", "syncing", "waited for", "resting", "away", "left", "lost"
 ]
+StrategyMode: TypeAlias = Literal["exact", "divided", "whole", "alone"]
+Gain: TypeAlias = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 
-class Speed(Struct, frozen=True, array_like=True):
-    """A training against its fastest rank alone, as one rank sees it."""
+class Speed(Struct, frozen=True):
+    """A training against its fastest rank alone."""
 
     strategy: Name
-    samples_per_s: Amount  # measured, of all ranks since this one began
+    mode: StrategyMode
+    samples_per_s: Amount  # measured, of all ranks
     alone_samples_per_s: Amount
-    is_alone_measured: bool  # else it is scaled up from slices of a batch
-    worth: Amount  # an estimate: the part of the samples with which one machine would do as well
-    adds: float  # an estimate: this rank's part of the speed-up. If it rests, what it would add.
+    speedup: Amount  # the ratio of those two
+    is_alone_measured: bool  # else the last two are scaled up from slices of a batch
+    estimated_useful_speedup: Amount  # how much sooner it reaches the same loss
+
+    def in_words(self) -> tuple[str, str]:
+        """What is measured, and what is estimated."""
+        rate, alone = figure(self.samples_per_s), figure(self.alone_samples_per_s)
+        against = f"{self.speedup:.2f}x the {alone} samples/s of the fastest rank alone"
+        useful = f"the same loss {self.estimated_useful_speedup:.2f}x as soon as"
+        if self.is_alone_measured:
+            return f"{rate} samples/s, {against}", f"{useful} that rank alone"
+        return f"{rate} samples/s", f"{against}, and {useful} that rank"
+
+
+class RankSpeed(Struct, frozen=True, array_like=True):
+    run: Speed | None  # from the leader alone, since every note goes to every rank
+    gain: Gain | None  # an estimate: the useful speed-up with this rank, less that without
+
+
+def gain_in_words(gain: float, *, rests: bool = False) -> str:
+    """Of a rank or host, to the speed-up."""
+    verb = "cost" if round(gain, 2) < 0 else "add"
+    return f"{f'would {verb}' if rests else f'{verb}s'} {abs(gain):.2f}x"
 
 
 class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -32,7 +57,7 @@ class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     trained: Count = 0  # samples in this process's committed windows
     samples_per_s: Amount = 0.0
     metrics: Logged = {}
-    speed: Speed | None = None
+    speed: RankSpeed | None = None
     rests: bool = False
 
 
@@ -44,6 +69,8 @@ class HostView(Struct, frozen=True):
     round_trip_ms: float
     address: str | None  # at which other relays dial it
     peers: int  # relays with which it has a link
+    estimated_gain: float | None = None
+    rests: bool = False  # all its ranks do
 
 
 class RankView(Struct, frozen=True):
@@ -55,6 +82,7 @@ class RankView(Struct, frozen=True):
     samples: int | None = None
     metrics: Logged = {}
     why: str = ""  # it is gone
+    estimated_gain: float | None = None
 
 
 class RoundView(Struct, frozen=True):
@@ -105,6 +133,7 @@ class Overview(Struct, frozen=True):
     series: dict[str, list[tuple[float, float]]]  # by metric: the epoch, and its value there
     events: list[EventView]
     totals: Totals
+    speed: Speed | None = None
 
 
 class RelayFacts(Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from flodl_py._protocol.overview import Overview, RankState, RelayFacts
+from flodl_py._protocol.overview import Overview, RankState, RelayFacts, StrategyMode
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
@@ -30,7 +30,8 @@ class _Collected:
 
 
 def of_controller(overview: Overview) -> bytes:
-    return generate_latest(_Collected([*_run(overview), *_hosts(overview), *_ranks(overview)]))
+    families = [*_run(overview), *_speed(overview), *_hosts(overview), *_ranks(overview)]
+    return generate_latest(_Collected(families))
 
 
 def of_relay(facts: RelayFacts) -> bytes:
@@ -63,6 +64,18 @@ def _run(overview: Overview) -> Iterator[Metric]:
     yield _many("logged", "What run.log was given, as a mean over ranks.", "name", numbers)
 
 
+def _speed(overview: Overview) -> Iterator[Metric]:
+    speed = overview.speed if overview.state == "running" else None
+    modes = {mode: mode == speed.mode for mode in get_args(StrategyMode)} if speed else {}
+    yield _many("strategy", "1 for the one in use.", "mode", modes)
+    yield _one("samples_per_second", "Of all ranks.", speed.samples_per_s if speed else None)
+    basis = "measured" if speed and speed.is_alone_measured else "estimated"
+    speedup = {basis: speed.speedup} if speed else {}
+    yield _many("speedup", "In samples a second, over the fastest rank alone.", "basis", speedup)
+    useful = speed.estimated_useful_speedup if speed else None
+    yield _one("estimated_useful_speedup", "How much sooner it reaches the same loss.", useful)
+
+
 def _hosts(overview: Overview) -> Iterator[Metric]:
     hosts = overview.hosts  # relays that share a name share a series
     yield _one("hosts", "Relays that the controller knows.", len(hosts))
@@ -72,6 +85,8 @@ def _hosts(overview: Overview) -> Iterator[Metric]:
     yield _many("host_link_bytes_per_second", "As last measured.", "host", rates)
     trips = {host.name: host.round_trip_ms / 1e3 for host in hosts}
     yield _many("host_round_trip_seconds", "As last measured.", "host", trips)
+    gains = {h.name: h.estimated_gain for h in hosts if h.estimated_gain is not None}
+    yield _many("host_estimated_gain", "The useful speed-up with it, less without.", "host", gains)
 
 
 def _ranks(overview: Overview) -> Iterator[Metric]:
@@ -88,6 +103,10 @@ def _ranks(overview: Overview) -> Iterator[Metric]:
     yield by_rank("rank_samples_total", "Committed by its process.", [r.samples for r in members])
     late: list[float | None] = [r.state == "waited for" for r in members]
     yield by_rank("rank_waited_for", "1 while a round lacks it.", late)
+    resting: list[float | None] = [r.state == "resting" for r in members]
+    yield by_rank("rank_resting", "1 while the run is no sooner with it.", resting)
+    gains = [r.estimated_gain for r in members]
+    yield by_rank("rank_estimated_gain", "The useful speed-up with it, less without.", gains)
 
 
 def _one(name: str, text: str, value: float | None) -> Metric:

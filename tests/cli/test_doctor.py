@@ -21,10 +21,10 @@ def examine(monkeypatch, capsys):
     """In this process, and as if torch were missing, which spares its import."""
     monkeypatch.setattr(doctor, "find_spec", lambda name: None)
 
-    def run(address, env, parameters=1000):
+    def run(address, env, parameters=1000, training=None):
         for name, value in env.items():
             monkeypatch.setenv(name, value)
-        is_well = doctor.examine(parse_address(address, "it"), parameters)
+        is_well = doctor.examine(parse_address(address, "it"), parameters, training)
         found = report(capsys.readouterr().out.splitlines())
         failed = {subject: text for subject, (verdict, text) in found.items() if verdict == "FAIL"}
         assert is_well == (not failed)

@@ -10,10 +10,18 @@ const TONES = {
   forming: "warning", draining: "warning", joining: "warning", "waited for": "warning",
   silent: "error", lost: "error",
 };
+const EXPLANATIONS = {
+  exact: "Each batch is divided among the ranks, and the gradients are averaged at every step.",
+  divided: "Each batch is divided among the ranks, and the weights are averaged after each window.",
+  whole: "Each rank takes its own batches, and the weights are averaged after each window.",
+  alone: "One rank trains. Any other rests, and keeps a copy of the weights.",
+};
 
 const byId = (id) => document.getElementById(id);
 const shown = (value) => (typeof value === "number" ? number(value) : value);
 const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
+const times = (ratio) => `${ratio.toFixed(2)}×`;
+const rate = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
 
 function element(name, className, ...children) {
   const node = Object.assign(document.createElement(name), { className });
@@ -37,6 +45,14 @@ function fill(id, rows, whenEmpty) {
   else fresh.forEach((row, i) => isSame(row, i) || body.rows[i].replaceWith(row));
 }
 
+function gainCell(gain, rests) {
+  if (gain === null) return cell();
+  const costs = Number(gain.toFixed(2)) < 0;
+  const verb = costs ? "cost" : "add";
+  const text = `${rests ? `would ${verb}` : `${verb}s`} ${times(Math.abs(gain))}`;
+  return cell(element("span", rests ? "faint" : costs ? "warning" : "", text));
+}
+
 function rankRow(rank) {
   const bar = Object.assign(element("progress", ""), { value: rank.share ?? 0 });
   const share = rank.share === null ? [] : [bar, `${Math.round(rank.share * 100)}%`];
@@ -45,6 +61,7 @@ function rankRow(rank) {
     figure(rank.rank, String), prose(rank.host), cell(tag(rank.state)),
     figure(rank.samples_per_s, number), cell(...share),
     figure(rank.samples, (samples) => samples.toLocaleString("en")),
+    gainCell(rank.estimated_gain, rank.state === "resting"),
     prose(faint(rank.why || logged.join(", "))),
   ];
 }
@@ -52,17 +69,33 @@ function rankRow(rank) {
 function hostRow(host) {
   return [
     prose(host.name), cell(tag(host.state)), prose(host.ranks.join(", ")),
-    figure(host.link_mbit_per_s, (rate) => number(Number(rate.toPrecision(3)))),
+    figure(host.link_mbit_per_s, rate),
     figure(host.round_trip_ms / 1e3, duration), figure(host.peers, String),
+    gainCell(host.estimated_gain, host.rests),
   ];
 }
 
-function eventRow({ at, level, event, detail, count: times }) {
+function eventRow({ at, level, event, detail, count: repeats }) {
   return [
     cell(faint(new Date(at * 1e3).toLocaleTimeString("en-GB"))),
-    cell(element("span", level, times > 1 ? `${event} (${times} times)` : event)),
+    cell(element("span", level, repeats > 1 ? `${event} (${repeats} times)` : event)),
     prose(faint(detail)),
   ];
+}
+
+function drawSpeed({ speed, state }) {
+  byId("speed").hidden = !speed;
+  if (!speed) return;
+  const fact = (value, text) => element("p", "", element("strong", "", value), " ", faint(text));
+  const alone = `the ${rate(speed.alone_samples_per_s)} samples/s of the fastest rank alone`;
+  const measured = [fact(rate(speed.samples_per_s), "samples/s on all ranks")];
+  const estimated = [fact(times(speed.estimated_useful_speedup), "as soon to the same loss as the fastest rank alone")];
+  (speed.is_alone_measured ? measured : estimated).push(fact(times(speed.speedup), alone));
+  byId("measured").replaceChildren(...measured);
+  byId("estimated").replaceChildren(...estimated);
+  byId("strategy-head").textContent = state === "running" ? "Strategy" : "Strategy of the last run";
+  byId("strategy").textContent = speed.strategy;
+  byId("explanation").textContent = EXPLANATIONS[speed.mode];
 }
 
 function drawPlots(status) {
@@ -106,6 +139,7 @@ function draw(status) {
   fill("ranks", status.ranks.map(rankRow), "No rank is connected.");
   fill("hosts", status.hosts.map(hostRow), "No relay is connected.");
   fill("events", status.events.map(eventRow).reverse(), "None yet.");
+  drawSpeed(status);
   drawPlots(status);
 }
 
