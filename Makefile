@@ -9,7 +9,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 .PHONY: demo test test-slow test-pytorch lint bench soak simulate
 
 demo: $(RUNNABLE)
-	$(BIN)/flodl run -n 3 examples/train_lm.py
+	$(BIN)/flodl run -n 3 examples/train_lm.py --compare
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PARALLEL)

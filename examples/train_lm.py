@@ -1,8 +1,8 @@
 """Train a small byte-level transformer on several ranks.
 
-    flodl run -n 3 examples/train_lm.py [--text FILE]
+    flodl run -n 3 examples/train_lm.py [--text FILE] [--compare]
 
-The ranks share each epoch by their speed. If one dies, the others do its part.
+The ranks divide each batch by their speed. If one dies, the others do its part.
 `python examples/train_lm.py` trains alone.
 """
 
@@ -89,42 +89,64 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class Training:
+    """All that is the same on one machine and on several."""
+
+    def __init__(self, train: torch.Tensor, batch_size: int, epochs: int) -> None:
+        torch.manual_seed(0)
+        self.loader = DataLoader(train, batch_size, shuffle=True)
+        with Accelerator() as accelerator:
+            self.model = LanguageModel().to(accelerator.device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), PEAK_LEARNING_RATE)
+        self.steps = epochs * len(self.loader)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: warm_up_and_decay((step + 1) / self.steps)
+        )
+
+    def step(self, windows: torch.Tensor, *, show: bool) -> torch.Tensor:
+        loss = self.model(windows)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.scheduler.step()
+        if show and self.scheduler.last_epoch % 20 == 0:
+            show_progress(self.scheduler.last_epoch / self.steps, f"loss {loss.item():.3f}")
+        return loss
+
+    @torch.no_grad()
+    def loss_on(self, windows: torch.Tensor) -> str:
+        return f"{self.model(windows).item():.3f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--epochs", type=positive, default=2)
     parser.add_argument("--batch-size", type=positive, default=16)
+    parser.add_argument("--compare", action="store_true", help="then train alone, for its loss")
     args = parser.parse_args()
-
     train, validation = load_windows(args.text)
-    loader = DataLoader(train, args.batch_size, shuffle=True)
-    with Accelerator() as accelerator:
-        model = LanguageModel().to(accelerator.device)
-    optimizer = torch.optim.AdamW(model.parameters(), PEAK_LEARNING_RATE)
-    steps = args.epochs * len(loader)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: warm_up_and_decay((step + 1) / steps)
-    )
-    validate = torch.no_grad()(lambda: model(validation).item())
 
-    run = flodl_py.join(model, optimizer, loader, scheduler=scheduler)
-    first_loss = validate()
+    ours = Training(train, args.batch_size, args.epochs)
+    run = flodl_py.join(ours.model, ours.optimizer, ours.loader, ours.scheduler, policy="auto")
+    first_loss = ours.loss_on(validation)
     for epoch in run.epochs(args.epochs):
-        for count, windows in enumerate(run.loader):
-            loss = model(windows)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            run.log(loss=loss)
-            if run.is_leader and count % 20 == 0:
-                show_progress(scheduler.last_epoch / steps, f"loss {loss.item():.3f}")
+        for windows in run.loader:
+            run.log(loss=ours.step(windows, show=run.is_leader))
         if run.is_leader:
-            print(f"\nepoch {epoch}: validation loss {validate():.3f}")
+            print(f"\nepoch {epoch}: validation loss {ours.loss_on(validation)}")
 
-    flat = torch.cat([weight.detach().flatten() for weight in model.parameters()]).cpu()
+    last_loss = ours.loss_on(validation)
+    flat = torch.cat([weight.detach().flatten() for weight in ours.model.parameters()]).cpu()
     digest = hashlib.sha256(flat.numpy()).hexdigest()[:16]
-    print(f"validation loss {first_loss:.3f} -> {validate():.3f}, weights sha256 {digest}")
+    print(f"validation loss {first_loss} -> {last_loss}, weights sha256 {digest}", flush=True)
+
+    if args.compare and run.is_leader:
+        alone = Training(train, args.batch_size, args.epochs)
+        for _ in range(args.epochs):
+            for windows in alone.loader:
+                alone.step(windows, show=True)
+        print(f"\nvalidation loss {last_loss} together, and {alone.loss_on(validation)} alone")
 
 
 if __name__ == "__main__":

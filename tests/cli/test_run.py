@@ -209,13 +209,16 @@ def test_a_bad_command_line_is_one_line(flags, cause):
 
 def test_the_example_learns_from_a_named_file_and_the_ranks_end_identical(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 100)
-    flags = ["--text", tmp_path / "text", "--epochs", 8, "--batch-size", 8]
+    flags = ["--text", tmp_path / "text", "--epochs", 8, "--batch-size", 8, "--compare"]
     result = flodl("run", "-n", 2, ROOT / "examples/train_lm.py", *flags)
     assert result.returncode == 0, result.stderr
     first, last = re.search(r"validation loss (\S+) -> (\S+),", result.stdout).groups()
     assert float(last) < float(first) / 3
     one, other = re.findall(r"weights sha256 (\w+)", result.stdout)
     assert one == other
+    ((together, alone),) = re.findall(r"loss (\S+) together, and (\S+) alone", result.stdout)
+    assert together == last
+    assert float(alone) < float(first) / 3
 
 
 def test_a_progress_bar_redraws_on_a_terminal_and_gives_lines_in_a_file(tmp_path):
