@@ -67,7 +67,7 @@ def main() -> None:
         train_dataset=train[: options.samples],
         eval_dataset=held_out,
         processing_class=tokenizer,
-        callbacks=[FlodlCallback()],
+        callbacks=[FlodlCallback(policy="auto")],
     )
     first_loss = trainer.evaluate()["eval_loss"]
     trainer.train()

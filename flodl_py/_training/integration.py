@@ -3,23 +3,27 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from flodl_py._localsgd.events import GaveUp
+from flodl_py._localsgd.events import BackwardEnded, GaveUp
 from flodl_py._localsgd.interval import Policy
 from flodl_py._localsgd.outer_step import UNNAMED
+from flodl_py._localsgd.ranges import positions
 from flodl_py._training.batches import batches_of as check_loader
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import check_extra
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.order import order_of as check_sampler
-from flodl_py._training.run import Run
+from flodl_py._training.run import Run, checked_min_batch
+from flodl_py._training.user_objects import Accumulated
 
 __all__ = [
     "UNNAMED",
+    "Accumulated",
     "Policy",
     "RunControl",
     "check_extra",
     "check_loader",
     "check_sampler",
+    "checked_min_batch",
     "load_settings",
     "settings_of",
 ]
@@ -38,6 +42,27 @@ class RunControl:
         return self._driver.local.batches_left <= 0
 
     @property
+    def is_abandoned(self) -> bool:
+        """The ranks that trained have all given up, for a reason that this one rested through."""
+        return self._driver.machine.sync.is_abandoned
+
+    @property
+    def committed(self) -> tuple[int, int]:
+        """The run's epoch, and all ranks' batches of it, as of the last window."""
+        ledger = self._driver.local.replicated.ledger
+        return ledger.epoch, ledger.done // self._driver.local.counter.batch
+
+    @property
+    def positions(self) -> list[int]:
+        """In the epoch's order, of the batch's samples. One that only stands in has none."""
+        batches = self._driver._objects.batches
+        return positions(batches.cursor.batch(0, batches.profile.batch) or ())
+
+    def indices(self, places: list[int]) -> list[int]:
+        """In the dataset, of the samples at these positions."""
+        return self._driver._objects.batches.indices(places)
+
+    @property
     def averages_gradients(self) -> bool:
         return self._driver.machine.gradients.is_on
 
@@ -48,6 +73,24 @@ class RunControl:
     def accumulating(self) -> AbstractContextManager[None]:
         """Inside, backward averages no gradients, since more of the step is to come."""
         return self._driver.hooks.accumulating()
+
+    def remark(self, *values: float) -> None:
+        """They go to the other ranks with the gradients. Call before the step's last backward."""
+        self._driver.machine.gradients.remark = tuple(map(float, values))
+
+    def average_gradients(self) -> list[tuple[float, ...]]:
+        """Unless the step's last backward has, since there may be none. Gives all the remarks."""
+        gradients = self._driver.machine.gradients
+        if gradients.is_on and gradients.is_pending:
+            self._driver.send(BackwardEnded())
+        return gradients.remarks
+
+    def expect_delay(self) -> None:
+        """Every rank calls it as some begin to evaluate or save. Under "exact" they are waited for.
+
+        A step without one of them would not be one process's.
+        """
+        self._driver.machine.gradients.is_patient = self._driver.local.options.policy == "exact"
 
     def batches_done(self, in_hand: int = 0) -> float:
         """By all ranks, as far as this one can tell. `in_hand` of its own are not trained yet."""

@@ -68,7 +68,7 @@ def join(
     from flodl_py._training.extra_state import check_extra
     from flodl_py._training.metrics import Metrics
     from flodl_py._training.schedule import checked_period
-    from flodl_py._training.user_objects import Given, UserObjects, least_share
+    from flodl_py._training.user_objects import Accumulated, Given, UserObjects, least_share
 
     for name, value, kind in (
         ("model", model, torch.nn.Module),
@@ -81,8 +81,7 @@ def join(
         wire = _WIRES.get(policy, DEFAULT_WIRE)
     else:
         check_choice("wire", wire, get_args(Wire))
-    if min_batch is not None and (min_batch := checked_whole(min_batch, "min_batch")) < 1:
-        raise ConfigError(f"min_batch must be 1 or more, but is {min_batch}.")
+    min_batch = checked_min_batch(min_batch)
     check_extra(extra_state)
     if not 0 <= (gamma := checked_number(gamma, "gamma")) <= _LARGEST_GAMMA:
         raise ConfigError(f"gamma must be from 0 to {_LARGEST_GAMMA:g}, but is {gamma}.")
@@ -90,10 +89,9 @@ def join(
     if policy == "exact" and isinstance(options.outer, Nesterov | SlowMo):
         get_logger("training").warning('outer= has no effect under policy="exact"')
     period = checked_period(scheduler_period, scheduler)
-    metrics, given = (
-        Metrics(),
-        Given(model, optimizer, loader, scheduler, period, extra_state, min_batch),
-    )
+    loader, accumulation = loader if isinstance(loader, Accumulated) else (loader, 1)
+    given = Given(model, optimizer, loader, scheduler, period, extra_state, min_batch, accumulation)
+    metrics = Metrics()
     if inner_group is not None:
         from flodl_py._training.ddp_group import join_as_ddp_group
 
@@ -104,6 +102,12 @@ def join(
         return Run(None, loader, metrics)
     driver = TrainingDriver(destination, UserObjects(given, options, None), options, metrics)
     return Run(driver, loader, metrics)
+
+
+def checked_min_batch(min_batch: int | None) -> int | None:
+    if min_batch is not None and (min_batch := checked_whole(min_batch, "min_batch")) < 1:
+        raise ConfigError(f"min_batch must be 1 or more, but is {min_batch}.")
+    return min_batch
 
 
 class _Loader:

@@ -1,12 +1,12 @@
 """What the script gave to `join`, checked, and each behind the class that works on it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import Place, batches_of
@@ -18,6 +18,13 @@ from flodl_py.errors import ConfigError
 _NORMALISED_BATCH = 8  # below which BatchNorm's statistics are noisy enough to spoil a model
 
 
+class Accumulated(NamedTuple):
+    """For `join` in a loader's place, from a callback that knows how many `batches` make a step."""
+
+    loader: DataLoader[Any]
+    batches: int
+
+
 class Given(NamedTuple):
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
@@ -26,11 +33,12 @@ class Given(NamedTuple):
     scheduler_period: int | None
     extra: object
     min_batch: int | None
+    accumulation: int = 1
 
 
 class UserObjects:
     def __init__(self, given: Given, options: TrainingOptions, place: Place | None) -> None:
-        model, optimizer, loader, scheduler, scheduler_period, extra, _ = given
+        model, optimizer, loader, scheduler, scheduler_period, extra, *_ = given
         if hasattr(optimizer, "consolidate_state_dict"):
             raise ConfigError(
                 f"A {type(optimizer).__name__} holds only a shard of its state, so a newcomer "
@@ -42,7 +50,7 @@ class UserObjects:
         self.batches = batches_of(loader, place)
         profile = self.batches.profile
         least = least_share(given, options, profile.batch, place)
-        self.batches.profile = replace(profile, least=least)
+        self.batches.profile = replace(profile, least=least, accumulation=given.accumulation)
         self.tensors = TensorIndex(_unwrapped(model, place))
         self.inner = InnerOptimizer(optimizer, self.tensors, extra)
         self.schedule = None

@@ -5,12 +5,13 @@ import numbers
 from typing import Any, Literal
 
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from flodl_py import Nesterov, Run, SlowMo, join
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
-from flodl_py._training.integration import Policy, check_extra
+from flodl_py._training.integration import UNNAMED, Policy, check_extra, checked_min_batch
 from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import TrainerLoop, cast_as
 from flodl_py.huggingface._patching import trainer_of
@@ -31,13 +32,17 @@ class FlodlCallback(TrainerCallback):
         self,
         *,
         policy: Policy = "cadence",
-        outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
+        outer: Literal["nesterov", "average"] | Nesterov | SlowMo = UNNAMED,
         wire: Wire | None = None,
         gamma: float = 1.0,
         extra_state: Any = None,
+        min_batch: int | None = None,
     ) -> None:
         check_extra(extra_state)
-        self._join = functools.partial(join, policy=policy, outer=outer, wire=wire, gamma=gamma)
+        self._policy, self._min_batch = policy, checked_min_batch(min_batch)
+        self._join = functools.partial(
+            join, policy=policy, outer=outer, wire=wire, gamma=gamma, min_batch=min_batch
+        )
         self._extra_state = extra_state
         self._run: Run | None = None  # while it trains
 
@@ -72,7 +77,12 @@ class FlodlCallback(TrainerCallback):
     def _train(self, trainer: Any, **arguments: Any) -> None:
         """All of the training, which the Trainer takes for its first and last epoch."""
         del trainer._run_epoch
-        layout = layout_of(arguments["train_dataloader"], trainer.args, trainer.state.max_steps)
+        least = 0
+        if self._policy in ("exact", "auto"):
+            normalises = any(isinstance(each, _BatchNorm) for each in trainer.model.modules())
+            least = max(self._min_batch or 1, 2 if normalises else 1)
+        prepared, max_steps = arguments["train_dataloader"], trainer.state.max_steps
+        layout = layout_of(prepared, trainer.args, max_steps, least)
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer

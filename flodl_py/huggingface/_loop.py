@@ -5,7 +5,6 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from transformers import DefaultFlowCallback, ProgressCallback
 
 from flodl_py import Run
@@ -15,6 +14,7 @@ from flodl_py.huggingface._flow import Flow
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal
 from flodl_py.huggingface._steps import EpochLayout
+from flodl_py.huggingface._weighing import Weighing
 
 
 def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
@@ -40,7 +40,8 @@ class TrainerLoop:
 
     def train(self, run: Run) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        self._run = run
+        self._run, self._control = run, RunControl(run)
+        self._weighing = Weighing(trainer, self._layout, self._control)
         callbacks = [
             self._flow if type(each) is DefaultFlowCallback else each for each in handler.callbacks
         ]
@@ -72,6 +73,9 @@ class TrainerLoop:
         if hasattr(layout.loader.dataset, "set_epoch"):
             layout.loader.dataset.set_epoch(epoch)
         for batches in self._run.loader:
+            if self._control.is_abandoned:
+                trainer.control.should_training_stop = True
+                break
             before = trainer.state.global_step
             self._step(batches)
             step = trainer.state.global_step
@@ -86,7 +90,7 @@ class TrainerLoop:
             self._move_to((epoch + 1) * len(layout.loader))
         self._end_epoch()
         if trainer.control.should_training_stop:
-            RunControl(self._run).give_up()
+            self._control.give_up()
             get_logger("training").warning("a callback stopped this rank, which awaits the others")
 
     def _step(self, batches: list[Any]) -> None:
@@ -98,12 +102,12 @@ class TrainerLoop:
             trainer.control = trainer.callback_handler.on_epoch_begin(
                 trainer.args, state, trainer.control
             )
-        one_step = {
-            "train_dataloader": send_to_device(batches, trainer.args.device),
-            "steps_in_epoch": len(batches),
-            "num_update_steps_per_epoch": 1,
-        }
-        with self._as_one_step():
+        with self._as_one_step(), self._weighing.step(batches) as weighed:
+            one_step = {
+                "train_dataloader": weighed,
+                "steps_in_epoch": len(weighed),
+                "num_update_steps_per_epoch": 1,
+            }
             type(trainer)._run_epoch(trainer, **self._arguments | one_step)
         if trainer.accelerator.optimizer_step_was_skipped:  # by fp16, but its samples are used up
             trainer.lr_scheduler.step()
@@ -159,8 +163,10 @@ class TrainerLoop:
         )
 
     def _report_as_leader(self, *arguments: Any, **options: Any) -> None:
-        """Every rank logs. The leader evaluates and saves, and is not waited for."""
+        """Every rank logs. The leader evaluates and saves, and only "exact" waits for it."""
         control = self._trainer.control
+        if control.should_evaluate or control.should_save:
+            self._control.expect_delay()
         if not self._run.is_leader:
             control.should_evaluate = control.should_save = False
         is_slow = control.should_evaluate or control.should_save

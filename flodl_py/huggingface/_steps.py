@@ -7,6 +7,7 @@ this loader, so none can close on a batch that is fetched and not yet trained on
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -29,25 +30,38 @@ _KEPT_OPTIONS = (
 
 
 @dataclass(frozen=True)
+class MicroBatches:
+    """Collates a step's samples, or this rank's share of them."""
+
+    collate: Callable[[list[Any]], Any]
+    size: int
+    least: int  # in one, or 0 unless steps may be divided
+
+    def __call__(self, samples: list[Any]) -> list[Any]:
+        return [self.collate(part) for part in self.cut(samples)]
+
+    def cut(self, items: list[Any]) -> list[list[Any]]:
+        if not self.least:
+            return [items[start : start + self.size] for start in range(0, len(items), self.size)]
+        # Evenly, since a share seldom ends where a micro-batch does.
+        count = min(-(-len(items) // self.size), max(len(items) // self.least, 1))
+        ends = [len(items) * index // count for index in range(count + 1)]
+        return [items[start:end] for start, end in pairwise(ends)]
+
+
+@dataclass(frozen=True)
 class EpochLayout:
     loader: data.DataLoader[Any]
+    micro_batches: MicroBatches
+    samples: int  # in an epoch of the run
     epochs: int  # of the run
     steps_an_epoch: int  # of the Trainer
     # The training ends within an epoch, so the run has one long epoch of just the right length.
     is_unbroken: bool
 
 
-@dataclass(frozen=True)
-class _InBatches:
-    collate: Callable[[list[Any]], Any]
-    size: int
-
-    def __call__(self, samples: list[Any]) -> list[Any]:
-        starts = range(0, len(samples), self.size)
-        return [self.collate(samples[start : start + self.size]) for start in starts]
-
-
-def layout_of(prepared: Any, args: TrainingArguments, max_steps: int) -> EpochLayout:
+def layout_of(prepared: Any, args: TrainingArguments, max_steps: int, least: int) -> EpochLayout:
+    """`least` is the fewest samples that a forward pass needs, or 0 if no step will be divided."""
     theirs = getattr(prepared, "base_dataloader", prepared)
     if type(theirs).__iter__ is not data.DataLoader.__iter__:
         raise refusal(f"a {type(theirs).__name__}", "get_train_dataloader must give a DataLoader.")
@@ -66,14 +80,17 @@ def layout_of(prepared: Any, args: TrainingArguments, max_steps: int) -> EpochLa
     epochs, rest = divmod(max_steps, steps)
     if rest:
         epochs, size = 1, max_steps * stride
+    micro_batches = MicroBatches(
+        theirs.collate_fn, batcher.batch_size, min(least, batcher.batch_size)
+    )
     loader = data.DataLoader(
         theirs.dataset,
         stride,
         sampler=sampler if size == len(sampler) else _resized(sampler, size),
-        collate_fn=_InBatches(theirs.collate_fn, batcher.batch_size),
+        collate_fn=micro_batches,
         **{name: getattr(theirs, name) for name in _KEPT_OPTIONS},
     )
-    return EpochLayout(loader, epochs, steps, is_unbroken=bool(rest))
+    return EpochLayout(loader, micro_batches, size, epochs, steps, is_unbroken=bool(rest))
 
 
 def _plain(sampler: Any, seed: int) -> Any:

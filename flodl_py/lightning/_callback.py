@@ -15,7 +15,7 @@ from flodl_py import Nesterov, SlowMo
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
 from flodl_py._rendezvous import detect
-from flodl_py._training.integration import Policy, check_extra
+from flodl_py._training.integration import UNNAMED, Policy, check_extra, checked_min_batch
 from flodl_py.errors import ConfigError
 from flodl_py.lightning._fit_loop import FitLoop
 from flodl_py.lightning._refusals import check_strategy, check_trainer
@@ -32,13 +32,20 @@ class FlodlCallback(Callback):
         self,
         *,
         policy: Policy = "cadence",
-        outer: Literal["nesterov", "average"] | Nesterov | SlowMo = "nesterov",
+        outer: Literal["nesterov", "average"] | Nesterov | SlowMo = UNNAMED,
         wire: Wire | None = None,
         gamma: float = 1.0,
         extra_state: Any = None,
+        min_batch: int | None = None,
     ) -> None:
         check_extra(extra_state)
-        self._options = {"policy": policy, "outer": outer, "wire": wire, "gamma": gamma}
+        self._options = {
+            "policy": policy,
+            "outer": outer,
+            "wire": wire,
+            "gamma": gamma,
+            "min_batch": checked_min_batch(min_batch),
+        }
         self._extra_state = extra_state
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -65,12 +65,12 @@ class Clock:
                 saver.on_train_batch_end(trainer, trainer.lightning_module, None, None, 0)
         self._go_to(self._end)
 
-    def end_training(self) -> None:
-        """For a rank that has missed the last epoch."""
-        if self._epoch < self.epochs - 1 or not self._now:
-            self._epoch = self.epochs - 1
-            self._count_epochs(self.epochs)
-            self._go_to(self._end)
+    def catch_up(self, epoch: int, batches_done: int) -> None:
+        """To where the others have ended the training, and so into the epoch of their last step."""
+        step = epoch * self._steps + batches_done // self._accumulation
+        step = min(step, self._last, self.epochs * self._steps)
+        self.begin_epoch(max(step - 1, 0) // self._steps)
+        self._go_to(step)
 
     @contextlib.contextmanager
     def keeping_rates(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Lightning's loop over an epoch's batches, for this rank's share of them."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from flodl_py import Run
 from flodl_py._training.integration import RunControl
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._refusals import refusal
+from flodl_py.lightning._strategy import RankStrategy
 
 _NO_MORE = object()
 
@@ -26,17 +28,21 @@ class _OneBatch(_DataFetcher):
 
 
 class EpochLoop(_TrainingEpochLoop):
-    def __init__(self, theirs: _TrainingEpochLoop, run: Run, clock: Clock) -> None:
+    def __init__(
+        self, theirs: _TrainingEpochLoop, run: Run, strategy: RankStrategy, clock: Clock
+    ) -> None:
         self.__dict__.update(theirs.__dict__)
         self._run = run
         self._control = RunControl(run)
+        self._strategy = strategy
         self._clock = clock
         self._validated_at = 0  # in all ranks' batches of this epoch
         self._reported: dict[str, torch.Tensor] = {}
 
     @property
     def is_stopped(self) -> bool:
-        return bool(self.trainer.should_stop and self.trainer.fit_loop._can_stop_early)
+        is_asked = self.trainer.should_stop and self.trainer.fit_loop._can_stop_early
+        return is_asked or self._control.is_abandoned
 
     def train(self) -> bool:
         """Returns whether it went on to the epoch's end, where all ranks hold the same weights."""
@@ -49,13 +55,27 @@ class EpochLoop(_TrainingEpochLoop):
                 return False
             if self._is_validation_due(min(int(done), clock.batches - 1)):
                 self._validate()
-        return True
+        if self._control.is_abandoned:
+            clock.catch_up(*self._control.committed)
+        return not self._control.is_abandoned
 
     def end(self) -> None:
         self.batch_progress.is_last_batch = True
         is_due = self._is_validation_due(self._clock.batches_due)
         if is_due or (self.is_stopped and self._should_check_val_epoch()):
             self._validate()
+
+    def end_after_missing_the_last_epoch(self) -> None:
+        """Or this rank's checkpoints would hold nothing newer than the last epoch that it saw."""
+        trainer = self.trainer
+        self.batch_progress.is_last_batch = True
+        if trainer.enable_validation:
+            self._validate()
+        for saver in trainer.checkpoint_callbacks:
+            # A metric of the training would be missing, or that of older weights.
+            if trainer.enable_validation or not getattr(saver, "monitor", None):
+                saver.on_train_epoch_end(trainer, trainer.lightning_module)
+        trainer.fit_loop.epoch_progress.increment_by(1)
 
     def report(self) -> None:
         """Pass on what was logged since the last call."""
@@ -69,13 +89,15 @@ class EpochLoop(_TrainingEpochLoop):
         for index in range(accumulation):
             with self._clock.keeping_rates():
                 batch = next(batches, _NO_MORE)
-            if batch is _NO_MORE:
+            if batch is _NO_MORE or self._control.is_abandoned:
                 return False
             if not index:
                 self._clock.begin_step(self._control.batches_done(in_hand=1))
             # Lightning steps on a last batch, so no window commits one whose gradient is unspent.
             is_last = self._control.is_dry
-            self._train_a_batch(_OneBatch(batch, is_last=is_last))
+            steps = is_last or index == accumulation - 1
+            with contextlib.nullcontext() if steps else self._control.accumulating():
+                self._train_a_batch(_OneBatch(batch, is_last=is_last))
             if is_last:  # more may come from a lost rank, and Lightning zeroes by `batch_idx`
                 self.batch_progress.current.increment_by(accumulation - index - 1)
                 break
@@ -109,7 +131,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _validate(self) -> None:
         trainer, logs = self.trainer, self.trainer._logger_connector
-        with self._run.busy():
+        with self._strategy.busy():
             trainer.validating = True
             first_loop_iter = logs._first_loop_iter
             _call_lightning_module_hook(trainer, "on_validation_model_zero_grad")

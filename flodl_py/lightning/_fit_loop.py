@@ -8,7 +8,8 @@ from typing import Any, cast
 from lightning.pytorch.loops.fit_loop import _FitLoop
 
 from flodl_py import Run, join
-from flodl_py._training.integration import RunControl
+from flodl_py._base.logs import get_logger
+from flodl_py._training.integration import Accumulated, RunControl
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._epoch_loop import EpochLoop
 from flodl_py.lightning._limit import limited
@@ -43,30 +44,32 @@ class FitLoop(_FitLoop):
         clock, optimizer = Clock(trainer, len(loader)), trainer.optimizers[0]
         # Its steps depend on a metric and cannot be replayed, so the run carries its state.
         plateaus = (c.scheduler for c in trainer.lr_scheduler_configs if c.reduce_on_plateau)
+        given: Any = loader
+        if self._options["policy"] in ("exact", "auto"):  # whose first window must hold a step
+            given = Accumulated(loader, trainer.accumulate_grad_batches)
         with clock.keeping_rates():
             run = join(
                 trainer.lightning_module,
                 optimizer,
-                loader,
+                given,
                 next(plateaus, None),
                 extra_state=self._extra_state,
                 **self._options,
             )
         self._strategy.take_part(run, trainer)
-        with contextlib.closing(
-            cast(Generator[int, None, None], run.epochs(clock.epochs))
-        ) as epochs:
+        epochs = cast(Generator[int, None, None], run.epochs(clock.epochs))
+        with contextlib.closing(epochs):
             self._train(run, epochs, clock)
         self.on_run_end()
 
     def _train(self, run: Run, epochs: Generator[int, None, None], clock: Clock) -> None:
-        self.epoch_loop = loop = EpochLoop(self.epoch_loop, run, clock)
+        self.epoch_loop = loop = EpochLoop(self.epoch_loop, run, self._strategy, clock)
+        control, last = RunControl(run), -1  # the last epoch that this rank had a part in
         while not loop.is_stopped:
             with clock.keeping_rates():
                 epoch = next(epochs, None)
             if epoch is None:
-                clock.end_training()
-                return
+                break
             clock.begin_epoch(epoch)
             self._stopping.begin_epoch(epoch)
             if loop.is_stopped:
@@ -75,12 +78,25 @@ class FitLoop(_FitLoop):
             is_whole = loop.train()
             if not is_whole:  # first, so that what is validated and saved is what all agree on
                 with clock.keeping_rates():
-                    RunControl(run).finish(epochs)
-            self._end_epoch(run, loop, clock, is_counted=is_whole or not loop.is_stopped)
-        RunControl(run).finish(epochs)
+                    control.finish(epochs)
+            self._end_epoch(loop, clock, is_counted=is_whole or not loop.is_stopped)
+            last = epoch
+        else:
+            control.finish(epochs)
+            return
+        epoch, batches = control.committed
+        with clock.keeping_rates():
+            control.finish(epochs)
+        if epoch + bool(batches) > last + 1:
+            clock.catch_up(epoch, batches)
+            loop.end_after_missing_the_last_epoch()
+            get_logger("training").info(
+                "this rank missed the last epochs, so it has checkpoints only of their end",
+                first=last + 1,
+            )
 
-    def _end_epoch(self, run: Run, loop: EpochLoop, clock: Clock, *, is_counted: bool) -> None:
-        with run.busy():
+    def _end_epoch(self, loop: EpochLoop, clock: Clock, *, is_counted: bool) -> None:
+        with self._strategy.busy():
             if is_counted:
                 clock.end_epoch()
             loop.end()

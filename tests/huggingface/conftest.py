@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from tests.harness.cluster import Cluster
 from tests.harness.forkserver import TORCH, ForkServer
 from tests.harness.processes import Process
 from tests.test_manual import blocks
@@ -53,6 +54,23 @@ def start(tmp_path):
     yield start
     for each in ranks:
         each.kill()
+
+
+@pytest.fixture(scope="session")
+def _daemons():
+    hosts = Cluster([2])
+    try:
+        yield hosts.start()
+    finally:
+        hosts.close()
+    hosts.assert_no_internal_errors()
+
+
+@pytest.fixture
+def pair(_daemons, start):
+    """Call it to start two ranks, on daemons that serve one test's run after another's."""
+    yield lambda *codes: [start(code, _daemons, rank) for rank, code in enumerate((codes * 2)[:2])]
+    _daemons.controller.wait_for("run ended", len(_daemons.controller.events("run formed")))
 
 
 @pytest.fixture

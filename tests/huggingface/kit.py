@@ -1,7 +1,6 @@
 """Trainers for the tests' ranks. Only they import this, which keeps pytest's own start quick."""
 
 import contextlib
-import importlib
 import io
 import os
 import runpy
@@ -17,14 +16,17 @@ from torch.utils import data
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from flodl_py.huggingface import FlodlCallback
+from tests.huggingface.models import fit
 from tests.training import kit
 from tests.training.kit import say
+from tests.training.plans import follow
 
 
 def evaluate(code, result):
     error = None
     try:
-        torch.save(eval(code, globals() | {"transformers": transformers, "data": data}), result)
+        names = {"transformers": transformers, "data": data, "fit": fit}
+        torch.save(eval(code, globals() | names), result)
     except BaseException as raised:
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"
@@ -106,7 +108,8 @@ def counting(size=32, *, rows=1, kind=Trainer, callbacks=(), dataset=None, **arg
     return trainer
 
 
-def train(size, *, flodl=True, policy="cadence", gate=False, stop_at=None, **arguments):
+def train(size, *, flodl=True, policy="cadence", gate=False, stop_at=None, plan=(), **arguments):
+    follow(*plan)
     callback = FlodlCallback(policy=policy, outer="average")
     watcher = Watcher(callback, gate, stop_at)
     trainer = counting(size, callbacks=[watcher, callback][: 1 + flodl], **arguments)
@@ -176,7 +179,6 @@ def warm_up():
     """A first training imports more, which each fork would otherwise do again."""
     with tempfile.TemporaryDirectory() as folder:
         counting(output_dir=folder, save_strategy="epoch", eval_strategy="epoch").train()
-    importlib.import_module("transformers.models.gpt2.modeling_gpt2")
 
 
 def on_two_gpus(model, args, **options):

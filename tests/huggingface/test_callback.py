@@ -7,25 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.harness.cluster import Cluster
 from tests.training.kit import counted_once
-
-
-@pytest.fixture(scope="module")
-def _daemons():
-    hosts = Cluster([2])
-    try:
-        yield hosts.start()
-    finally:
-        hosts.close()
-    hosts.assert_no_internal_errors()
-
-
-@pytest.fixture
-def pair(_daemons, start):
-    """Call it to start two ranks, on daemons that serve one test's run after another's."""
-    yield lambda *codes: [start(code, _daemons, rank) for rank, code in enumerate((codes * 2)[:2])]
-    _daemons.controller.wait_for("run ended", len(_daemons.controller.events("run formed")))
 
 
 def results_of(ranks):

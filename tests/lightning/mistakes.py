@@ -39,6 +39,11 @@ class Idle(Plain):
         return None
 
 
+class Searching(Plain):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters())
+
+
 class Fetching(Plain):
     def training_step(self, dataloader_iter):
         return self.layer(next(dataloader_iter)[0]).sum()
@@ -98,6 +103,8 @@ MISTAKES = {
     "LearningRateFinder": {"also": [callbacks.LearningRateFinder()]},
     "one FlodlCallback": {"also": [FlodlCallback()]},
     "policy": {"flodl": {"policy": "fast"}},
+    "min_batch": {"flodl": {"min_batch": 0}},
+    "LBFGS": {"module": Searching, "flodl": {"policy": "exact"}},
     "extra_state": {"flodl": {"extra_state": 3}},
     "returns -1": {"module": Skipping},
     "fit() once": {"times": 2},

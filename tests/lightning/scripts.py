@@ -4,20 +4,25 @@ import os
 import runpy
 import time
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch.nn.utils import parameters_to_vector
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from flodl_py import Run
+from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py.lightning import FlodlCallback
 from tests.harness.processes import wait_until
 from tests.lightning.mistakes import refusals
 from tests.training.kit import Gate, Tally, mlp, regression
+from tests.training.plans import follow, strategy_of
 
-__all__ = ["example", "refusals", "regress", "tally"]
+__all__ = ["divide", "example", "refusals", "regress", "tally"]
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -55,7 +60,10 @@ class Tallying(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
-def tally(say, size, epochs, pause_s=0.0, gated=False, policy="cadence", workers=0, **options):
+def tally(
+    say, size, epochs, pause_s=0.0, gated=False, policy="cadence", workers=0, plan=(), **options
+):
+    follow(*plan)
     module, pace = Tallying(size, epochs), Pace(say, pause_s, gated)
     trainer = lightning.Trainer(
         callbacks=[FlodlCallback(outer="average", policy=policy), pace],
@@ -139,6 +147,64 @@ def regress(
         "batches": pace.batches,
         "ended_at": [trainer.current_epoch, trainer.global_step],
         "logged": sorted(logged),
+    }
+
+
+class Divisible(Regressor):
+    def __init__(self, schedule, skips):
+        super().__init__(schedule, stalls=False)
+        self.skips, self.strategies = skips, []
+
+    def training_step(self, batch):
+        if run := getattr(self.trainer.strategy, "_run", None):
+            self.strategies.append(strategy_of(run))
+        loss = super().training_step(batch)
+        if self.skips is None:
+            return loss
+        # Rank 1's part adds nothing, as a zero or by giving no loss, once the shares are settled.
+        is_left_out = run.rank == 1 and self.current_epoch == 2 and self.global_step % 2
+        return loss if not is_left_out else None if self.skips else 0 * loss
+
+
+def divide(
+    say,
+    flodl,
+    plan=(),
+    size=203,
+    batch=12,
+    schedule="step",
+    skips=None,
+    patience=None,
+    stalls=False,
+    scales=False,
+    **options,
+):
+    """In the dataset's order and from the same weights, so that it compares with one process."""
+    follow(*plan)
+    torch.manual_seed(0)
+    module, saver = Divisible(schedule, skips), ModelCheckpoint(f"saved-{os.getpid()}")
+    module.stalls, start = stalls, parameters_to_vector(module.parameters()).detach()
+    stoppers = [EarlyStopping("flat", patience=patience)] if patience else []
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))] if scales else []
+    trainer = lightning.Trainer(
+        callbacks=[FlodlCallback(**flodl), saver, *stoppers],
+        plugins=plugins,
+        **QUIET | {"logger": False, "max_epochs": 3, "gradient_clip_val": 0.5} | options,
+    )
+    loaders = DataLoader(regression(size), batch), DataLoader(regression(64, seed=1), 64)
+    finish = GradientSync.finish
+    with mock.patch.object(GradientSync, "finish", autospec=True, side_effect=finish) as syncs:
+        trainer.fit(module, *loaders)
+    best = torch.load(saver.best_model_path)["state_dict"]
+    return {
+        "move": (parameters_to_vector(module.parameters()) - start).tolist(),
+        "best": (parameters_to_vector(best.values()) - start).tolist(),
+        "best_name": Path(saver.best_model_path).name,
+        "rates": module.rates,
+        "validations": module.validations,
+        "strategies": module.strategies,
+        "syncs": syncs.call_count,
+        "ended_at": [trainer.current_epoch, trainer.global_step],
     }
 
 
