@@ -94,7 +94,7 @@ class RunRound(GroupAction[Outcome]):
     weight: float = 1.0
     note: bytes = b""
     grace_s: float | None = None
-    follows: bool = False  # the rank has nothing in hand, so the wait is interruptible
+    follows: bool = False  # it waits for those that are away, and the wait is interruptible
     wire: Wire = "f32"
     root: int = 0
     names: tuple[str, ...] = ()  # of the arrays
@@ -189,6 +189,7 @@ class Inspect(ScriptAction[bool]):
         "weights have changed",
         "gradients hold no work",
         "a weight has thawed",
+        "the scheduler needs every epoch",
     ]
 
 

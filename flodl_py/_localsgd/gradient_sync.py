@@ -38,10 +38,11 @@ _read_note = msgspec.msgpack.Decoder(GradientNote).decode
 class StepsTaken:
     """What the rounds of gradients since the last window have shown."""
 
-    samples: dict[int, int] = field(default_factory=dict)  # of each rank, that are in the weights
+    samples: dict[int, int] = field(default_factory=dict)  # of each rank, that were averaged
     must_close: bool = False
     missed_one: bool = False  # so this rank's weights and optimizer are not the others'
     dropped: int = 0  # its last samples, whose step was left out for NaN
+    dropped_batches: int = 0
     is_culprit: bool = False  # of that
     stalls_s: list[float] = field(default_factory=list)
     latency_s: float = 0.0
@@ -62,8 +63,9 @@ class GradientSync:
         self._weight = 0.0
         self._unstepped = 0  # batches
         self._is_due = self._is_first_step = False
+        self._may_have_skipped = False  # a step, as a loss scaler does, and no hook tells of that
         self._sent: list[a.Task] = []  # the buckets of this backward
-        self._before_step: dict[int, int] = {}  # `taken.samples`, without the step in hand
+        self._averaged = self._before_step = GradientNote(0, 0)  # this rank's counts
         self._behind: Exception | None = None
 
     @property
@@ -81,7 +83,8 @@ class GradientSync:
 
     def open_window(self) -> None:
         local, strategy = self._local, self._local.strategy
-        self.taken, self._before_step, self._behind = StepsTaken(), {}, None
+        self.taken, self._behind = StepsTaken(), None
+        self._averaged = self._before_step = GradientNote(0, 0)
         self.buckets = ()
         if strategy.mode == "exact":
             sizes = {n: math.prod(local.spec.tensors[n].shape) for n in local.shared_weights}
@@ -127,16 +130,17 @@ class GradientSync:
         self._is_due, self.factor = False, 1.0
 
     def step(self) -> None:
-        if self._unstepped and self._local.batches_left:  # an epoch's last step may be short
+        # An epoch's last step may be short.
+        if self._unstepped and not self._may_have_skipped and self._local.batches_left:
             self.step_batches = min(self._unstepped, self.step_batches or self._unstepped)
-        self._unstepped, self._is_first_step, self.is_spoiled = 0, False, False
-        self._before_step = dict(self.taken.samples)
+        self._unstepped, self._before_step = 0, self._averaged
+        self._is_first_step = self._may_have_skipped = self.is_spoiled = False
 
     def drop_step(self) -> None:
         """The script would step on NaN. Its samples go back, so that another rank can try them."""
-        taken, before = self.taken, self._before_step
-        taken.dropped = self._local.counter.samples - before.get(self._local.rank, 0)
-        taken.samples, taken.must_close = dict(before), True
+        taken, counter, before = self.taken, self._local.counter, self._before_step
+        taken.dropped, taken.must_close = counter.samples - before.samples, True
+        taken.dropped_batches = counter.batches - before.batches
 
     async def send(self, count: int, grace_s: float) -> None:
         """The first `count` buckets are complete. They go while backward does the rest."""
@@ -184,6 +188,7 @@ class GradientSync:
             samples=local.counter.samples - taken.dropped,
             weight=0.0 if taken.missed_one or local.rests else report.weight,
             culprit=taken.dropped * taken.is_culprit,
+            dropped_batches=taken.dropped_batches,
             step_batches=self.step_batches,
             lacks_optimizer=local.lacks_optimizer,
         )
@@ -246,12 +251,11 @@ class GradientSync:
         )
         rejected = {rank for outcome in outcomes for rank in outcome.rejected}
         if self.is_spoiled and not rejected:  # the script has left that step out
-            self._before_step = dict(taken.samples)
+            self._before_step = self._averaged
         if rejected and not self.is_spoiled:
             taken.is_culprit = local.rank in rejected
-        if rejected:  # a loss scaler skips the step, and no hook tells of that
-            self._unstepped = 0
-        self.is_spoiled = bool(rejected)
+        self._may_have_skipped |= bool(rejected)
+        self.is_spoiled, self._averaged = bool(rejected), notes[local.rank]
         taken.samples |= {rank: note.samples for rank, note in stepping.items()}
 
 

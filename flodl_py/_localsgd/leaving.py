@@ -36,7 +36,9 @@ async def leave_loop(local: LocalState, saver: Saver) -> None:
     """What was committed is sound even if the script has failed, or a daemon has stayed away."""
     if local.phase is Phase.TRAINING:
         await a.SitOut(True)
-    is_its_turn = local.replicated.saver == local.rank or local.phase is Phase.RECOVERING
+    appointed, last = local.replicated.saver, local.last_round
+    is_gone = last is not None and not last.includes(appointed)  # as a round of gradients showed
+    is_its_turn = appointed == local.rank or is_gone or local.phase is Phase.RECOVERING
     if is_its_turn and _holds_work(local) and local.saving is Saving.UNTRIED:
         await saver.save_last(script_ends=local.drain is Drain.SIGNAL, insists=False)
     await _leave(local, saver)

@@ -137,10 +137,15 @@ class Ledger(Struct):
     def deal_slices(self, shares: Shares, window_batches: int, *, in_step: bool) -> None:
         """Divide the next batches by `shares`. If `in_step`, all get a slice of the same ones."""
         workers = {rank: self.workers[rank] for rank in shares}
-        if in_step or any(w.share != shares.get(rank, 0) for rank, w in self.workers.items()):
+        # An empty slice is trained on as a stand-in, whose gradient only a step in common cancels.
+        if in_step or any(
+            w.share != shares.get(rank, 0) or 0 in w.slices for rank, w in self.workers.items()
+        ):
             for rank, worker in self.workers.items():
                 self.trim(rank, worker.pinned)
                 worker.share = shares.get(rank, 0)
+        for rank in self.workers.keys() - shares.keys():
+            self.trim(rank, self.workers[rank].pinned)
         ahead = max(_LEAST_LOOKAHEAD_BATCHES, *(w.profile.prefetch for w in workers.values()))
         wanted = window_batches * (1 if in_step else 2) + ahead
         free = min(len(w.slices) - w.slices_in(w.pinned) for w in workers.values())

@@ -81,6 +81,7 @@ class LocalState:
         self.counter = StepCounter(profile, divides=options.is_planned)
         self.declared = frozenset(replicated.shared)  # what it last asked the windows to send
         self.lacks_optimizer = True
+        self.lacks_schedule = False  # it has missed a step that only the script can make
         self.drain: Drain | None = None
         self.saving = Saving.UNTRIED
         self.checkpoint_was_due = False  # as of the last window
@@ -156,7 +157,6 @@ class LocalState:
             shares = {rank: state.ledger.workers[rank].profile.batch for rank in window.quotas}
             steps, overlaps = window.steps or state.interval.steps, options.policy == "async"
             self.strategy = Strategy("whole", shares, steps, options.wire, overlaps)
-        self.lacks_optimizer |= self.rests
         self.breadth = estimates.breadth(window.speeds.values())
         if not isinstance(options.outer, Automatic):
             self.outer = None if state.is_exact or options.policy == "exact" else options.outer

@@ -156,8 +156,9 @@ class TrainingMachine:
         local, ledger = self.local, self.local.replicated.ledger
         if not self._must_check_in() and (ledger.size is None or local.batches_left > 0):
             return True
-        epoch = ledger.epoch
-        if await self._close_window(SyncReason()) and ledger.epoch > epoch:
+        epoch, needs_it = ledger.epoch, await a.Inspect("the scheduler needs every epoch")
+        if await self._close_window(SyncReason(awaits_epoch=needs_it)) and ledger.epoch > epoch:
+            local.lacks_schedule |= needs_it
             await a.SeekSchedule("skipped epoch")
         return False
 

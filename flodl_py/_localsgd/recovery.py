@@ -35,6 +35,8 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     spec: int  # a digest too
     finished: bool
     lacks_optimizer: bool
+    lacks_schedule: bool
+    wants_optimizer: bool  # the donor's, though its own may be as good
     saving: Saving
 
 
@@ -44,7 +46,8 @@ def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     able = {rank: s for rank, s in statuses.items() if (s.current, s.windows) == best}
     versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
     votes = Counter(versions.values())
-    return min(able, key=lambda rank: (-votes[versions[rank]], able[rank].lacks_optimizer, rank))
+    needs = {r: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer) for r, s in able.items()}
+    return min(able, key=lambda rank: (-votes[versions[rank]], needs[rank], rank))
 
 
 async def recover(local: LocalState, grace_s: float) -> None:
@@ -77,7 +80,10 @@ async def recover(local: LocalState, grace_s: float) -> None:
 
 async def _get_in(local: LocalState, grace_s: float) -> None:
     if local.phase is Phase.TRAINING:
-        await run_round(local, a.RunRound("admit", grace_s=grace_s))
+        # A rank that came for another's optimizer or schedule must not go on without that rank.
+        follows = local.lacks_schedule or (local.options.is_planned and local.lacks_optimizer)
+        grace = None if follows else grace_s
+        await run_round(local, a.RunRound("admit", grace_s=grace, follows=follows))
         return
     if local.phase is Phase.FINISHING and local.drain is Drain.COMMAND:
         local.drain = None  # the training is over, so the script should get to its end
@@ -93,10 +99,11 @@ async def _call_the_roll(local: LocalState) -> Outcome:
     if local.phase is Phase.RECOVERING:
         await local.drop_work()
     state = local.replicated
-    if state.finished:
-        local.lacks_optimizer = False
-    elif state.planner and state.planner.wants_one_optimizer and local.rank != state.saver:
-        local.lacks_optimizer = True
+    local.lacks_optimizer &= not state.finished
+    # A rank that is behind cannot tell whether the others have gone over to one optimizer.
+    takes_one = state.planner is not None and (
+        state.planner.wants_one_optimizer or local.rests or not local.is_current
+    )
     status = ReplicaStatus(
         local.counter.profile(),
         local.is_current,
@@ -105,6 +112,8 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(local.spec)),
         local.replicated.finished,
         local.lacks_optimizer,
+        local.lacks_schedule,
+        local.lacks_optimizer or (takes_one and not state.finished),
         local.saving,
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
@@ -123,50 +132,53 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
     restarting = {
         rank
         for rank, s in statuses.items()
-        if not s.current or s.digest != theirs.digest or s.lacks_optimizer
+        if not s.current or s.digest != theirs.digest or s.wants_optimizer or s.lacks_schedule
     }
     present = roll.ranks
     if restarting - {donor} or (theirs.finished and len(statuses) > 1):
         if local.rank == donor:
-            lacking = any(s.lacks_optimizer for rank, s in statuses.items() if rank != donor)
-            present = await transfer.send(local, await a.Pack(with_optimizer=lacking))
+            wanted = any(s.wants_optimizer for rank, s in statuses.items() if rank != donor)
+            present = await transfer.send(local, await a.Pack(with_optimizer=wanted))
         else:
-            present = await _receive(local, donor, restarts=local.rank in restarting)
+            present = await _receive(local, donor, statuses, restarts=local.rank in restarting)
     if local.rank in restarting:
         await local.drop_work()
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
     if local.options.is_planned and not state.planner:
         state.planner = Planner(local.options.policy == "exact", local.options.wire)
-    state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent})
+    newcomers = [rank for rank in present if not statuses[rank].current]
+    state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent}, newcomers)
     local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
-    local.lacks_optimizer = False
+    local.lacks_optimizer = local.lacks_schedule = False
     if (best := max(status.saving for status in statuses.values())) > Saving.FAILED:
         local.saving = best
     return not (state.finished and (roll.absent or roll.knocking))
 
 
-async def _receive(local: LocalState, donor: int, *, restarts: bool) -> tuple[int, ...]:
+async def _receive(
+    local: LocalState, donor: int, statuses: Mapping[int, ReplicaStatus], *, restarts: bool
+) -> tuple[int, ...]:
     """Returns the ranks that saw the transfer through."""
-    contents = await transfer.hear_contents(local, donor)
+    ours, contents = statuses[local.rank], await transfer.hear_contents(local, donor)
     header, wanted = contents.header, []
     if restarts:
         check_spec(local.spec, header.spec, "the run", "Start every rank with one script.")
         if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
             raise RunOverError("This rank's training is over, and another has taken its place.")
         wanted = [
-            n for n in contents.entries if local.lacks_optimizer or not n.startswith(OPTIMIZER)
+            n for n in contents.entries if ours.wants_optimizer or not n.startswith(OPTIMIZER)
         ]
     elif header.replicated.finished:  # a frozen tensor may have been written to in place
         wanted = [name for name in contents.entries if name.startswith(MODEL)]
     held = await a.ReadWeights() if wanted else {}
     arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
     if restarts:
-        is_in_step = local.is_current and local.options.is_planned and local.lacks_optimizer
+        is_in_step = ours.current and ours.digest == statuses[donor].digest
         if header.replicated.windows and not is_in_step:
             await a.Log(
                 "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
             )
-        await _load(local, TrainingSnapshot(header, arrays))
+        await _load(local, TrainingSnapshot(header, arrays), with_optimizer=ours.wants_optimizer)
     elif wanted:
         await a.AdoptWeights(held | arrays, local.replicated.shared)
     return present
@@ -187,18 +199,19 @@ async def _resume_from_checkpoint(local: LocalState) -> None:
     snapshot, path = await persistently(local, a.Download)
     advice = "Run the same script as before, or start another run with --run."
     check_spec(local.spec, snapshot.header.spec, f"the checkpoint {path}", advice)
-    local.lacks_optimizer = True
-    await _load(local, snapshot)
+    await _load(local, snapshot, with_optimizer=True)
     ledger = local.replicated.ledger
     fields = {"path": path, "epoch": ledger.epoch, "samples": ledger.done}
     await a.Log("info", "resumed from a checkpoint", fields)
 
 
-async def _load(local: LocalState, snapshot: TrainingSnapshot) -> None:
+async def _load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer: bool) -> None:
     theirs = snapshot.header.replicated
-    with_settings = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
+    # A rank that rests follows the epochs, but its script is not given them.
+    has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
+    is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
     phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
     local.replicated, local.saving = theirs, Saving.UNTRIED
     await a.AdoptWeights(snapshot.arrays, theirs.shared)
-    await a.Unpack(snapshot, local.lacks_optimizer, with_settings)
+    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     local.phase = phase

@@ -78,6 +78,7 @@ class ReplicatedState(Struct):
         profiles: Mapping[int, RankProfile],
         restarting: Collection[int],
         members: Collection[int],
+        newcomers: Collection[int] = (),
     ) -> None:
         """After a recovery of the ranks in `profiles`. Those `restarting` have no work in hand."""
         ledger = self.ledger
@@ -88,9 +89,10 @@ class ReplicatedState(Struct):
                 ledger.trim(rank, 0)
         ledger.workers = dict(sorted(ledger.workers.items()))
         self.recovery_due = False
-        if self.planner and not all(profile.pace for profile in profiles.values()):
+        # Not for a rank that the last calibration had no batch for, or recoveries would never end.
+        if self.planner and not all(profiles[rank].pace for rank in newcomers):
             self.planner.recalibrate()
-        self._deal(policy, in_recovery=True)
+        self._deal(policy, {}, in_recovery=True)
         self._appoint(profiles.keys(), members)
 
     def settle(
@@ -99,9 +101,9 @@ class ReplicatedState(Struct):
         reports: Mapping[int, WindowReport],
         rejected: Collection[int],
         members: Collection[int],
-        stepped: Mapping[int, int] | None = None,
+        averaged: Mapping[int, int] | None = None,
     ) -> WindowDecision:
-        """In the "exact" mode, `stepped` is each rank's samples that are in everyone's weights."""
+        """In the "exact" mode, `averaged` is each rank's samples whose gradients all ranks got."""
         ledger, planner = self.ledger, self.planner
         if len({report.digest for report in reports.values()}) > 1:
             self.recovery_due = True  # some rank has drifted, and a recovery finds out which
@@ -119,17 +121,17 @@ class ReplicatedState(Struct):
             worker.pinned = report.samples + report.reserve
             self.period = report.period or self.period
         if self.is_exact:
-            return self._settle_steps(policy, reports, accepted, members, stepped or {})
+            return self._settle_steps(policy, reports, accepted, members, averaged or {})
         ledger.keep_only(reports.keys())
         poisonous = tuple(p for rank in rejected for p in self._reject(rank, reports[rank]))
         if planner and planner.defers_commit:
             planner.observe(reports, ledger)
-            self._deal(policy, first=self._starved(accepted))
+            self._deal(policy, reports, first=self._starved(accepted))
             return WindowDecision("calibrate")
         if reshapes:
             return WindowDecision("reshape", poisonous)
         if starved := self._starved(accepted):
-            self._deal(policy, first=starved)
+            self._deal(policy, reports, first=starved)
             return WindowDecision("carry on", poisonous)
         self._apply(accepted)
         self._go_on(policy, reports, members)
@@ -141,14 +143,16 @@ class ReplicatedState(Struct):
         reports: Mapping[int, WindowReport],
         accepted: Mapping[int, WindowReport],
         members: Collection[int],
-        stepped: Mapping[int, int],
+        averaged: Mapping[int, int],
     ) -> WindowDecision:
         """Any one rank's weights hold every rank's samples, also those of a rank that is gone."""
         ledger = self.ledger
-        is_whole = any(report.weight for report in accepted.values())
-        if is_whole:
-            for rank in ledger.workers.keys() - accepted.keys():
-                ledger.commit(rank, stepped.get(rank, 0), 0)
+        whole = [report for report in accepted.values() if report.weight]
+        is_whole = bool(whole)
+        batches = max((report.batches - report.dropped_batches for report in whole), default=0)
+        for rank in ledger.workers.keys() - accepted.keys():
+            stepped_on = sum(ledger.workers[rank].slices[:batches])
+            ledger.commit(rank, min(averaged.get(rank, 0), stepped_on), 0)
         self._apply(accepted if is_whole else {})
         ledger.keep_only(reports.keys())
         poisonous: list[int] = []
@@ -159,9 +163,6 @@ class ReplicatedState(Struct):
                 suspects = report.culprit if is_whole or not report.samples else 0
                 poisonous += self._reject(rank, replace(report, samples=suspects, culprit=suspects))
         self._go_on(policy, reports, members)
-        if self.is_exact and self.planner:
-            takers = self.planner.strategy.shares.keys() & reports.keys()
-            self.recovery_due |= any(reports[rank].lacks_optimizer for rank in takers)
         return WindowDecision("apply", tuple(poisonous))
 
     def _go_on(
@@ -176,17 +177,20 @@ class ReplicatedState(Struct):
         going_on = [rank for rank, r in staying.items() if self.finished or waits or not r.closing]
         if self.planner:
             self.planner.observe(reports, ledger)
-            takers = [reports[r] for r in self.planner.strategy.shares if r in reports]
+            takers = self._of_takers(reports)
             if ledger.size and takers and all(r.spent and not r.gave_up for r in takers):
                 for worker in ledger.workers.values():  # the script ends its epochs early
                     worker.spent = True
         ledger.keep_only(going_on)
         is_over = ledger.remaining == 0 if waits else ledger.is_exhausted()
-        if is_over and not any(report.closing for report in reports.values()):
+        ends_epoch = is_over and not any(report.closing for report in reports.values())
+        if ends_epoch:
             ledger.end_epoch()
             self.wary, self.strikes = False, {}
-        trained = self._takers()
-        self._deal(policy)
+        self._deal(policy, reports)
+        if ends_epoch:
+            self.recovery_due |= any(r.awaits_epoch for r in self._of_takers(reports))
+        trained = [rank for rank, report in reports.items() if not report.lacks_optimizer]
         self._appoint(
             going_on or reports.keys(), set(members) - (reports.keys() - going_on), trained
         )
@@ -228,6 +232,9 @@ class ReplicatedState(Struct):
     def _takers(self) -> Collection[int]:
         return self.planner.strategy.shares.keys() if self.planner else self.ledger.workers.keys()
 
+    def _of_takers(self, reports: Mapping[int, WindowReport]) -> list[WindowReport]:
+        return [reports[rank] for rank in self._takers() if rank in reports]
+
     def _appoint(
         self, present: Collection[int], members: Collection[int], trained: Collection[int] = ()
     ) -> None:
@@ -241,11 +248,17 @@ class ReplicatedState(Struct):
             self.leader = min(takers)
 
     def _deal(
-        self, policy: Policy, first: Collection[int] = (), *, in_recovery: bool = False
+        self,
+        policy: Policy,
+        reports: Mapping[int, WindowReport],
+        first: Collection[int] = (),
+        *,
+        in_recovery: bool = False,
     ) -> None:
         if not self.planner:
             window = self.window(policy)
             self.ledger.deal(window.quotas, window.speeds, first)
         elif not self.finished:
             self.planner.plan(self.ledger, first, in_recovery=in_recovery)
-            self.recovery_due |= self.planner.wants_one_optimizer
+            is_stale = any(report.lacks_optimizer for report in self._of_takers(reports))
+            self.recovery_due |= is_stale or self.planner.wants_one_optimizer

@@ -41,4 +41,6 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     times: SyncTimes = SyncTimes()
     noise: float = 0.0  # from 0, where the ranks' changes have been the same, to 1
     step_batches: int = 0  # the fewest that the script has stepped after, in the "exact" mode
-    lacks_optimizer: bool = False
+    dropped_batches: int = 0  # its last, whose step was left out for NaN, in that mode too
+    lacks_optimizer: bool = False  # as the others have it after this window
+    awaits_epoch: bool = False  # and its scheduler cannot make up for one that it misses

@@ -168,7 +168,9 @@ class WindowSync:
         suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
         policy, was_exact = local.options.policy, state.is_exact
         decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
-        if not (was_exact and decision.kind == "reshape"):  # a newcomer would lack the steps in hand
+        if not (
+            was_exact and decision.kind == "reshape"
+        ):  # a newcomer would lack the steps in hand
             state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0

@@ -56,6 +56,8 @@ class Replica:
                 self.watch_for_thaws()
                 has_thawed, self._has_thawed = self._has_thawed, False
                 return has_thawed
+            case a.Inspect("the scheduler needs every epoch"):
+                return objects.schedule is not None and objects.schedule.needs_every_epoch
             case a.NameSamples(positions):
                 return objects.batches.indices(positions)
             case a.Inspect("weights are finite"):
@@ -133,9 +135,12 @@ class Replica:
         self.resets += 1
         if objects.extra is not None:
             load_extra(objects.extra, rebuild(header.extra, arrays))
-        if header.replicated.windows:  # before that, each rank's own are as good
-            if action.with_optimizer and header.optimizer is not None:
-                objects.inner.load(rebuild(header.optimizer, arrays))
+        # Before the first window each rank's own are as good, unless ranks are to step as one.
+        has_begun = header.replicated.windows > 0
+        wants_optimizer = action.with_optimizer and (has_begun or self._local.options.is_planned)
+        if wants_optimizer and header.optimizer is not None:
+            objects.inner.load(rebuild(header.optimizer, arrays))
+        if has_begun:
             if objects.schedule:
                 objects.schedule.load_later(rebuild(header.schedule, arrays))
             elif action.with_settings:

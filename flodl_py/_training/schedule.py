@@ -97,6 +97,11 @@ class Schedule:
             return self._given_or(median_low(self._gaps))
         return self._given_or(self._gap + 1 if self._stepped_at_once else 0)
 
+    @property
+    def needs_every_epoch(self) -> bool:
+        """`skip_epoch` cannot make its step."""
+        return not self._replays
+
     def _given_or(self, guess: int) -> int:
         if self._given_period is None:
             return guess

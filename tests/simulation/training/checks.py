@@ -1,12 +1,20 @@
 """What must hold after each window, and whenever a rank ends."""
 
 import msgspec
+import numpy as np
 
-from flodl_py._localsgd.replicated import WindowReport
+from flodl_py._localsgd.local_state import Phase
+from flodl_py._localsgd.report import WindowReport
 from flodl_py.errors import FlodlError
 from tests.simulation.training.model import assert_counted_once
 
 UNSAVED = "a rank reported success, and the model is not saved"
+STATES_DIFFER = "two ranks' states differ"
+OUT_OF_STEP = "two ranks took an exact step with different"
+STALE = "a rank that has rested steps with a stale optimizer"
+STALE_SAVE = "a rank that has rested saves a stale optimizer"
+RATES_DIFFER = "two ranks' schedulers differ"
+DISPLACED = "ranks that rest went on without one that trains"
 _NO_DISK = "could take its last checkpoint"
 # What a script may be told. Any other error is the product's own fault.
 _ERRORS = (
@@ -19,21 +27,96 @@ _ERRORS = (
 _ERRORS_OF_A_FIRST_JOIN = ("Connection refused", "closed the connection", "went on without")
 
 
+def _reports(window):
+    return {r: msgspec.msgpack.decode(note, type=WindowReport) for r, note in window.notes.items()}
+
+
 class Checks:
     def __init__(self, world):
         self.skips_samples = False  # a script has left an epoch early
+        self.has_drifted = False
+        self._steps_apart = False  # scripts have come to step after different batches
+        self.left_out = []  # rows of a step that a loss scaler skipped
         self._world = world
+        self._steps = {}  # the exact ones, by their last round
+        self._rates = {}  # in each window, and at the end
+        self._phases = {}  # of the scripts' accumulation, at each exact batch
         self._digests = {}  # after each window
         self._results = {}  # the final weights, by lineage
 
+    def check_reports(self, rank, window):
+        reports = _reports(window).values()
+        # Ranks mend a difference by themselves, which would hide its cause.
+        assert len({each.digest for each in reports}) == 1 or self.has_drifted, STATES_DIFFER
+        if all(each.rests and not each.leaving for each in reports) and not self._has_signals():
+            assert rank.local.strategy.shares.keys().isdisjoint(window.absent), DISPLACED
+
+    def _has_signals(self):
+        return any(rank.local.drain for rank in self._world.ranks)
+
+    def check_checkpoint(self, rank, tally, state):
+        self.check_tally(tally, state)
+        if rank.local.phase is Phase.TRAINING and state.saver == rank.local.rank:
+            assert state.finished or not rank.optimizer.is_stale, STALE_SAVE
+
+    def note_backward(self, rank, phase):
+        """Before its gradients are averaged. A script counts its own batches towards a step."""
+        local = rank.local
+        key = (local.replicated.digest(0), local.counter.batches)
+        self._steps_apart |= self._phases.setdefault(key, phase) != phase
+
+    def check_step(self, rank):
+        """Before the optimizer takes it."""
+        assert not rank.optimizer.is_stale, STALE
+        rate = self._rates.setdefault(rank.local.replicated.digest(0), rank.schedule.steps)
+        assert rank.schedule.steps == rate, RATES_DIFFER
+        if not rank.averaged_in:
+            return
+        model, key = rank.model, (rank.averaged_in.run, rank.averaged_in.number)
+        ours = {
+            "gradients": [gradient.tobytes() for gradient in model.gradients.values()],
+            "weights": model.tally.tobytes(),
+            "optimizers": rank.optimizer.history,
+        }
+        if not (self._steps_apart or rank.machine.gradients.taken.missed_one):
+            for what, theirs in self._steps.setdefault(key, ours).items():
+                assert ours[what] == theirs, f"{OUT_OF_STEP} {what}"
+        parts = model.gradients["tally"][:, 0]
+        if self._world.job.accumulation == self._world.job.backwards == 1 and parts.any():
+            assert np.allclose(parts[parts > 0], parts.max()), "a batch's samples weigh differently"
+
+    def check_exact_window(self, rank, tally):
+        """`tally` is from before it. Whoever died, it keeps every step that this rank took."""
+        window, number = rank.last_window, rank.local.rank
+        if _reports(window)[number].weight and number not in window.rejected:
+            assert np.allclose(rank.model.tally, tally), "an exact window has moved the weights"
+
+    def note_roll_call(self, rank, roll):
+        """If the ranks that trained are gone, the optimizer of one that rested is the best left."""
+        present = [
+            other
+            for other in self._world.ranks
+            if other.alive and other.local.rank in roll.ranks and other.local.is_current
+        ]
+        if all(other.optimizer.is_stale or other.local.lacks_optimizer for other in present):
+            rank.optimizer.is_stale = False
+
     def check_window(self, rank):
         window, digest = rank.last_window, rank.local.replicated.digest(rank.weights.digest)
-        key = (window.run, window.number)
-        assert self._digests.setdefault(key, digest) == digest, "two ranks' states differ"
+        key, reports = (window.run, window.number), _reports(window)
+        if len({report.digest for report in reports.values()}) > 1:
+            return  # it is dropped
+        if reports[rank.local.rank].rests and any(each.samples for each in reports.values()):
+            rank.optimizer.is_stale = True
+        staying = [each for each in reports.values() if not each.leaving] or reports.values()
+        if all(each.lacks_optimizer for each in staying):
+            rank.optimizer.is_stale = False  # it is the best that is left
+        assert self._digests.setdefault(key, digest) == digest, STATES_DIFFER
         self.check_tally(rank.weights.anchors["tally"], rank.local.replicated)
 
     def check_tally(self, tally, state):
-        assert_counted_once(tally, state.ledger, whole_epochs=not self.skips_samples)
+        whole_epochs = not (self.skips_samples or self._world.job.drops_last)
+        assert_counted_once(tally, state.ledger, self.left_out, whole_epochs=whole_epochs)
 
     def check_exit(self, rank):
         ending, world = rank.ending, self._world
@@ -55,6 +138,10 @@ class Checks:
         assert state.ledger.epoch == self._world.job.epochs or self.skips_samples
         self.check_tally(rank.model.tally, state)
         assert self._results.setdefault(state.lineage, weights) == weights, "the models differ"
+        rate = self._rates.setdefault(
+            (rank.last_round.run, rank.last_round.number), rank.schedule.steps
+        )
+        assert rank.schedule.steps == rate, RATES_DIFFER
         assert self._is_safe(rank), UNSAVED
 
     def _is_safe(self, rank):
@@ -76,8 +163,7 @@ class Checks:
     def _has_heir(self, rank):
         """Another was in its last round and meant to go on, and has not left the model unsaved."""
         last, window = rank.known_round, rank.last_window
-        notes = window.notes.items() if window else ()
-        leaving = {r for r, n in notes if msgspec.msgpack.decode(n, type=WindowReport).leaving}
+        leaving = {r for r, report in _reports(window).items() if report.leaving} if window else ()
         return any(
             other.ending != 0
             and (other.ending != "left its loop" or self._is_safe(other))

@@ -47,6 +47,14 @@ def give_nan(world):
     _slot(world).process.next_whim = "NaN"
 
 
+def give_nan_gradient(world):
+    _slot(world).process.next_whim = "NaN gradient"
+
+
+def change_speed(world):
+    _slot(world).process.next_whim = "change speed"
+
+
 def drift(world):
     _slot(world).process.next_whim = "drift"
 
@@ -89,6 +97,9 @@ ALL = (
         break_everywhere,
         give_nan,
         give_nan,
+        give_nan_gradient,
+        give_nan_gradient,
+        change_speed,
         drift,
         give_up,
         kill_all,

@@ -11,6 +11,8 @@ import numpy as np
 from flodl_py._localsgd.spec import Description
 from flodl_py._localsgd.weights import ModelTensor
 
+WEIGHTS = ("tally", "dense", "thawed")
+
 
 @dataclass
 class NumpyTensor(ModelTensor):
@@ -31,16 +33,15 @@ class TallyModel:
         self.dense = np.full(4, start, np.float32)  # which a lossy wire rounds
         self.thawed = np.full(2, start, np.float32)  # in the second epoch
         self.counter = np.zeros(1, np.int64)  # a buffer, which takes a second round
-        names = ["tally", "dense", "thawed", *["counter"] * has_counter]
+        names = [*WEIGHTS, *["counter"] * has_counter]
         self.items = {name: self._describe(name) for name in names}
+        self.gradients = {name: np.zeros_like(getattr(self, name)) for name in WEIGHTS}
         self.descriptions = {n: Description(t.dtype.name, t.shape) for n, t in self.items.items()}
 
     def _describe(self, name):
         values = getattr(self, name)
         is_trainable = name in ("tally", "dense")
-        return NumpyTensor(
-            name, values.dtype, values.shape, name != "counter", values, is_trainable
-        )
+        return NumpyTensor(name, values.dtype, values.shape, name in WEIGHTS, values, is_trainable)
 
     def stage(self, items, *, fetch):
         return [item.values for item in items]
@@ -48,25 +49,36 @@ class TallyModel:
     def write_back(self, items):
         pass
 
-    def step(self, gradients):
-        for row, t in gradients:
-            self.tally[row] += (1.0, t, t * t)
-        self.dense += len(gradients) / 7
-        self.counter += 1
-        if self.items["thawed"].is_trainable:
-            self.thawed += 1
+    def backward(self, name, rows, t, factor):
+        """Of a loss that is the mean over the `rows`."""
+        if name == "tally":
+            self.gradients[name][rows] += np.array([1.0, t, t * t]) * (factor / len(rows))
+        elif self.items[name].is_trainable:
+            self.gradients[name] += factor * (t % 7 + 0 * self.dense[0])  # NaN spreads
+
+    def zero_gradients(self):
+        for gradient in self.gradients.values():
+            gradient.fill(0)
+
+    @property
+    def has_finite_gradients(self):
+        return all(np.isfinite(gradient).all() for gradient in self.gradients.values())
 
     def to_bytes(self):
         return b"".join(item.values.tobytes() for item in self.items.values())
 
 
-def assert_counted_once(tally, ledger, *, whole_epochs):
-    """The weights hold every sample that the ledger calls committed, once, and no other."""
+def assert_counted_once(tally, ledger, left_out, *, whole_epochs):
+    """The weights hold every sample that the ledger calls committed, once, and no other.
+
+    They may lack the rows `left_out` by the script.
+    """
     a, b, c = tally.reshape(-1, 3).T
     committed = np.arange(len(a)) < (ledger.epoch + 1) * ledger.size
     for queue in (ledger.pool, *(worker.queue for worker in ledger.workers.values())):
         for start, stop in queue:
             committed[ledger.epoch * ledger.size :][start:stop] = False
     counted, start = a > 1e-9, 0 if whole_epochs else ledger.epoch * ledger.size
+    committed[left_out] &= counted[left_out]
     assert np.array_equal(counted[start:], committed[start:]), "the weights and the ledger disagree"
     assert (abs(a * c - b * b) <= 1e-10 * b * b)[counted].all(), "a sample was counted twice"

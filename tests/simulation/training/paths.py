@@ -1,5 +1,7 @@
 """Each path of the training machine, by the event that it logs there and words from its reason."""
 
+from itertools import permutations
+
 TRAINING_PATHS = {
     "training goes on during a round": ("trained during a round", ""),
     "a rank misses rounds": ("this rank fell behind, and will catch up", "without this rank."),
@@ -8,6 +10,16 @@ TRAINING_PATHS = {
     "a rank catches up": ("caught up", ""),
     "a rank dies in a transfer": ("round failed", "rank"),
     "a window gives NaN": ("this rank's window gave NaN or infinity, and is dropped", ""),
+    **{
+        f"a rank goes from {one} to {other}": ("switched", f"{one} to {other}")
+        for one, other in permutations(("exact", "divided", "whole"), 2)
+    },
+    "gradients leave during backward": ("gradients left during backward", ""),
+    "an exact step lacks a rank": ("an exact step lacked a rank", ""),
+    "an exact step is left out for NaN": ("an exact step was left out", ""),
+    "a scaler skips an exact step": ("a scaler skipped a step", "exact"),
+    "a rank that rested is given an optimizer": ("a rank that rested got an optimizer", ""),
+    "a scheduler misses an epoch": ("a scheduler missed an epoch", ""),
     "a weight is thawed": ("thawed", ""),
     "a script leaves its loop": ("rank ended", "left its loop"),
     "a checkpoint is stored in mid-run": ("stored", "periodic"),

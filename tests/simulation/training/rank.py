@@ -12,19 +12,22 @@ from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Done, Failed, Return, resume
 from flodl_py._localsgd.profile import RankProfile
-from flodl_py._localsgd.ranges import part, positions
+from flodl_py._localsgd.ranges import positions
 from flodl_py._localsgd.replicated import ReplicatedState
-from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
+from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, Header, TrainingSnapshot
 from flodl_py._localsgd.spec import RunSpec, Sampling
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
 from tests.simulation.network import Process
-from tests.simulation.training.model import TallyModel
+from tests.simulation.training.model import WEIGHTS, TallyModel
+from tests.simulation.training.optimizer import PlateauSchedule, TallyOptimizer
 from tests.simulation.training.session import Session
 from tests.simulation.training.store import Checkpoint
 from tests.simulation.training.tasks import sleep, spawn
+
+_STEPS_S = (0.01, 0.03, 0.1)  # for a whole batch
 
 
 class TrainingRank(Process):
@@ -38,18 +41,25 @@ class TrainingRank(Process):
         self.has_failed_to_save = False  # on its own disk, since its last window
         self.saw_checkpoints_kept = world.store.keeps_checkpoints
         self.last_round = self.last_window = None  # outcomes
+        self.averaged_in = None  # the round that gave it the gradients that it holds
+        self.unstepped_rows = []
         self.known_round = None  # to its machine, which may not have taken up the last
         self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
+        self.optimizer = TallyOptimizer(self.model)
+        self.schedule = PlateauSchedule()
         shared = ("tally", "dense")
         self.weights = Weights(self.model, shared, lossy=job.options.wire != "f32")
         spec = RunSpec("run", self.model.descriptions, Sampling("sequential", job.size), "", "", {})
         state = ReplicatedState.initial(world.new_id("lineage"), 0, job.size, shared)
-        self._batch_size, self._step_s = rng.choice((2, 3, 4)), rng.choice((0.01, 0.03, 0.1))
-        self.local = LocalState(spec, job.options, DEADLINES, RankProfile(self._batch_size), state)
+        self._batch_size, self._step_s = job.batch or rng.choice((2, 3, 4)), rng.choice(_STEPS_S)
+        profile = RankProfile(self._batch_size, job.drops_last, least=job.least)
+        self.local = LocalState(spec, job.options, DEADLINES, profile, state, WEIGHTS)
         self.machine = TrainingMachine(self.local)
         self._session = None
-        self._gradients = []
-        self._script_is_over = False
+        self._buckets = {}  # the arrays of their rounds
+        self._mode = None  # of its last step
+        self._script_is_over = self._has_thawed = False
+        self._gives_nan = job.has_scaler and rng.random() < 0.3  # its first scale is too high
         self._was_cut_off = self._listens = self._is_signalled = self._is_interruptible = False
         self.later(0.0, lambda: spawn(self, self._main()))
 
@@ -78,6 +88,7 @@ class TrainingRank(Process):
             whim = await self._train_an_epoch(epoch)
             if whim == "leave":
                 return "left its loop"
+            self.schedule.steps += job.has_plateau
             if whim == "give up":
                 self.world.checks.skips_samples = True
                 await self._ask(e.GaveUp(ends_epochs=True))
@@ -88,26 +99,78 @@ class TrainingRank(Process):
         job, count = self.world.job, 0
         await self._ask(e.LoaderOpened())
         while await self._ask(e.BatchWanted(epoch)):
-            self.weights.watch_for_thaws()
             t, count = self.world.draw(), count + 1
-            self._gradients += [(epoch * job.size + place, t) for place in self._batch]
-            await sleep(self, self._step_s)
-            if count % job.accumulation == 0 or not self.machine.samples_left:
-                self.model.step(self._gradients)
-                self._gradients = []
-                await self._ask(e.Stepped())
+            rows = [epoch * job.size + place for place in self._batch]
+            self.unstepped_rows += rows
+            if self.machine.gradients.is_on:
+                self.world.checks.note_backward(self, count % job.accumulation)
+            for _ in range(job.backwards):
+                await self._backward(rows or [0], t)  # an empty slice has a stand-in
+            if count % job.accumulation == 0 or not self.local.batches_left:
+                await self._step()
                 whim, self.next_whim = self.next_whim, None
                 if whim in ("leave", "give up"):
                     return whim
                 await self._act_on(whim)
         return None
 
+    async def _backward(self, rows, t):
+        """With what `GradientHooks` tells the machine."""
+        sync, names = self.machine.gradients, list(reversed(WEIGHTS))
+        self.averaged_in = None
+        if self._gives_nan:
+            self.model.gradients["dense"][0], self._gives_nan = np.nan, False
+        for name in list(names):
+            if name == "tally":
+                await sleep(self, self._step_s * (0.1 + 0.9 * len(rows) / self._batch_size))
+            self.model.backward(name, rows, t, sync.factor)
+            names.remove(name)
+            if sync.is_due and (ready := sum(set(b).isdisjoint(names) for b in sync.buckets[:-1])):
+                self.world.reach("gradients left during backward")
+                await self._ask(e.GradientsReady(ready))
+        if sync.is_due:
+            await self._ask(e.BackwardEnded())
+
+    async def _step(self):
+        world, sync = self.world, self.machine.gradients
+        if world.job.has_scaler and not self.model.has_finite_gradients:
+            world.checks.left_out += [row for rank in world.ranks for row in rank.unstepped_rows]
+            world.reach("a scaler skipped a step", self.local.strategy.mode)
+        else:
+            self._has_thawed |= self.weights.watch_for_thaws()
+            if sync.is_on and sync.is_pending:
+                await self._ask(e.BackwardEnded())
+            if sync.is_on and sync.is_spoiled:
+                world.reach("an exact step was left out")
+                sync.drop_step()
+                self.model.zero_gradients()
+            world.checks.check_step(self)
+            self._note_mode()
+            self.optimizer.step()
+            await self._ask(e.Stepped())
+        self._drop_gradients()
+
+    def _drop_gradients(self):
+        self.model.zero_gradients()
+        self.unstepped_rows, self.averaged_in = [], None
+
+    def _note_mode(self):
+        mode = self.local.strategy.mode
+        if self._mode and self._mode != mode:
+            self.world.reach("switched", f"{self._mode} to {mode}")
+        self._mode = mode
+
     async def _act_on(self, whim):
         rng = self.world.random
-        if whim == "NaN":
+        if whim == "change speed":
+            self._step_s *= rng.choice((0.2, 5.0))
+        elif whim == "NaN gradient":
+            self._gives_nan, self.next_whim = True, rng.choice((None, None, "NaN gradient"))
+        elif whim == "NaN":
             self.model.dense[0] = np.nan
             self.next_whim = rng.choice((None, "NaN"))
         elif whim == "drift" and not self.machine.sync.pending:
+            self.world.checks.has_drifted = True
             self.weights.anchors["dense"][0] += 1
             self.weights.perform(a.Share(self.local.replicated.shared))  # which hashes them
         elif whim == "dawdle":
@@ -164,11 +227,29 @@ class TrainingRank(Process):
         match action:
             case a.SeekSchedule("commit"):
                 self._note_window()
-            case a.SeekSchedule() | a.ShowMetrics() | a.Unpack():
-                pass  # there is no scheduler and no optimizer
-            case a.TakeBatch(queue, skip):
-                self._batch = positions(part(queue, skip, self._batch_size))
-                return len(self._batch)
+            case a.SeekSchedule("epoch"):
+                self.schedule.begin_epoch()
+            case a.SeekSchedule("skipped epoch") if self.world.job.has_plateau:
+                self.world.reach("a scheduler missed an epoch")
+            case a.SeekSchedule() | a.ShowMetrics():
+                pass
+            case a.TakeBatch(cursor):
+                self._has_thawed |= self.weights.watch_for_thaws()
+                if (places := cursor.batch(0, self._batch_size)) is not None:
+                    self._batch = positions(places)
+                    return len(self._batch)
+            case a.ReadGradients(names):
+                self._buckets[names] = [self.model.gradients[name].copy() for name in names]
+                return self._buckets[names]
+            case a.WriteGradients(buckets, is_spoiled):
+                self.averaged_in = self.last_round
+                for names in buckets:
+                    for name, mean in zip(names, self._buckets[names], strict=True):
+                        self.model.gradients[name][...] = np.nan if is_spoiled else mean
+            case a.OuterStep() if self.local.strategy.mode == "exact":
+                before, spread = self.model.tally.copy(), self.weights.perform(action)
+                self.world.checks.check_exact_window(self, before)
+                return spread
             case a.WeightsAction():
                 return self.weights.perform(action)
             case a.RunRound():
@@ -184,6 +265,8 @@ class TrainingRank(Process):
             case a.Log(_, event, fields):
                 self.world.reach(event, fields.get("why") or fields.get("on"))
                 await sleep(self, 0.001)  # so that a signal can come in between
+            case a.ReadClock():
+                return self.world.clock.now
             case a.Sleep(seconds):
                 await sleep(self, seconds)
             case a.Exit(code):
@@ -203,15 +286,26 @@ class TrainingRank(Process):
             case a.Inspect("weights have changed"):
                 return self.weights.has_changed()
             case a.Inspect("gradients hold no work"):
-                return not self._gradients
+                return not (self.unstepped_rows and self.model.has_finite_gradients)
+            case a.Inspect("a weight has thawed"):
+                has_thawed, self._has_thawed = self._has_thawed, False
+                return self.weights.watch_for_thaws() or has_thawed
+            case a.Inspect("the scheduler needs every epoch"):
+                return self.world.job.has_plateau
             case a.DropWork():
                 self.weights.drop_work()
-                self._gradients = []
+                self._drop_gradients()
             case a.ScrubOptimizer():
                 return False
-            case a.Pack():
-                header = Header(self.local.spec, self.local.replicated, None, None, None, None)
-                return TrainingSnapshot(header, self.weights.arrays())
+            case a.Pack(with_optimizer):
+                local, schedule = self.local, self.schedule.state()
+                header = Header(local.spec, local.replicated, None, schedule, None, None)
+                optimizer = self.optimizer.arrays() if with_optimizer else {}
+                return TrainingSnapshot(header, self.weights.arrays() | optimizer)
+            case a.Unpack(snapshot, with_optimizer):
+                self.schedule.deferred = snapshot.header.schedule
+                if with_optimizer:
+                    self._load_optimizer(snapshot.arrays)
             case a.Encode(snapshot):
                 return self._encode(snapshot)
             case a.WriteLocally(manifest, files):
@@ -219,6 +313,11 @@ class TrainingRank(Process):
             case _:
                 return await self._ask_the_controller(action)
         return None
+
+    def _load_optimizer(self, arrays):
+        if self.optimizer.is_stale:
+            self.world.reach("a rank that rested got an optimizer")
+        self.optimizer.load(arrays)
 
     def _note_window(self):
         self.has_failed_to_save = False
@@ -253,8 +352,14 @@ class TrainingRank(Process):
     async def _run_round(self, action):
         with self._interruptible(action.follows):
             outcome = self.last_round = await self._session.run(action)
-        if action.op == "average":
-            self.last_window = outcome
+        if action.op == "average" and action.key in ("window", "probe"):
+            self.world.checks.check_reports(self, outcome)
+            if action.key == "window":
+                self.last_window = outcome
+        elif action.op == "average" and outcome.notes.keys() < self.local.strategy.shares.keys():
+            self.world.reach("an exact step lacked a rank")
+        elif action.op == "barrier":
+            self.world.checks.note_roll_call(self, outcome)
         return outcome
 
     def _encode(self, snapshot):
@@ -262,8 +367,12 @@ class TrainingRank(Process):
             self.has_failed_to_save = True
             raise MemoryError
         header = replace(snapshot.header, replicated=snapshot.header.replicated.at_rest())
-        self.world.checks.check_tally(snapshot.arrays[MODEL + "tally"], header.replicated)
-        return msgspec.json.encode(header), {n: x.copy() for n, x in snapshot.arrays.items()}
+        self.world.checks.check_checkpoint(
+            self, snapshot.arrays[MODEL + "tally"], header.replicated
+        )
+        arrays = {name: array.copy() for name, array in snapshot.arrays.items()}
+        arrays[OPTIMIZER][1] = False  # stale or not, it is the best that a resumed run has
+        return msgspec.json.encode(header), arrays
 
     async def _write_locally(self, checkpoint):
         await sleep(self, 0.05)

@@ -1,14 +1,16 @@
 """One seeded training: faults strike, ranks that end are started again, and each exit is judged."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, replace
 
-from flodl_py._localsgd.outer_step import Nesterov
+from flodl_py._localsgd.outer_step import Automatic, Nesterov
 from flodl_py._localsgd.spec import TrainingOptions
 from tests.simulation.cluster import SimulatedCluster
 from tests.simulation.daemons import SIZING
 from tests.simulation.training import faults
 from tests.simulation.training.checks import Checks
+from tests.simulation.training.planning import choosing_at_random
 from tests.simulation.training.rank import TrainingRank
 from tests.simulation.training.store import Store
 
@@ -23,14 +25,36 @@ class Job:
     accumulation: int
     has_counter: bool
     thaws: bool
+    batch: int | None  # None if each rank has its own
+    least: int  # of a divided batch
+    drops_last: bool
+    has_scaler: bool  # which leaves out a step on NaN
+    has_plateau: bool  # a scheduler that only the script can step, after each epoch
+    backwards: int  # for each batch
 
     @staticmethod
     def draw(rng):
-        policy = rng.choice(("cadence", "cadence", "async", "async", "sync"))
-        outer, wire = rng.choice((None, Nesterov())), rng.choice(("f32", "int8"))
-        size = rng.randint(8, 30) if policy == "sync" else rng.randint(20, 250)
-        habits = rng.choice((1, 1, 3)), rng.random() < 0.3, rng.random() < 0.3
-        return Job(TrainingOptions(policy, outer, wire, 1.0), size, rng.randint(1, 3), *habits)
+        policy = rng.choice(
+            ("cadence", "cadence", "async", "async", "sync", *("exact", "auto", "auto") * 2)
+        )
+        outer = rng.choice((None, Nesterov(), Automatic.OUTER))
+        wire = rng.choice(("f32", "int8", None) if policy == "auto" else ("f32", "int8"))
+        options = TrainingOptions(policy, outer, wire, 1.0)
+        divides = policy == "exact" or (policy == "auto" and rng.random() < 0.9)
+        return Job(
+            options,
+            size=rng.randint(*{"sync": (8, 30), "exact": (8, 100)}.get(policy, (20, 250))),
+            epochs=rng.randint(1, 3),
+            accumulation=rng.choice((1, 1, 3)),
+            has_counter=rng.random() < 0.3,
+            thaws=rng.random() < 0.3,
+            batch=rng.choice((4, 7, 12)) if divides else None,
+            least=rng.choice((1, 1, 2)) if divides else 0,
+            drops_last=divides and rng.random() < 0.15,
+            has_scaler=rng.random() < 0.2,
+            has_plateau=rng.random() < 0.4,
+            backwards=2 if rng.random() < 0.1 else 1,
+        )
 
 
 class TrainingWorld(SimulatedCluster):
@@ -53,6 +77,11 @@ class TrainingWorld(SimulatedCluster):
         rng = self.random
         self.gentle, self.max_wait_s = False, None
         self.job = Job.draw(rng)
+        self._planning = contextlib.nullcontext()
+        if self.job.options.is_planned:
+            self.fault_gaps = (*self.fault_gaps, 400)  # they take more rounds
+            if rng.random() < 0.75:
+                self._planning = choosing_at_random(seed)
         self.store = Store(self, keeps_checkpoints=rng.random() < 0.8)
         self.rescued = []  # checkpoints on the ranks' own disks
         self.draw = itertools.count(1.0).__next__
@@ -107,7 +136,8 @@ class TrainingWorld(SimulatedCluster):
 
     def run(self):
         """Until the training has finished, and every rank that took part has ended."""
-        while not self._is_over or any(r.alive and not r.local.is_fresh for r in self.ranks):
-            self.clock.step()
-            assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"
+        with self._planning:
+            while not self._is_over or any(r.alive and not r.local.is_fresh for r in self.ranks):
+                self.clock.step()
+                assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"
         return self.reached
