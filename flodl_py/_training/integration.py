@@ -42,6 +42,11 @@ class RunControl:
         return self._driver.local.batches_left <= 0
 
     @property
+    def is_exact(self) -> bool:
+        """By the script's policy, which then asks for one process's result before speed."""
+        return self._driver.local.options.policy == "exact"
+
+    @property
     def is_abandoned(self) -> bool:
         """The ranks that trained have all given up, for a reason that this one rested through."""
         return self._driver.machine.sync.is_abandoned
@@ -90,7 +95,7 @@ class RunControl:
 
         A step without one of them would not be one process's.
         """
-        self._driver.machine.gradients.is_patient = self._driver.local.options.policy == "exact"
+        self._driver.machine.gradients.is_patient = self.is_exact
 
     def batches_done(self, in_hand: int = 0) -> float:
         """By all ranks, as far as this one can tell. `in_hand` of its own are not trained yet."""

@@ -5,9 +5,9 @@ gradients are then averaged by what the loss is a mean over: labelled tokens, or
 """
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 from torch.utils.data import DataLoader
 
 from flodl_py._training.integration import RunControl
+from flodl_py.huggingface._loss import count_labels, divides_by_items, labels_tokens
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import refusal
 from flodl_py.huggingface._steps import EpochLayout
@@ -22,7 +23,7 @@ from flodl_py.huggingface._steps import EpochLayout
 
 class _Remark(NamedTuple):
     weight: float
-    is_in_tokens: float
+    is_in_labels: float
     loss: float
 
 
@@ -30,67 +31,89 @@ class Weighing:
     def __init__(self, trainer: Any, layout: EpochLayout, control: RunControl) -> None:
         self._trainer = trainer
         self._layout = layout
+        self._micro = layout.micro_batches
         self._control = control
         self._accumulation: int = trainer.args.gradient_accumulation_steps
-        self._divides_by_tokens: bool | None = None  # the loss, by `num_items_in_batch`
-        self._may_count_tokens = True  # until some rank is seen to weigh by samples
+        self._divides_by_items: bool | None = None
+        self._may_count_labels = True  # until some rank is seen to weigh by samples
         # These are of the step in hand.
         self._batches: list[Any] = []
-        self._samples: list[float] = []  # what those of each micro-batch count for
+        self._worths: list[float] = []  # of each micro-batch, in samples of a full one
         self._factors: list[float] = []  # for the losses of the micro-batches to come
         self._losses: list[torch.Tensor] = []  # that went to backward, with their factors
         self._whole_count = 1  # of micro-batches, in one process's step
-        self._weight, self._is_in_tokens = 0.0, False
+        self._weight, self._is_in_labels = 0.0, False
 
     @contextlib.contextmanager
     def step(self, batches: list[Any]) -> Iterator[list[Any]]:
         """Gives the micro-batches to train on inside."""
         trainer = self._trainer
-        if not self._layout.micro_batches.least:
+        if not self._micro.least:
             yield send_to_device(batches, trainer.args.device)
             return
-        self._factors, self._losses = [], []
-        self._batches = send_to_device(self._laid_out(batches), trainer.args.device)
+        if self._accumulation > 1 and self._divides_by_items is None:
+            self._divides_by_items = divides_by_items(trainer, batches)
+        self._factors, self._losses, self._worths = [], [], [0.0] * len(batches)
+        if positions := self._control.positions:
+            batches = self._laid_out(batches, positions)
+        self._batches = send_to_device(batches, trainer.args.device)
         with replaced(trainer, training_step=partial(self._train, trainer.training_step)):
             yield self._batches
 
-    def _laid_out(self, batches: list[Any]) -> list[Any]:
-        """One process gives an epoch's short last micro-batch as much weight as a full one."""
-        layout, micro, positions = self._layout, self._layout.micro_batches, self._control.positions
-        if not positions:
-            self._samples = [0.0] * len(batches)
-            return batches
-        stride, short = micro.size * self._accumulation, layout.samples % micro.size
-        left = layout.samples - min(positions) // stride * stride
+    def _laid_out(self, batches: list[Any], positions: list[int]) -> list[Any]:
+        """Where one process's micro-batches count alike but hold unequal numbers, cut as it does.
+
+        That loads the samples again, so only "exact" does it for the tokens of every step.
+        """
+        micro, samples = self._micro, self._layout.samples
+        stride = micro.size * self._accumulation
+        left = samples - min(positions) // stride * stride
         self._whole_count = min(-(-left // micro.size), self._accumulation)
-        tail = [position for position in positions if position >= layout.samples - short]
-        parts = micro.cut(positions)
-        if micro.least <= min(len(tail), len(positions) - len(tail)):
-            apart = [*micro.cut([each for each in positions if each not in tail]), tail]
-            if apart != parts and len(apart) <= self._accumulation:
-                parts, indices = apart, list(map(self._control.indices, apart))
-                dataset = layout.loader.dataset
-                batches = list(DataLoader(dataset, batch_sampler=indices, collate_fn=micro.collate))
-        self._samples = [
-            sum(micro.size / short if position in tail else 1.0 for position in part)
-            for part in parts
+        self._worths = [float(len(part)) for part in micro.cut(positions)]
+        if self._accumulation == 1 or micro.size == 1 or self._divides_by_items:
+            return batches
+        by_tokens = self._control.is_exact and labels_tokens(batches[0])
+        has_short_one = max(positions) >= samples - samples % micro.size
+        parts = [list(part) for _, part in groupby(positions, lambda at: at // micro.size)]
+        fits = len(parts) <= self._accumulation and min(map(len, parts)) >= micro.least
+        if not (fits and (by_tokens or has_short_one)):
+            return batches
+        batches = list(map(self._load, parts))
+        self._worths = [
+            micro.size * self._fraction(part, batch if by_tokens else None)
+            for part, batch in zip(parts, batches, strict=True)
         ]
         return batches
 
-    def _train(self, training_step: Any, model: Any, inputs: Any, tokens: Any = None) -> Any:
+    def _fraction(self, part: list[int], batch: Any) -> float:
+        """Of one process's micro-batch: of its tokens if `batch` is given, or of its samples."""
+        start = part[0] - part[0] % self._micro.size
+        whole = range(start, min(start + self._micro.size, self._layout.samples))
+        if batch is not None and (rest := [at for at in whole if at not in part]):
+            own, others = (count_labels(self._trainer, [x]) for x in (batch, self._load(rest)))
+            if own is not None and own + others:
+                return float(own / (own + others))
+        return len(part) / len(whole)
+
+    def _load(self, positions: list[int]) -> Any:
+        dataset, indices = self._layout.loader.dataset, self._control.indices(positions)
+        (batch,) = DataLoader(dataset, batch_sampler=[indices], collate_fn=self._micro.collate)
+        return batch
+
+    def _train(self, training_step: Any, model: Any, inputs: Any, items: Any = None) -> Any:
         """One micro-batch. Returns what it adds to the loss that the Trainer logs."""
         trainer, control = self._trainer, self._control
         trainer.current_gradient_accumulation_steps = self._whole_count
         if not self._factors:
-            self._weigh(model, tokens)
+            self._weigh(items)
         factor, backwards = self._factors.pop(0), len(self._losses)
         backward = partial(self._backward, trainer.accelerator.backward, factor)
         with (
             replaced(trainer.accelerator, backward=backward),
             control.accumulating() if self._factors else contextlib.nullcontext(),
         ):
-            # A share may have no labelled token, though its step has.
-            loss = training_step(model, inputs, None if tokens is None else tokens + (tokens == 0))
+            # A share may have no label to divide by, though its step has.
+            loss = training_step(model, inputs, None if items is None else items + (items == 0))
         if factor != 1 and len(self._losses) == backwards:
             raise refusal(
                 "a training_step that does not call self.accelerator.backward",
@@ -100,67 +123,31 @@ class Weighing:
             return loss * factor
         return torch.zeros_like(loss) if self._factors else self._loss_of_all(loss)
 
-    def _weigh(self, model: Any, tokens: Any) -> None:
-        samples, count = sum(self._samples), len(self._samples)
-        self._factors = [1.0] * count
-        if self._accumulation == 1:
-            # With one forward pass a step, any mean over tokens is a mean over the step's.
-            tokens = self._count_tokens() if self._may_count_tokens else None
-        elif not (tokens is not None and self._is_mean_over_step(model, tokens)):
-            tokens = None
-            if samples:
-                self._factors = [each * self._whole_count / samples for each in self._samples]
-        if self._control.averages_gradients:
-            self._is_in_tokens = tokens is not None
-            self._weight = float(tokens) if samples and self._is_in_tokens else samples
+    def _weigh(self, labels: Any) -> None:
+        worth, averages = sum(self._worths), self._control.averages_gradients
+        self._factors = [1.0] * len(self._worths)
+        if self._accumulation == 1:  # so any mean over labels is one over the step's
+            counts = averages and self._may_count_labels
+            labels = count_labels(self._trainer, self._batches) if counts else None
+        elif self._divides_by_items is False:
+            labels = None
+            if worth:
+                self._factors = [each * self._whole_count / worth for each in self._worths]
+        if averages:
+            self._is_in_labels = labels is not None
+            self._weight = float(labels) if worth and self._is_in_labels else worth
             self._control.weigh(self._weight)
-
-    def _count_tokens(self) -> Any:
-        """Or whatever else is labelled. The Trainer would count only for some models."""
-        trainer = self._trainer
-        with replaced(trainer, model_accepts_loss_kwargs=True):
-            return trainer._get_num_items_in_batch(self._batches, trainer.args.device)
-
-    def _is_mean_over_step(self, model: Any, tokens: Any) -> bool:
-        """Many models take `num_items_in_batch` and ignore it, which only trying can show."""
-        if self._divides_by_tokens is None:
-            with torch.no_grad():
-                labelled = next(filter(self._has_labels, self._batches), None)
-                if labelled is None:
-                    return True  # the step gives no gradient either way
-                one, many = (self._try(model, labelled, tokens * 0 + count) for count in (1, 1000))
-            self._divides_by_tokens = abs(one - many) > 0.01 * abs(one)
-        return self._divides_by_tokens
-
-    def _has_labels(self, batch: Any) -> bool:
-        return bool(self._trainer._get_num_items_in_batch([batch], self._trainer.args.device))
-
-    def _try(self, model: Any, batch: Any, tokens: Any) -> float:
-        """The loss, with no trace in the model's statistics or in the random numbers to come."""
-        trainer, device = self._trainer, self._trainer.args.device
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-        devices = [] if device.type == "cpu" else [device]
-        with (
-            torch.random.fork_rng(devices, device_type=device.type),
-            trainer.compute_loss_context_manager(),
-        ):
-            inputs = trainer._prepare_inputs(copy.copy(batch))
-            loss = trainer.compute_loss(model, inputs, num_items_in_batch=tokens)
-        for module, is_training in modes.items():
-            module.training = is_training
-        return float(loss)
 
     def _backward(self, backward: Any, factor: float, loss: torch.Tensor, **options: Any) -> None:
         loss = loss * factor
-        self._losses.append(loss.detach())
+        self._losses.append(loss.detach() if factor else torch.zeros_like(loss))  # not its NaN
         if self._control.averages_gradients and not self._factors:
-            self._control.remark(self._weight, self._is_in_tokens, float(sum(self._losses)))
+            self._control.remark(self._weight, self._is_in_labels, float(sum(self._losses)))
         backward(loss, **options)
 
     def _loss_of_all(self, own: torch.Tensor) -> torch.Tensor:
         remarks = [_Remark(*each) for each in self._control.average_gradients() if each[0]]
-        self._may_count_tokens &= all(each.is_in_tokens for each in remarks)
+        self._may_count_labels &= all(each.is_in_labels for each in remarks)
         if not remarks:  # no rank had a label, so the round has left the last step's gradients
             self._trainer.model.zero_grad(set_to_none=False)
             return own

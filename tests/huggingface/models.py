@@ -97,7 +97,7 @@ class Witness(transformers.TrainerCallback):
 
         def note_size(module, _, inputs):
             if module.training:
-                self.sizes.append(len(inputs["labels"]))
+                self.sizes.append(len(next(iter(inputs.values()))))
 
         GradientSync.finish = counted
         model.register_forward_pre_hook(note_size, with_kwargs=True)

@@ -40,6 +40,7 @@ def assert_exact(results, alone):
         ("gpt", 4, 3, (7, 5)),
         ("gpt", 1, 8, (3, 5)),
         ("bert", 8, 1, (5, 3)),
+        ("bert", 4, 3, (7, 5)),
         ("regressor", 4, 4, (9, 7)),
         pytest.param("gpt", 8, 1, (7, 1), marks=slow),
         pytest.param("bert", 1, 8, (6, 2), marks=slow),
@@ -60,10 +61,11 @@ def test_exact_gives_one_process_s_weights_and_logs(
 
 
 @pytest.mark.parametrize(
-    ("model", "batch", "accumulation"), [("gpt", 4, 2), pytest.param("bert", 8, 1, marks=slow)]
+    ("model", "batch", "accumulation"),
+    [("gpt", 4, 2), *(pytest.param("bert", *cut, marks=slow) for cut in ((8, 1), (4, 2)))],
 )
 def test_exact_bears_shares_and_steps_with_no_label(pair, start, model, batch, accumulation):
-    unlabelled = [*range(24, 32), *range(45, 48)]
+    unlabelled = [*range(24, 32), *range(44, 48), *range(53, 56)]
     code = call(model, batch, accumulation, unlabelled=unlabelled, **exact(5, 3))
     assert_exact(results_of(pair(code)), start(code).result())
 
@@ -124,16 +126,15 @@ def test_each_sample_counts_once_through_a_kill_and_a_join(_daemons, start, tmp_
     _daemons.controller.wait_for("run ended", len(_daemons.controller.events("run formed")))
 
 
-@pytest.mark.parametrize("model", ["regressor", pytest.param("gpt", marks=slow)])
-def test_auto_reaches_one_process_s_loss_through_every_strategy(pair, start, model):
+def test_auto_reaches_one_process_s_loss_through_every_strategy(pair, start):
     options = {"flodl": {"policy": "auto"}, "plan": every_strategy(12), "num_train_epochs": 8}
-    code = call(model, 4, 3, size=251, **options)
+    code = call("gpt", 4, 3, size=251, **options)
     results, alone = results_of(pair(code)), start(code).result()
     rate_at = {log["step"]: log["learning_rate"] for log in alone["logs"]}
     for result in results:
         assert set(result["strategies"]) == {"exact", "divided", "whole", "alone"}
         assert result["global_step"] == alone["global_step"]
-        assert result["loss"] < alone["loss"] + 0.1 * (alone["logs"][0]["loss"] - alone["loss"])
+        assert result["loss"] < alone["loss"] + 0.01 * (alone["logs"][0]["loss"] - alone["loss"])
         rates = {x["step"]: x["learning_rate"] for x in result["logs"] if x["step"] in rate_at}
         assert rates == pytest.approx({step: rate_at[step] for step in rates})
         assert len(rates) > len(rate_at) / 2
