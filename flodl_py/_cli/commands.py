@@ -175,7 +175,7 @@ def status(
 def doctor(
     controller: _Controller = None,
     parameters: Annotated[
-        int, typer.Option(metavar="N", min=1, max=10**12, help="That the model trains.")
+        int, typer.Option(metavar="N", min=1, max=10**12, help="Of the model, less frozen ones.")
     ] = 124_000_000,
     step_time: Annotated[
         list[float] | None,

@@ -16,7 +16,7 @@ from flodl_py._base.salt import Salt, require_salt
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._base.version import installed_version
 from flodl_py._cli.prediction import Prediction, Training, predict
-from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands
+from flodl_py._cli.probes import find_unreachable, is_this_machine, measure_link, shake_hands
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
 from flodl_py._controller.routing import DAEMON_BYTES_PER_S
@@ -117,7 +117,12 @@ def _cluster(
     yield from _peers(overview, salt)
     link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
-    yield Finding("ok", "link", f"{rate} Mbit/s to the controller, with a round trip of {trip}")
+    text = f"{rate} Mbit/s to the controller, with a round trip of {trip}"
+    if is_this_machine(controller) and not any(host.link_mbit_per_s for host in overview.hosts):
+        advice = "That is this machine's own address, so run this on another to measure a network."
+        yield Finding("note", "link", f"{text}. {advice}")
+    else:
+        yield Finding("ok", "link", text)
     yield from _forecast(link, overview, parameters, training)
 
 
@@ -176,18 +181,21 @@ def _forecast(
 
 def _gain(training: Training, found: Prediction) -> Iterator[Finding]:
     strategy = found.strategy
-    run = f"{training.steps:,} steps with batches of {training.batch:,}"
-    if strategy.is_alone:
-        text = f'estimated for {run}: none, so policy="auto" would train on the fastest alone'
-        yield Finding("note", "gain", text)
+    run = f"{counted(training.steps, 'step')} with batches of {training.batch}"
+    if strategy.is_alone or found.useful_speedup <= 1:
+        yield Finding("note", "gain", f"estimated for {run}: none, so train on the fastest alone")
     else:
-        useful = f"the same loss {found.useful_speedup:.2f}x as soon as the fastest machine alone"
+        useful = f"{found.useful_speedup:.2f}x as fast to the same loss as the fastest alone"
         yield Finding("ok", "gain", f"estimated for {run}: {useful}")
-        choice = f'policy="auto" would choose {strategy}, with wire="{strategy.wire}"'
+        choice = f'policy="auto" would choose: {strategy}, with wire="{strategy.wire}"'
         yield Finding("ok", "strategy", choice)
     for step_s, rests, count, gain in found.machines:
         if strategy.is_alone and not rests:
             continue
         who = "a machine" if count == 1 else f"each of {count} machines"
         words = "would rest, and " * rests + gain_in_words(gain, rests=rests)
-        yield Finding("note" if rests else "ok", "machine", f"{who} at {step_s:g} s a step {words}")
+        yield Finding(
+            "note" if rests or gain < 0 else "ok",
+            "machine",
+            f"{who} at {step_s:g} s a step {words}",
+        )

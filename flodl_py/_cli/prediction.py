@@ -17,7 +17,7 @@ from flodl_py.errors import ConfigError
 _USUAL_BATCH = 32
 _LARGEST_BATCH = 10**9
 _SHORTEST_STEP_S, _LONGEST_STEP_S = 1e-6, 86_400.0
-_WORK_S = 5e-9  # a parameter, to capture a window's change and apply the mean on one core
+_WORK_S = 1e-8  # a parameter, to capture a window's change and apply the mean on one core
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `flodl doctor` tries on the network. None of it joins a run."""
 
 import asyncio
+import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -10,7 +11,7 @@ import structlog
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
-from flodl_py._net.address import Address, parse_address
+from flodl_py._net.address import Address, is_loopback, parse_address
 from flodl_py._net.connection import Connection, Serve
 from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import Outbox, Send, unexpected
@@ -54,6 +55,17 @@ async def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[
 
     await asyncio.gather(*map(try_one, hosts))
     return failures
+
+
+def is_this_machine(address: Address) -> bool:
+    try:
+        family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as unsent:
+            unsent.connect(where)  # which only looks the route up
+            ours = unsent.getsockname()[0]
+    except OSError:
+        return False
+    return is_loopback(ours) or ours == where[0]
 
 
 async def measure_link(controller: Address, salt: Salt) -> Bandwidth:

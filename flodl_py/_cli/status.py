@@ -21,6 +21,7 @@ from flodl_py.errors import ConnectionLostError, DeadlineError
 _WATCH_EVERY_S = 1.0
 _EVENTS = 8
 _PIPE_WIDTH = 1000  # so that a line is never folded under grep
+_GAIN = "Estimated gain"  # a column that is left out while it is empty
 
 
 def show_status(controller: Address, *, as_json: bool, watch: bool) -> None:
@@ -61,15 +62,15 @@ def _render(overview: Overview | str) -> RenderableType:
         (time.strftime("%H:%M:%S", time.localtime(each.at)), each.event, each.detail)
         for each in overview.events[-_EVENTS:]
     )
-    has_gains = any(host.estimated_gain is not None for host in overview.hosts)
-    host_heads = ("Host", "State", "Ranks", "Mbit/s", "Round trip", "Estimated gain" * has_gains)
+    by_rank = any(len(host.ranks) > 1 for host in overview.hosts)  # else the host's gain says it
+    ranks = [_rank(rank, with_gain=by_rank) for rank in overview.ranks]
     return Group(
         *(Text(printable(line)) for line in _summary(overview)),
         *_table(("Last run" * (overview.state != "running"), ""), _speed(overview.speed)),
+        *_table(("Rank", "Host", "State", "Samples/s", "Share", _GAIN, "Latest"), ranks),
         *_table(
-            ("Rank", "Host", "State", "Samples/s", "Share", "Latest"), map(_rank, overview.ranks)
+            ("Host", "State", "Ranks", _GAIN, "Mbit/s", "Round trip"), map(_host, overview.hosts)
         ),
-        *_table(host_heads, map(_host, overview.hosts)),
         *_table(("Time", "Event", ""), events),
     )
 
@@ -100,13 +101,14 @@ def _speed(speed: Speed | None) -> Iterable[Sequence[str]]:
     )
 
 
-def _rank(rank: RankView) -> Sequence[str]:
+def _rank(rank: RankView, *, with_gain: bool) -> Sequence[str]:
     return (
         "" if rank.rank is None else str(rank.rank),
         rank.host,
         rank.state,
         figure(rank.samples_per_s) if rank.samples_per_s else "",
         "" if rank.share is None else f"{rank.share:.0%}",
+        _gain(rank.estimated_gain, rank.state == "resting") if with_gain else "",
         rank.why or _logged(rank.metrics),
     )
 
@@ -118,15 +120,19 @@ def _logged(metrics: Logged) -> str:
 def _host(host: HostView) -> Sequence[str]:
     rate = figure(host.link_mbit_per_s) if host.link_mbit_per_s else ""
     ranks = ", ".join(map(str, host.ranks))
-    gain = host.estimated_gain
-    words = "" if gain is None else gain_in_words(gain, rests=host.rests)
-    return host.name, host.state, ranks, rate, duration(host.round_trip_ms / 1e3), words
+    gain = _gain(host.estimated_gain, host.rests)
+    return host.name, host.state, ranks, gain, rate, duration(host.round_trip_ms / 1e3)
+
+
+def _gain(gain: float | None, rests: bool) -> str:
+    return "" if gain is None else gain_in_words(gain, rests=rests)
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> list[RenderableType]:
-    table = Table(box=None, pad_edge=False, show_header=any(heads))
-    for head in heads:
-        table.add_column(head, overflow="fold")
+    table, rows = Table(box=None, pad_edge=False, show_header=any(heads)), list(rows)
+    shown = [i for i, head in enumerate(heads) if head != _GAIN or any(row[i] for row in rows)]
+    for i in shown:
+        table.add_column(heads[i], overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(text)) for text in row))  # a plain str would be markup
-    return [Text(), table] if table.row_count else []
+        table.add_row(*(Text(printable(row[i])) for i in shown))  # a plain str would be markup
+    return [Text(), table] if rows else []

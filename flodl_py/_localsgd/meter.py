@@ -20,8 +20,9 @@ from flodl_py._localsgd.strategy import Strategy
 from flodl_py._protocol.overview import RankSpeed, Speed, StrategyMode, gain_in_words
 
 _ESTIMATE_EVERY_S = 2.0
-_FIRST_WINDOWS = 4  # each of which is estimated, so that a short run has figures too
-_RECENT_S = 30.0  # after which a window counts for a third in the status
+_FIRST_WINDOWS = 4  # of a strategy, each of which is estimated so that figures come soon
+_RECENT_S = 30.0  # after which a window counts for 1 / e in the status
+_SHORTEST_S = 1.0  # of windows, since one stall would swamp less
 _CLEARLY_BETTER = 1.2
 _NAMED_RANKS = 16
 
@@ -62,12 +63,13 @@ class SpeedMeter:
         self._since: float | None = None  # when the time that is not yet tallied began
         self._whole, self._recent = _Tally(), _Tally()
         self._estimated_at = 0.0
-        self._windows = self._epochs = 0
+        self._windows = self._windows_alike = self._epochs = 0
         self._given: Conditions | None = None
         self._trained = local.strategy  # as of `_given`
         self._worth = 1.0
         self._speed: Speed | None = None
         self._gain: float | None = None
+        self._useful_speedup = 0.0  # that `_gain` is a part of
         self._had_company = False
         self._told: Strategy | None = None
         self._has_advised = False
@@ -93,9 +95,9 @@ class SpeedMeter:
         self._had_company |= len(reports) > 1
         if not local.replicated.planner:
             self._link.learn([report.times for report in reports.values()])
-        is_new = not strategy.is_like(self._trained)
+        self._windows_alike = self._windows_alike + 1 if strategy.is_like(self._trained) else 1
         is_old = local.now - self._estimated_at >= _ESTIMATE_EVERY_S
-        is_due = is_new or is_old or self._windows <= _FIRST_WINDOWS
+        is_due = is_old or self._windows_alike <= _FIRST_WINDOWS
         is_estimated = is_due and self._estimate(strategy)
         if not (self._given and seconds > 0):
             return
@@ -104,12 +106,13 @@ class SpeedMeter:
         is_measured = strategy.mode == "whole" or strategy.is_alone
         window = _Tally(seconds, samples, alone_s, alone_s * self._worth, is_measured)
         self._whole.add(window)
-        if is_new:
+        if self._windows_alike <= 2:  # a strategy's first window also pays for the change to it
             self._recent = _Tally()
         self._recent.add(window, math.exp(-seconds / _RECENT_S))
-        if is_estimated:
+        if is_estimated and (self._recent.seconds >= _SHORTEST_S or not self._speed):
             self._speed = self._recent.speed(strategy)
-            self._gain = self._gain_of(local.rank, self._speed)
+        self._update_gain(reports, is_due=is_estimated)
+        if is_estimated:
             await self._advise(strategy, self._given)
 
     async def announce(self) -> None:
@@ -147,24 +150,31 @@ class SpeedMeter:
             given = state.planner.conditions(state.ledger)
         else:
             given = conditions_of(state.ledger, self._link, local.noise, self._epochs, None)
-        is_timed = all(worker.profile.pace for worker in state.ledger.workers.values())
-        if not (is_timed and trained.shares and trained.shares.keys() <= given.profiles.keys()):
+        given = given.among([r for r in given.profiles if state.ledger.workers[r].profile.pace])
+        if not (trained.shares and trained.shares.keys() <= given.profiles.keys()):
             return False
         self._given, self._trained, self._estimated_at = given, trained, local.now
         self._worth = estimates.worth(trained, given)
         return True
 
-    def _gain_of(self, rank: int, speed: Speed) -> float | None:
+    def _update_gain(self, reports: Mapping[int, WindowReport], *, is_due: bool) -> None:
+        """From the leader's figure, which is the one on show. Another's counts waiting for it."""
+        heard = (report.speed.run for report in reports.values() if report.speed)
+        speed = self._speed if self._local.is_leader else next(filter(None, heard), self._speed)
+        if speed and (is_due or speed.estimated_useful_speedup != self._useful_speedup):
+            self._useful_speedup = speed.estimated_useful_speedup
+            self._gain = self._gain_of(self._local.rank, self._useful_speedup)
+
+    def _gain_of(self, rank: int, useful: float) -> float | None:
         given, equal_steps = self._given, self._local.options.policy == "sync"
         if not (given and rank in given.profiles and len(given.profiles) > 1):
             return None
-        useful = speed.estimated_useful_speedup
         return rank_gain(rank, self._trained, given, useful, equal_steps=equal_steps)
 
     def _gains(self, speed: Speed) -> Iterator[str]:
         assert self._given
         for rank in list(self._given.profiles)[:_NAMED_RANKS]:
-            if (gain := self._gain_of(rank, speed)) is not None:
+            if (gain := self._gain_of(rank, speed.estimated_useful_speedup)) is not None:
                 rests = rank not in self._trained.shares
                 yield f"rank {rank} {'rests, and ' * rests}{gain_in_words(gain, rests=rests)}"
 
@@ -178,7 +188,7 @@ class SpeedMeter:
         if ratio >= _CLEARLY_BETTER and best.mode != "whole":
             self._has_advised = True
             if local.is_leader:
-                fields = {"estimated": f"{ratio:.1f}x as soon", "by": str(best)}
+                fields = {"estimated": f"{ratio:.1f}x as fast", "by": str(best)}
                 await a.Log("info", 'policy="auto" would reach this loss sooner', fields)
 
 

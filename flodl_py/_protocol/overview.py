@@ -30,11 +30,11 @@ class Speed(Struct, frozen=True):
     def in_words(self) -> tuple[str, str]:
         """What is measured, and what is estimated."""
         rate, alone = figure(self.samples_per_s), figure(self.alone_samples_per_s)
-        against = f"{self.speedup:.2f}x the {alone} samples/s of the fastest rank alone"
-        useful = f"the same loss {self.estimated_useful_speedup:.2f}x as soon as"
+        against = f"{self.speedup:.2f}x the fastest rank alone ({alone} samples/s)"
+        useful = f"{self.estimated_useful_speedup:.2f}x as fast to the same loss"
         if self.is_alone_measured:
-            return f"{rate} samples/s, {against}", f"{useful} that rank alone"
-        return f"{rate} samples/s", f"{against}, and {useful} that rank"
+            return f"{rate} samples/s, {against}", useful
+        return f"{rate} samples/s", f"{against}, and {useful}"
 
 
 class RankSpeed(Struct, frozen=True, array_like=True):

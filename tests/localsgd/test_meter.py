@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._localsgd.local_state import LocalState
@@ -39,15 +40,15 @@ class Rank:
         self.meter = SpeedMeter(self.local)
         self.meter.start()
 
-    def train(self, strategy, samples_per_s, windows=1):
-        """Windows of ten seconds. Returns the events that it logs."""
+    def train(self, strategy, samples_per_s, windows=1, seconds=10, leaders=None):
+        """`leaders` is what the leader says of the speed. Returns the events that this logs."""
         reports = {
-            rank: WindowReport(profile, 0, samples_per_s * 10 * (rank == 0), run="r", epochs=1)
-            for rank, profile in self.profiles.items()
+            rank: WindowReport(profile, 0, run="r") for rank, profile in self.profiles.items()
         }
+        reports[0] = replace(reports[0], samples=round(samples_per_s * seconds), speed=leaders)
         events = []
         for _ in range(windows):
-            self.local.now += 10
+            self.local.now += seconds
             events += logged(self.meter.add_window(reports, strategy))
         return events
 
@@ -121,6 +122,22 @@ def test_only_the_leader_speaks_for_the_run():
     rank.train(EXACT, 140)
     assert (rank.speed, rank.last_line()) == (None, None)
     assert rank.meter.speed.gain == pytest.approx(0.4)
+
+
+def test_a_ranks_gain_agrees_with_the_leaders_figure_and_not_with_its_own_clock():
+    leader, rank = Rank(), Rank(1)
+    leader.train(EXACT, 140)
+    rank.train(EXACT, 70, leaders=leader.meter.speed)  # it waited while the leader validated
+    assert rank.meter.speed.gain == pytest.approx(0.4)
+
+
+def test_the_figures_stay_until_a_new_strategy_has_run_for_long_enough():
+    rank = Rank()
+    rank.train(WHOLE, 140)
+    rank.train(EXACT, 20, windows=3, seconds=0.1)
+    assert rank.speed.samples_per_s == 140
+    rank.train(EXACT, 20, windows=30, seconds=0.1)
+    assert rank.speed.samples_per_s == pytest.approx(20)
 
 
 def test_one_rank_has_no_gain_to_tell_of():

@@ -35,10 +35,9 @@ def test_the_rank_that_trains_alone_is_judged_against_the_next_fastest():
     assert rank_gain(0, ALONE, conditions(1, 10, 4), 1.0) == pytest.approx(0.75)
 
 
-def test_a_resting_rank_would_add_on_a_fast_link_and_cost_on_a_slow_one():
+def test_a_resting_rank_would_add_only_if_it_is_fast_enough():
     assert rank_gain(1, ALONE, conditions(1, 1), 1.0) > 0.5
-    given = conditions(1, 10_000, sync_s=100)
-    assert rank_gain(1, estimates.tuned("divided", given.among([0])), given, 1.0) < 0
+    assert rank_gain(1, ALONE, conditions(1, 10_000), 1.0) < 0.01
 
 
 def test_a_slow_rank_costs_where_all_wait_for_it_at_each_step():

@@ -4,8 +4,12 @@ import json
 import sys
 import urllib.request
 
+import msgspec
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from flodl_py._protocol.overview import RankSpeed, Speed, Telemetry
+from tests.harness.cluster import each
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import PATIENCE_S, Process, wait_until
 
@@ -38,7 +42,22 @@ def samples(url):
     return {(s.name, *(s.labels[key] for key in sorted(s.labels))): s.value for s in found}
 
 
-def start_trainee(cluster, rank, pause_s, hold):
+def speed(strategy="whole batches", *, is_alone_measured=True):
+    return Speed(strategy, "whole", 300.0, 200.0, 1.5, is_alone_measured, 1.25)
+
+
+def told(gain, run=None, *, rests=False):
+    return msgspec.msgpack.encode(Telemetry(run="r", speed=RankSpeed(run, gain), rests=rests))
+
+
+def tell(url, groups, notes):
+    """A round with these notes. Returns the overview after it."""
+    pairs = list(zip(groups, notes, strict=True))
+    done, *_ = each(pairs, lambda pair: pair[0]._average([np.ones(1)], 1, "f32", note=pair[1]))
+    return overview_when(url, lambda o: o["round"] >= done.number, "the round is in")
+
+
+def start_trainee(cluster, rank, pause_s, hold, policy="cadence"):
     env = cluster.env | {"FLODL_RELAY": cluster.relay_of(rank), "RANK": str(rank)}
-    command = [sys.executable, "-m", "tests.status.trainee", pause_s, HOSTILE, hold]
+    command = [sys.executable, "-m", "tests.status.trainee", pause_s, HOSTILE, hold, policy]
     return cluster.own(Process(command, env, TORCH))

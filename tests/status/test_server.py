@@ -16,6 +16,7 @@ from flodl_py._protocol.overview import (
     RankView,
     RelayFacts,
     RoundView,
+    Speed,
     Totals,
 )
 from flodl_py._status import metrics
@@ -158,6 +159,6 @@ def test_the_manual_lists_every_metric_and_key(cluster):
     url, manual = url_of(daemons.controller), (ROOT / "docs" / "status.md").read_text()
     served = get(url + "metrics") + metrics.of_relay(RelayFacts(True, 0, 0)).decode()
     assert set(re.findall(r"# TYPE (\w+)", served)) == set(re.findall(r"`(flodl_\w+)`", manual))
-    kinds = (Overview, HostView, RankView, RoundView, EventView, Totals)
+    kinds = (Overview, HostView, RankView, RoundView, EventView, Totals, Speed)
     keys = {key for kind in kinds for key in kind.__struct_fields__}
     assert keys <= set(re.findall(r"`(\w+)`", manual.partition("## JSON")[2]))

@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader
 import flodl_py
 from tests.training.kit import fit, mlp, regression
 
-pause_s, name, hold = float(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+pause_s, name, hold, policy = float(sys.argv[1]), sys.argv[2], Path(sys.argv[3]), sys.argv[4]
 torch.set_num_threads(1)
 model = mlp()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-run = flodl_py.join(model, optimizer, DataLoader(regression(4096), 8, shuffle=True))
+loader = DataLoader(regression(4096), 8, shuffle=True)
+run = flodl_py.join(model, optimizer, loader, policy=policy)
 for _ in run.epochs(10_000):
     for batch in run.loader:
         run.log(loss=fit(model, optimizer, batch), **{name: pause_s}, phase=name, odd=float("nan"))

@@ -69,9 +69,9 @@ function rankRow(rank) {
 function hostRow(host) {
   return [
     prose(host.name), cell(tag(host.state)), prose(host.ranks.join(", ")),
+    gainCell(host.estimated_gain, host.rests),
     figure(host.link_mbit_per_s, rate),
     figure(host.round_trip_ms / 1e3, duration), figure(host.peers, String),
-    gainCell(host.estimated_gain, host.rests),
   ];
 }
 
@@ -87,10 +87,11 @@ function drawSpeed({ speed, state }) {
   byId("speed").hidden = !speed;
   if (!speed) return;
   const fact = (value, text) => element("p", "", element("strong", "", value), " ", faint(text));
-  const alone = `the ${rate(speed.alone_samples_per_s)} samples/s of the fastest rank alone`;
+  const alone = `the fastest rank alone (${rate(speed.alone_samples_per_s)} samples/s)`;
   const measured = [fact(rate(speed.samples_per_s), "samples/s on all ranks")];
-  const estimated = [fact(times(speed.estimated_useful_speedup), "as soon to the same loss as the fastest rank alone")];
+  const estimated = [];
   (speed.is_alone_measured ? measured : estimated).push(fact(times(speed.speedup), alone));
+  estimated.push(fact(times(speed.estimated_useful_speedup), "as fast to the same loss"));
   byId("measured").replaceChildren(...measured);
   byId("estimated").replaceChildren(...estimated);
   byId("strategy-head").textContent = state === "running" ? "Strategy" : "Strategy of the last run";
