@@ -207,6 +207,14 @@ class SeekSchedule(ScriptAction[None]):
     moment: Moment
 
 
+class ReadRates(ScriptAction[tuple[float, ...]]):
+    """Of the optimizer's groups, unless a rank that rests can work them out by itself."""
+
+
+class AdoptRates(ScriptAction[None]):
+    rates: tuple[float, ...]
+
+
 class Observe(ScriptAction[tuple[int, Logged]]):
     """Gives the batches between the scheduler's steps, or 0, and what was logged since."""
 

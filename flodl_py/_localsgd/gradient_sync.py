@@ -234,6 +234,12 @@ class GradientSync:
                 return outcomes
             note, sent = replace(note, is_stale=False), []
 
+    def _is_a_steps_end(self) -> bool:
+        """For certain, which an epoch's or a run's first batches are not."""
+        planner = self._local.replicated.planner
+        assert planner
+        return 0 < planner.step_batches <= self._unstepped or not self._local.batches_left
+
     def _take_in(self, outcomes: list[Outcome]) -> None:
         local, taken, last = self._local, self.taken, outcomes[-1]
         notes = _notes(last)
@@ -255,6 +261,8 @@ class GradientSync:
         if rejected and not self.is_spoiled:
             taken.is_culprit = local.rank in rejected
         self._may_have_skipped |= bool(rejected)
+        if rejected and self._is_a_steps_end():
+            self._unstepped = 0
         self.is_spoiled, self._averaged = bool(rejected), notes[local.rank]
         taken.samples |= {rank: note.samples for rank, note in stepping.items()}
 

@@ -84,6 +84,17 @@ class Ledger(Struct):
         worker.slices = worker.slices[: worker.slices_in(keep)]
         worker.pinned = min(worker.pinned, keep)
 
+    def empty(self, rank: int) -> None:
+        """Without a share, so that the next deal divides anew the batches that it had a part of."""
+        self.trim(rank, 0)
+        self.workers[rank].share = 0
+
+    def has_extra_batches(self, batch: int) -> bool:
+        """Whether slices that went back to the pool make this epoch longer than one process's."""
+        dealt = max((len(worker.slices) for worker in self.workers.values()), default=0)
+        batches = self.epoch_batches + dealt + -(-length(self.pool) // batch)
+        return self.done < self.epoch_batches * batch or batches > -(-(self.size or 0) // batch)
+
     def keep_only(self, ranks: Collection[int]) -> None:
         for rank in sorted(self.workers.keys() - ranks):
             self.trim(rank, 0)

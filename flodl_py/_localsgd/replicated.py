@@ -28,7 +28,7 @@ class WindowDecision:
 
 
 class ReplicatedState(Struct):
-    """Stored in checkpoints, without the ledger's workers and the planner."""
+    """Stored in checkpoints, without the planner, the ledger's workers and its `epoch_batches`."""
 
     lineage: str
     seed: int  # of the epochs' orders
@@ -86,9 +86,12 @@ class ReplicatedState(Struct):
         for rank, profile in profiles.items():
             ledger.workers.setdefault(rank, Assignment(profile)).profile = profile
             if rank in restarting:
-                ledger.trim(rank, 0)
+                ledger.empty(rank)
         ledger.workers = dict(sorted(ledger.workers.items()))
         self.recovery_due = False
+        # A checkpoint does not hold the count, but it took at least this many.
+        batch = max(profile.batch for profile in profiles.values())
+        ledger.epoch_batches = max(ledger.epoch_batches, -(-ledger.done // batch))
         # Not for a rank that the last calibration had no batch for, or recoveries would never end.
         if self.planner and not all(profiles[rank].pace for rank in newcomers):
             self.planner.recalibrate()
@@ -199,7 +202,7 @@ class ReplicatedState(Struct):
         ledger = self.ledger
         worker = ledger.workers[rank]
         suspects = positions(part(worker.queue, report.samples - report.culprit, report.culprit))
-        ledger.trim(rank, 0)
+        ledger.empty(rank)
         worker.benched = self.wary = self.recovery_due = True
         for position in suspects:
             self.strikes[position] = (*self.strikes.get(position, ()), rank)

@@ -110,6 +110,7 @@ class WindowSync:
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
         profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
+        some_rest = state.planner and ledger.workers.keys() - local.strategy.shares.keys()
         return WindowReport(
             profile,
             state.digest(await a.ReadDigest()),
@@ -134,6 +135,7 @@ class WindowSync:
             speed=self._meter.speed,
             rests=local.rests,
             lacks_optimizer=local.lacks_optimizer or local.rests,
+            rates=await a.ReadRates() if some_rest and not local.rests else (),
             **vars(reason),
         )
 
@@ -191,6 +193,8 @@ class WindowSync:
             await self._reshape(pending)
         elif decision.kind == "apply" and first.mass:
             await self._meter.add_window(reports, strategy)
+        if report.rests and (rates := [each.rates for each in reports.values() if each.rates]):
+            await a.AdoptRates(rates[0])
         if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
         return report, decision

@@ -23,6 +23,9 @@ class _Versioned(msgspec.Struct):
 def encode(snapshot: TrainingSnapshot) -> dict[str, bytes]:
     spec = replace(snapshot.header.spec, options={})
     header = replace(snapshot.header, spec=spec, replicated=snapshot.header.replicated.at_rest())
+    stored = msgspec.to_builtins(header)
+    # These are no part of version 1, and a resumed run works them out anew.
+    del stored["progress"]["planner"], stored["progress"]["ledger"]["epoch_batches"]
     tensors = {name: as_tensor(array) for name, array in snapshot.arrays.items()}
     weights = {
         n.removeprefix(MODEL): tensors.pop(n) for n in snapshot.arrays if n.startswith(MODEL)
@@ -32,7 +35,7 @@ def encode(snapshot: TrainingSnapshot) -> dict[str, bytes]:
         _WEIGHTS: safetensors.torch.save(weights, {"format": "pt", "tied": json.dumps(tied)}),
         _TENSORS: safetensors.torch.save(tensors),
         _HEADER: msgspec.json.encode(
-            _Versioned(_VERSION, msgspec.Raw(msgspec.json.encode(header)))
+            _Versioned(_VERSION, msgspec.Raw(msgspec.json.encode(stored)))
         ),
     }
 

@@ -75,6 +75,12 @@ class Replica:
                     objects.schedule.drop_work(self._local.replicated.period)
             case a.ScrubOptimizer():
                 return objects.inner.cleanse()
+            case a.ReadRates():
+                rates: list[Any] = [group.get("lr") for group in objects.optimizer.param_groups]
+                is_replayed = objects.schedule and not objects.schedule.needs_every_epoch
+                return () if is_replayed or None in rates else tuple(map(float, rates))
+            case a.AdoptRates(rates):
+                load_settings(objects.optimizer, [{"lr": rate} for rate in rates])
             case a.Observe(unsent):
                 self._metrics.put_back(unsent)
                 return objects.schedule.period if objects.schedule else 0, self._metrics.drain()

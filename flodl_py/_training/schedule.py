@@ -109,11 +109,7 @@ class Schedule:
 
     def note_division(self, ledger: Ledger, batch: int) -> None:
         """`batch` is the size of those that this rank takes a slice of, or 0."""
-        self._takes_every_step = batch == self._batch and self._keeps_count(ledger)
-
-    def _keeps_count(self, ledger: Ledger) -> bool:
-        """Samples that went back to the pool make further batches, which the script would count."""
-        return ledger.done >= ledger.epoch_batches * self._batch
+        self._takes_every_step = batch == self._batch and not ledger.has_extra_batches(batch)
 
     def begin_epoch(self, ledger: Ledger, period: int, *, has_work: bool = False) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
@@ -168,7 +164,7 @@ class Schedule:
 
     def commit(self, ledger: Ledger, period: int) -> None:
         captured, self._captured = self._captured, None
-        if not (self._takes_every_step and self._keeps_count(ledger)):
+        if not self._takes_every_step or ledger.has_extra_batches(self._batch):
             self._seek(ledger, period)
         elif captured:
             self._mark, self._marked = captured

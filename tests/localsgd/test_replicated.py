@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flodl_py._localsgd.interval import SHORTEST_STEPS, SyncInterval
-from flodl_py._localsgd.ledger import Ledger
+from flodl_py._localsgd.ledger import Assignment, Ledger
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.replicated import ReplicatedState, WindowReport
@@ -96,3 +96,14 @@ def test_growth_stops_while_the_ranks_diverge_more_and_more(first, grows):
     assert (cadence.steps > before) == grows
     cadence.adapt(10.0, first, RANKS)
     assert cadence.steps > before
+
+
+def test_slices_that_go_back_before_any_commit_count_as_extra_batches():
+    ledger = Ledger(80, workers={rank: Assignment(RankProfile(4, least=1)) for rank in (0, 1)})
+    ledger.begin_epoch(0)
+    ledger.deal_slices({0: 2, 1: 2}, 5, in_step=False)
+    assert not ledger.has_extra_batches(4)
+    ledger.workers[0].pinned = 10
+    ledger.keep_only([0])
+    ledger.deal_slices({0: 4}, 5, in_step=False)
+    assert ledger.has_extra_batches(4)

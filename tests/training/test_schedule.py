@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._localsgd.ledger import Ledger
+from flodl_py._localsgd.planner import Planner
+from flodl_py._localsgd.strategy import Strategy
 from flodl_py._training.schedule import Schedule
 from tests.harness.cluster import each, in_background
 from tests.training.kit import fit, mlp, regression
@@ -131,6 +133,94 @@ def test_a_scheduler_that_is_stepped_by_the_epoch_survives_missed_epochs(world, 
     assert left[0].items() <= stayed[0].items()
     assert 1 not in left[0]
     assert left[1] == stayed[1]
+
+
+class Halving:
+    """Its rate is halved after each epoch, in a way that only the script can repeat."""
+
+    def __init__(self, size, *, by_hand=False, leaves_at=None):
+        self.model, self.rates, self.leaves_at = mlp(), {}, leaves_at
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.5)
+        self.loader, self.plateau = DataLoader(regression(size), 4), None
+        if not by_hand:
+            self.plateau = lr.ReduceLROnPlateau(self.optimizer, factor=0.5, patience=0)
+            self.plateau.step(1.0)
+
+    @property
+    def rate(self):
+        return self.optimizer.param_groups[0]["lr"]
+
+    @property
+    def steps(self):
+        return int(self.optimizer.state[self.model[0].weight]["step"])
+
+    def train(self, policy="cadence"):
+        run = flodl_py.join(self.model, self.optimizer, self.loader, self.plateau, policy=policy)
+        for epoch in run.epochs(6):
+            if epoch == self.leaves_at and run.rank == 1:
+                break
+            self.rates[epoch] = self.rate
+            for batch in run.loader:
+                fit(self.model, self.optimizer, batch)
+            if self.plateau:
+                self.plateau.step(1.0)
+            else:
+                self.optimizer.param_groups[0]["lr"] /= 2
+        return self
+
+
+def by_epochs_trained(ranks):
+    return sorted(ranks, key=lambda rank: list(rank.rates))
+
+
+def test_a_plateau_scheduler_follows_epochs_that_have_no_batch_for_its_rank(world):
+    world(2)
+    idle, trained = by_epochs_trained(each([Halving(4), Halving(4)], Halving.train))
+    assert (idle.rates, len(trained.rates)) == ({}, 6)
+    assert idle.rate == trained.rate == 0.5 / 2**6
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Call it with a function from the epoch to the ranks that "auto" is to train on in it."""
+
+    def choose_by(takers):
+        real = Planner.plan
+
+        def plan(self, ledger, *arguments, **keywords):
+            ranks = [r for r in takers(ledger.epoch) if r in ledger.workers] or list(ledger.workers)
+            chosen.strategy = Strategy("divided", dict.fromkeys(ranks, 4 // len(ranks)), 9, "f32")
+            self.candidates = tuple(ledger.workers)
+            real(self, ledger, *arguments, **keywords)
+
+        chosen = threading.local()
+        monkeypatch.setattr(Planner, "plan", plan)
+        monkeypatch.setattr(Planner, "_choice", lambda *_: chosen.strategy)
+
+    return choose_by
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_rank_that_rested_goes_on_with_the_rate_and_optimizer_of_one_that_trained(
+    world, plan, by_hand
+):
+    world(2)
+    plan(lambda epoch: [1] if epoch < 4 else [0, 1])
+    ranks = each([Halving(80, by_hand=by_hand) for _ in range(2)], lambda r: r.train("auto"))
+    trained, rested = by_epochs_trained(ranks)
+    assert trained.rates == {epoch: 0.5 / 2**epoch for epoch in range(6)}
+    assert rested.rates == {epoch: trained.rates[epoch] for epoch in (0, 4, 5)}
+    assert rested.steps == trained.steps
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_rank_that_rested_takes_over_at_the_last_rate_that_was_trained_with(world, plan, by_hand):
+    world(2)
+    plan(lambda epoch: [1])
+    ranks = [Halving(80, by_hand=by_hand, leaves_at=4) for _ in range(2)]
+    gone, rested = by_epochs_trained(each(ranks, lambda rank: rank.train("auto")))
+    assert list(gone.rates) == [0, 1, 2, 3]
+    assert rested.rates[4] == gone.rates[3]
 
 
 def halvings(steps_after, **options):

@@ -141,7 +141,7 @@ class Checks:
         rate = self._rates.setdefault(
             (rank.last_round.run, rank.last_round.number), rank.schedule.steps
         )
-        assert rank.schedule.steps == rate, RATES_DIFFER
+        assert rank.schedule.steps == rate or self.skips_samples, RATES_DIFFER
         assert self._is_safe(rank), UNSAVED
 
     def _is_safe(self, rank):

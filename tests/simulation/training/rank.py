@@ -277,6 +277,8 @@ class TrainingRank(Process):
                 return task.is_done
             case a.Wait(task):
                 return await task
+            case a.ReadRates():
+                return ()
             case a.Observe():
                 return 0, {}
             case a.NameSamples(places):
