@@ -70,13 +70,18 @@ class UserObjects:
     def spec(self, run: str, options: TrainingOptions) -> RunSpec:
         profile = self.batches.profile
         batch = f"{profile.batch}{' with drop_last' * profile.drops_last}"
+        shape = {
+            "batch size": batch if options.policy == "exact" else "any",
+            # Ranks that average gradients must step together. Only a callback tells it.
+            "accumulation": str(profile.accumulation),
+        }
         return RunSpec(
             run,
             self.tensors.descriptions,
             self.batches.sampling,
             type(self.optimizer).__name__,
             "none" if self.scheduler is None else type(self.scheduler).__name__,
-            options.described() | {"batch size": batch if options.policy == "exact" else "any"},
+            options.described() | shape,
         )
 
 

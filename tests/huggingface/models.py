@@ -85,7 +85,7 @@ class OwnBackward(Trainer):
 
 class Witness(transformers.TrainerCallback):
     def __init__(self, flodl, stop_at, gated):
-        self.strategies, self.sizes, self.syncs = [], [], []
+        self.strategies, self.sizes, self.syncs, self.outer = [], [], [], None
         self._flodl, self._stop_at, self._gated = flodl, stop_at, gated
 
     def on_train_begin(self, args, state, control, model, **_):
@@ -105,6 +105,7 @@ class Witness(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if run := self._flodl._run:
             self.strategies.append(strategy_of(run))
+            self.outer = str(run._driver.local.options.outer)
         control.should_training_stop |= state.global_step == self._stop_at
 
     def on_evaluate(self, args, state, control, **_):
@@ -168,5 +169,6 @@ def fit(
         "logs": [each for each in trainer.state.log_history if "loss" in each],
         "strategies": witness.strategies,
         "sizes": witness.sizes,
+        "outer": witness.outer,
         "syncs": witness.syncs,
     }

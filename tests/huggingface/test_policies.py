@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 
+from flodl_py import Nesterov
 from flodl_py._base.deadlines import Deadlines
 from tests.training.kit import counted_once
 from tests.training.plans import every_strategy
@@ -124,6 +125,13 @@ def test_each_sample_counts_once_through_a_kill_and_a_join(_daemons, start, tmp_
         assert counted_once(result["sums"]) == (list(range(2 * 2405)), [])
         assert result["global_step"] == 2 * 201
     _daemons.controller.wait_for("run ended", len(_daemons.controller.events("run formed")))
+
+
+@pytest.mark.parametrize(
+    ("flodl", "outer"), [({}, "automatic"), ({"outer": "nesterov"}, str(Nesterov()))]
+)
+def test_the_outer_step_is_automatic_unless_it_is_named(pair, flodl, outer):
+    assert results_of(pair(call("regressor", 8, 1, flodl=flodl)))[0]["outer"] == outer
 
 
 def test_auto_reaches_one_process_s_loss_through_every_strategy(pair, start):

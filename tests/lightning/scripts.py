@@ -196,6 +196,7 @@ def divide(
     with mock.patch.object(GradientSync, "finish", autospec=True, side_effect=finish) as syncs:
         trainer.fit(module, *loaders)
     best = torch.load(saver.best_model_path)["state_dict"]
+    run = getattr(trainer.strategy, "_run", None)
     return {
         "move": (parameters_to_vector(module.parameters()) - start).tolist(),
         "best": (parameters_to_vector(best.values()) - start).tolist(),
@@ -204,6 +205,7 @@ def divide(
         "validations": module.validations,
         "strategies": module.strategies,
         "syncs": syncs.call_count,
+        "outer": run and str(run._driver.local.options.outer),
         "ended_at": [trainer.current_epoch, trainer.global_step],
     }
 

@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 
+from flodl_py import Nesterov
 from flodl_py._base.deadlines import Deadlines
 from tests.training.kit import counted_once
 from tests.training.plans import every_strategy
@@ -75,6 +76,20 @@ def test_exact_waits_for_a_rank_that_validates_for_long(start, pair, tmp_path):
     (tmp_path / "gate").touch()
     results = results_of([quick, stalled])
     assert_exact(results, start("divide", **EXACT).result())
+
+
+@slow
+def test_ranks_that_would_not_step_together_are_refused(start, pair):
+    ranks = [start("divide", pair, r, accumulate_grad_batches=2 + r, **AUTO) for r in range(2)]
+    (refused,) = (rank for rank in ranks if rank.status())
+    assert "This rank's accumulation is" in "".join(refused.lines)
+
+
+@pytest.mark.parametrize(
+    ("flodl", "outer"), [({}, "automatic"), ({"outer": "nesterov"}, str(Nesterov()))]
+)
+def test_the_outer_step_is_automatic_unless_it_is_named(start, pair, flodl, outer):
+    assert both(start, pair, flodl=flodl, size=48, max_epochs=1)[0]["outer"] == outer
 
 
 def test_auto_reaches_one_process_s_loss_through_every_strategy(start, pair):
