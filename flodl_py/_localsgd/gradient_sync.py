@@ -29,6 +29,7 @@ class GradientNote(msgspec.Struct, frozen=True, array_like=True):
     closes: bool = False  # it asks for the window to close after this step
     is_stale: bool = False  # a gradient has grown since its bucket was sent
     remark: tuple[float, ...] = ()
+    unstepped: int = 0  # batches
 
 
 _read_note = msgspec.msgpack.Decoder(GradientNote).decode
@@ -43,6 +44,7 @@ class StepsTaken:
     missed_one: bool = False  # so this rank's weights and optimizer are not the others'
     dropped: int = 0  # its last samples, whose step was left out for NaN
     dropped_batches: int = 0
+    are_apart: bool = False  # the ranks' scripts have stepped after different batches
     is_culprit: bool = False  # of that
     stalls_s: list[float] = field(default_factory=list)
     latency_s: float = 0.0
@@ -62,7 +64,7 @@ class GradientSync:
         self._local = local
         self._weight = 0.0
         self._unstepped = 0  # batches
-        self._is_due = self._is_first_step = False
+        self._is_due = self._is_first_step = self._has_warned = False
         self._may_have_skipped = False  # a step, as a loss scaler does, and no hook tells of that
         self._sent: list[a.Task] = []  # the buckets of this backward
         self._averaged = self._before_step = GradientNote(0, 0)  # this rank's counts
@@ -165,6 +167,11 @@ class GradientSync:
         await a.WriteGradients(self.buckets, self.is_spoiled)
         self.is_pending = False
         self.taken.stalls_s.append(local.now - began)
+        if self.taken.are_apart and not self._has_warned:
+            self._has_warned = True
+            event = "the ranks step after different batches, so their steps are not one process's"
+            advice = "Count batches afresh in each epoch, or accumulate a number that divides them."
+            await a.Log("warning", event, {"advice": advice})
 
     async def wait_for_the_rest(self, grace_s: float | None) -> None:
         """Take part in the others' steps with no gradient, until they all come to the window."""
@@ -189,6 +196,7 @@ class GradientSync:
             weight=0.0 if taken.missed_one or local.rests else report.weight,
             culprit=taken.dropped * taken.is_culprit,
             dropped_batches=taken.dropped_batches,
+            steps_apart=taken.are_apart,
             step_batches=self.step_batches,
             lacks_optimizer=local.lacks_optimizer,
         )
@@ -199,7 +207,7 @@ class GradientSync:
         has_news = 0 < self.step_batches < planner.step_batches or local.has_slowed
         closes = local.drain is not None or has_news
         samples, batches = local.counter.samples, local.counter.batches
-        return GradientNote(samples, batches, waits, closes, is_stale, self.remark)
+        return GradientNote(samples, batches, waits, closes, is_stale, self.remark, self._unstepped)
 
     async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
         local, names = self._local, self.buckets[index]
@@ -247,6 +255,7 @@ class GradientSync:
         self.remarks = [note.remark for note in stepping.values() if note.remark]
         furthest = max(note.batches for note in stepping.values())
         taken.missed_one |= local.counter.batches < furthest
+        taken.are_apart |= len({note.unstepped for note in stepping.values()}) > 1
         taken.must_close |= (
             stepping.keys() != local.strategy.shares.keys()
             or any(note.batches < furthest for note in stepping.values())

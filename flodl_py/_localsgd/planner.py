@@ -35,6 +35,7 @@ class Planner(Struct):
     link: Link = field(default_factory=Link)
     noise: float = 0.0
     step_batches: int = 0  # in the script's shortest optimizer step, once that is known
+    steps_apart: bool = False  # the ranks' scripts step after different batches
     wants_one_optimizer: bool = False  # for "exact", so the next recovery copies one rank's to all
     stage: int = _EQUAL
     epochs: int = 0
@@ -71,6 +72,7 @@ class Planner(Struct):
         self.epochs = max(note.epochs for note in notes)
         known = [self.step_batches, *(note.step_batches for note in notes)]
         self.step_batches = min(filter(None, known), default=0)
+        self.steps_apart |= any(note.steps_apart for note in notes)
         self.noise = median_high(note.noise for note in notes)
         stalls = [note.times.gradients_s for note in notes if note.times.gradients_s]
         given = self.conditions(ledger)
@@ -91,6 +93,8 @@ class Planner(Struct):
         if not given.profiles:
             return
         wanted = self._calibration(given) if self.is_calibrating else self._choice(given)
+        if wanted.mode == "exact" and self.steps_apart and not self.is_exact:
+            wanted = estimates.tuned("divided", given.among(list(wanted.shares)))
         has_work_in_hand = any(worker.pinned for worker in ledger.workers.values())
         is_one_optimizer = now.mode == "exact" and wanted.shares.keys() <= now.shares.keys()
         if in_recovery:  # in which each rank that has rested was given the donor's

@@ -42,6 +42,7 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     noise: float = 0.0  # from 0, where the ranks' changes have been the same, to 1
     step_batches: int = 0  # the fewest that the script has stepped after, in the "exact" mode
     dropped_batches: int = 0  # its last, whose step was left out for NaN, in that mode too
+    steps_apart: bool = False  # the scripts have stepped after different batches, in that mode too
     lacks_optimizer: bool = False  # as the others have it after this window
     rates: tuple[float, ...] = ()  # for the ranks that rest, which may have to take over
     awaits_epoch: bool = False  # and its scheduler cannot make up for one that it misses

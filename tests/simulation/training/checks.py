@@ -36,7 +36,7 @@ class Checks:
         self.skips_samples = False  # a script has left an epoch early
         self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
-        self.left_out = []  # rows of a step that a loss scaler skipped
+        self.left_out = []  # rows of a batch or a step that a script skipped
         self._world = world
         self._steps = {}  # the exact ones, by their last round
         self._rates = {}  # in each window, and at the end
@@ -88,7 +88,8 @@ class Checks:
     def check_exact_window(self, rank, tally):
         """`tally` is from before it. Whoever died, it keeps every step that this rank took."""
         window, number = rank.last_window, rank.local.rank
-        if _reports(window)[number].weight and number not in window.rejected:
+        is_whole = _reports(window)[number].weight and number not in window.rejected
+        if is_whole and not self._steps_apart:
             assert np.allclose(rank.model.tally, tally), "an exact window has moved the weights"
 
     def note_roll_call(self, rank, roll):
@@ -116,7 +117,10 @@ class Checks:
 
     def check_tally(self, tally, state):
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
-        assert_counted_once(tally, state.ledger, self.left_out, whole_epochs=whole_epochs)
+        left_out = self.left_out
+        if self._world.job.counts_on:  # so gradients may wait for a step, or never get one
+            left_out = slice(None)
+        assert_counted_once(tally, state.ledger, left_out, whole_epochs=whole_epochs)
 
     def check_exit(self, rank):
         ending, world = rank.ending, self._world

@@ -51,6 +51,15 @@ def give_nan_gradient(world):
     _slot(world).process.next_whim = "NaN gradient"
 
 
+def skip_a_batch(world):
+    _slot(world).process.next_whim = "skip a batch"
+
+
+def cut_the_epoch_short(world):
+    for slot in world.random.choice((world.slots, [_slot(world)])):
+        slot.process.next_whim = "break"
+
+
 def change_speed(world):
     _slot(world).process.next_whim = "change speed"
 
@@ -100,6 +109,8 @@ ALL = (
         give_nan_gradient,
         give_nan_gradient,
         change_speed,
+        skip_a_batch,
+        cut_the_epoch_short,
         drift,
         give_up,
         kill_all,

@@ -17,6 +17,10 @@ TRAINING_PATHS = {
     "gradients leave during backward": ("gradients left during backward", ""),
     "an exact step lacks a rank": ("an exact step lacked a rank", ""),
     "an exact step is left out for NaN": ("an exact step was left out", ""),
+    "scripts step after different batches": (
+        "the ranks step after different batches, so their steps are not one process's",
+        "",
+    ),
     "a scaler skips an exact step": ("a scaler skipped a step", "exact"),
     "a rank that rested is given an optimizer": ("a rank that rested got an optimizer", ""),
     "a scheduler misses an epoch": ("a scheduler missed an epoch", ""),

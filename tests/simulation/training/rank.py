@@ -57,6 +57,7 @@ class TrainingRank(Process):
         self.machine = TrainingMachine(self.local)
         self._session = None
         self._buckets = {}  # the arrays of their rounds
+        self._batches = 0  # that the script has counted
         self._mode = None  # of its last step
         self._script_is_over = self._has_thawed = False
         self._gives_nan = job.has_scaler and rng.random() < 0.3  # its first scale is too high
@@ -89,27 +90,35 @@ class TrainingRank(Process):
             if whim == "leave":
                 return "left its loop"
             self.schedule.steps += job.has_plateau
+            self.world.checks.skips_samples |= whim is not None
             if whim == "give up":
-                self.world.checks.skips_samples = True
                 await self._ask(e.GaveUp(ends_epochs=True))
         return "finished" if self.local.replicated.finished else "left its loop"
 
     async def _train_an_epoch(self, epoch):
         """Returns the whim for which it broke off, if any."""
-        job, count = self.world.job, 0
+        job, checks = self.world.job, self.world.checks
+        self._batches *= job.counts_on
         await self._ask(e.LoaderOpened())
         while await self._ask(e.BatchWanted(epoch)):
-            t, count = self.world.draw(), count + 1
-            rows = [epoch * job.size + place for place in self._batch]
+            t, rows = self.world.draw(), [epoch * job.size + place for place in self._batch]
+            if self.next_whim == "skip a batch":
+                self.next_whim, checks.left_out = None, checks.left_out + rows
+                continue
+            self._batches += 1
+            phase = self._batches % job.accumulation
             self.unstepped_rows += rows
             if self.machine.gradients.is_on:
-                self.world.checks.note_backward(self, count % job.accumulation)
+                checks.note_backward(self, phase)
             for _ in range(job.backwards):
                 await self._backward(rows or [0], t)  # an empty slice has a stand-in
-            if count % job.accumulation == 0 or not self.local.batches_left:
+            is_last = not self.local.batches_left
+            if phase == 0 or (is_last and not job.counts_on):
                 await self._step()
+                if self.next_whim == "skip a batch":
+                    continue
                 whim, self.next_whim = self.next_whim, None
-                if whim in ("leave", "give up"):
+                if whim in ("leave", "give up", "break"):
                     return whim
                 await self._act_on(whim)
         return None

@@ -1,22 +1,35 @@
 """The training machine in the simulator, and bugs put back to show that its checks can fail."""
 
+import dataclasses
+
 import pytest
+from msgspec.structs import replace
 
 from flodl_py._localsgd import actions, leaving, machine, recovery
+from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
+from flodl_py._localsgd.ledger import Ledger
 from flodl_py._localsgd.local_state import Drain, Saving
+from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.saving import Saver
+from flodl_py._localsgd.sync import WindowSync
 from flodl_py._localsgd.weights import Weights
 from tests.simulation.campaign import run_seeds
-from tests.simulation.training.checks import UNSAVED
+from tests.simulation.training.checks import DISPLACED, OUT_OF_STEP, RATES_DIFFER, STALE, UNSAVED
+from tests.simulation.training.paths import TRAINING_PATHS
 from tests.simulation.training.world import TrainingWorld
 
-SEEDS = range(300)
+SEEDS = range(2000)  # of which a test takes as many as it needs
+MISCOUNTED = "counted twice|the weights and the ledger disagree"
 
 
 def test_hundreds_of_seeds_stay_correct_and_reach_every_path():
-    counts = run_seeds(SEEDS, "training")
-    assert [path for path, count in counts.items() if not count] == []
+    unreached = set(TRAINING_PATHS)
+    for seed in SEEDS:
+        unreached -= {path for path, count in run_seeds([seed], "training").items() if count}
+        if seed >= 200 and not unreached:
+            break
+    assert not unreached
 
 
 def test_a_seed_repeats_exactly():
@@ -25,9 +38,18 @@ def test_a_seed_repeats_exactly():
     assert first.clock.now == second.clock.now
 
 
-def assert_caught(words, error=AssertionError):
+def assert_caught(words, error=AssertionError, among=lambda job: not job.options.is_planned):
+    seeds = (seed for seed in SEEDS if among(TrainingWorld(seed).job))
     with pytest.raises(error, match=words):
-        run_seeds(SEEDS, "training")
+        run_seeds(seeds, "training")
+
+
+def is_exact(job):
+    return job.options.policy == "exact"
+
+
+def is_auto(job):
+    return job.options.policy == "auto"
 
 
 def test_it_catches_a_failed_final_save_that_counts_as_stored(monkeypatch):
@@ -75,7 +97,7 @@ def test_it_catches_a_checkpoint_whose_memory_error_ends_the_rank(monkeypatch):
 
 def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
     monkeypatch.setattr(Weights, "drop_work", lambda self: None)
-    assert_caught("counted twice|the weights and the ledger disagree")
+    assert_caught(MISCOUNTED, among=is_exact)
 
 
 def test_it_catches_ranks_whose_outer_momentum_differs(monkeypatch):
@@ -97,3 +119,89 @@ def test_it_catches_a_rank_that_never_connects_again(monkeypatch):
 
     monkeypatch.setattr(recovery, "connect", only_once)
     assert_caught("progress did not resume")
+
+
+def test_it_catches_a_lost_ranks_samples_that_go_back_after_exact_steps(monkeypatch):
+    settle = ReplicatedState.settle
+    monkeypatch.setattr(ReplicatedState, "settle", lambda *arguments: settle(*arguments[:-1]))
+    assert_caught(MISCOUNTED, among=is_exact)
+
+
+def test_it_catches_samples_that_are_committed_though_their_step_was_left_out(monkeypatch):
+    monkeypatch.setattr(GradientSync, "drop_step", lambda self: None)
+    assert_caught(MISCOUNTED, among=lambda job: is_exact(job) and not job.has_scaler)
+
+
+def test_it_catches_a_short_batch_that_is_weighed_as_a_full_one(monkeypatch):
+    begin_batch = GradientSync.begin_batch
+
+    def as_if_full(self):
+        begin_batch(self)
+        self.factor = float(bool(self.factor))
+
+    monkeypatch.setattr(GradientSync, "begin_batch", as_if_full)
+    assert_caught("weigh differently", among=is_exact)
+
+
+def test_it_catches_slices_that_are_dealt_again_while_a_round_overlaps_them(monkeypatch):
+    deal_slices = Ledger.deal_slices
+
+    def forget_the_work_in_hand(self, *arguments, **keywords):
+        for worker in self.workers.values():
+            worker.pinned = 0
+        deal_slices(self, *arguments, **keywords)
+
+    monkeypatch.setattr(Ledger, "deal_slices", forget_the_work_in_hand)
+    assert_caught(f"{MISCOUNTED}|not its own", among=is_auto)
+
+
+def test_it_catches_exact_steps_on_optimizers_that_have_trained_apart(monkeypatch):
+    load = recovery._load
+
+    async def keep_its_own(local, snapshot, *, with_optimizer):
+        await load(local, snapshot, with_optimizer=with_optimizer and local.lacks_optimizer)
+
+    monkeypatch.setattr(recovery, "_load", keep_its_own)
+    assert_caught(f"{OUT_OF_STEP} optimizers", among=is_auto)
+
+
+def test_it_catches_a_rank_that_rested_and_goes_on_with_its_own_optimizer(monkeypatch):
+    deal = ReplicatedState._deal
+
+    def without_asking(self, policy, reports, *arguments, **keywords):
+        deal(self, policy, {}, *arguments, **keywords)
+
+    monkeypatch.setattr(ReplicatedState, "_deal", without_asking)
+    assert_caught(STALE, among=is_auto)
+
+
+def test_it_catches_a_rank_that_rested_and_is_elected_as_the_donor(monkeypatch):
+    elect = recovery.elect
+
+    def whatever_its_optimizer(statuses):
+        alike = {"lacks_optimizer": False, "lacks_schedule": False, "wants_optimizer": False}
+        return elect({rank: replace(status, **alike) for rank, status in statuses.items()})
+
+    monkeypatch.setattr(recovery, "elect", whatever_its_optimizer)
+    assert_caught("stale optimizer", among=lambda job: is_auto(job) and not job.has_plateau)
+
+
+def test_it_catches_ranks_that_rest_and_do_not_wait_for_a_busy_one(monkeypatch):
+    contribution = actions.RunRound.contribution
+
+    def never_following(self, rank):
+        return replace(contribution(self, rank), follows=self.follows and self.op != "average")
+
+    monkeypatch.setattr(actions.RunRound, "contribution", never_following)
+    assert_caught(DISPLACED, among=is_auto)
+
+
+def test_it_catches_a_scheduler_that_stays_behind_by_an_epoch_that_had_no_batch(monkeypatch):
+    start = WindowSync.start
+
+    async def without_telling(self, reason, *arguments, **keywords):
+        await start(self, dataclasses.replace(reason, awaits_epoch=False), *arguments, **keywords)
+        self._local.lacks_schedule = False
+
+    monkeypatch.setattr(WindowSync, "start", without_telling)
+    assert_caught(RATES_DIFFER, among=lambda job: job.has_plateau)

@@ -30,6 +30,7 @@ class Job:
     drops_last: bool
     has_scaler: bool  # which leaves out a step on NaN
     has_plateau: bool  # a scheduler that only the script can step, after each epoch
+    counts_on: bool  # towards a step, across epochs, so an epoch may end between two steps
     backwards: int  # for each batch
 
     @staticmethod
@@ -41,18 +42,20 @@ class Job:
         wire = rng.choice(("f32", "int8", None) if policy == "auto" else ("f32", "int8"))
         options = TrainingOptions(policy, outer, wire, 1.0)
         divides = policy == "exact" or (policy == "auto" and rng.random() < 0.9)
+        counts_on = rng.random() < 0.15
         return Job(
             options,
             size=rng.randint(*{"sync": (8, 30), "exact": (8, 100)}.get(policy, (20, 250))),
             epochs=rng.randint(1, 3),
             accumulation=rng.choice((1, 1, 3)),
             has_counter=rng.random() < 0.3,
-            thaws=rng.random() < 0.3,
+            thaws=rng.random() < 0.3 and not counts_on,  # a thaw inside a step is not exact
             batch=rng.choice((4, 7, 12)) if divides else None,
             least=rng.choice((1, 1, 2)) if divides else 0,
             drops_last=divides and rng.random() < 0.15,
             has_scaler=rng.random() < 0.2,
             has_plateau=rng.random() < 0.4,
+            counts_on=counts_on,
             backwards=2 if rng.random() < 0.1 else 1,
         )
 
