@@ -148,6 +148,7 @@ def test_auto_reaches_one_process_s_loss_through_every_strategy(pair, start):
         assert len(rates) > len(rate_at) / 2
 
 
+@slow
 def test_auto_counts_each_sample_once_through_every_strategy(pair):
     options = f"policy='auto', plan={every_strategy(12)}, gradient_accumulation_steps=3"
     for rank in pair(f"train(403, rows=4, {options})"):

@@ -61,7 +61,7 @@ def test_exact_gives_one_process_s_weights_rates_and_steps(start, pair, options)
 @slow
 @pytest.mark.parametrize("scales", [False, True])
 def test_a_rank_whose_training_step_gives_no_loss_steps_with_the_others(start, pair, scales):
-    options = EXACT | {"accumulate_grad_batches": 2, "scales": scales}
+    options = EXACT | {"accumulate_grad_batches": 2, "scales": scales, "gradient_clip_val": 0.01}
     skipping = both(start, pair, skips=True, **options)
     pair.controller.wait_for("run ended", len(pair.controller.events("run formed")))
     adding_zero = both(start, pair, skips=False, **options)
@@ -92,6 +92,7 @@ def test_the_outer_step_is_automatic_unless_it_is_named(start, pair, flodl, oute
     assert both(start, pair, flodl=flodl, size=48, max_epochs=1)[0]["outer"] == outer
 
 
+@slow
 def test_auto_reaches_one_process_s_loss_through_every_strategy(start, pair):
     options = AUTO | {"plan": every_strategy(12), "accumulate_grad_batches": 2}
     options |= {"size": 605, "max_epochs": 6}
