@@ -38,6 +38,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     lacks_schedule: bool
     wants_optimizer: bool  # the donor's, though its own may be as good
     saving: Saving
+    final_model: int  # a digest of its frozen tensors too, once the training has finished
 
 
 def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
@@ -115,6 +116,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.lacks_schedule,
         local.lacks_optimizer or (takes_one and not state.finished),
         local.saving,
+        transfer.digest_of_model(await a.ReadWeights()) if state.finished else 0,
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
     return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
@@ -135,7 +137,7 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
         if not s.current or s.digest != theirs.digest or s.wants_optimizer or s.lacks_schedule
     }
     present = roll.ranks
-    if restarting - {donor} or (theirs.finished and len(statuses) > 1):
+    if restarting - {donor} or any(s.final_model != theirs.final_model for s in statuses.values()):
         if local.rank == donor:
             wanted = any(s.wants_optimizer for rank, s in statuses.items() if rank != donor)
             present = await transfer.send(local, await a.Pack(with_optimizer=wanted))

@@ -4,6 +4,7 @@ Receivers collect it apart from their model, so a donor that dies leaves nothing
 """
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 
 import msgspec
@@ -14,7 +15,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._localsgd.actions import RunRound
 from flodl_py._localsgd.connection import run_round
 from flodl_py._localsgd.local_state import LocalState
-from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
+from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
 from flodl_py._reduce.dtypes import BY_NAME, U8, Array, Bytes
 
 PIECE_BYTES = 64 * MIB  # in one round, which bounds what a bystander must hold
@@ -43,10 +44,15 @@ def _bytes(array: Array) -> Bytes:
     return array.reshape(-1).view(U8)
 
 
+def digest_of_model(arrays: Mapping[str, Array]) -> int:
+    entries = [Entry.of(array) for name, array in arrays.items() if name.startswith(MODEL)]
+    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(entries))
+
+
 async def send(local: LocalState, snapshot: TrainingSnapshot) -> tuple[int, ...]:
     """The donor's side. Returns the ranks that saw it through."""
     contents = Contents(snapshot.header, {n: Entry.of(a) for n, a in snapshot.arrays.items()})
-    text = np.frombuffer(msgspec.msgpack.encode(contents), U8)
+    text = np.frombuffer(zlib.compress(msgspec.msgpack.encode(contents)), U8)
     for array in (np.array([len(text)], np.int64), text):
         await run_round(local, RunRound("broadcast", [array], root=local.rank))
     return (await deliver(local, local.rank, contents, snapshot.arrays, []))[1]
@@ -57,7 +63,7 @@ async def hear_contents(local: LocalState, donor: int) -> Contents:
     await run_round(local, RunRound("broadcast", [size], root=donor))
     text = np.empty(size[0], U8)
     await run_round(local, RunRound("broadcast", [text], root=donor))
-    return msgspec.msgpack.decode(text.data, type=Contents)
+    return msgspec.msgpack.decode(zlib.decompress(text.data), type=Contents)
 
 
 async def deliver(
