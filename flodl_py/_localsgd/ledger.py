@@ -89,6 +89,11 @@ class Ledger(Struct):
         self.trim(rank, 0)
         self.workers[rank].share = 0
 
+    def lacks_slices(self, rank: int) -> bool:
+        """Of a short batch, or of those that the others had in hand when it got its share."""
+        dealt = {each: len(worker.slices) for each, worker in self.workers.items()}
+        return dealt.get(rank, 0) < max(dealt.values(), default=0)
+
     def has_extra_batches(self, batch: int) -> bool:
         """Whether slices that went back to the pool make this epoch longer than one process's."""
         dealt = max((len(worker.slices) for worker in self.workers.values()), default=0)

@@ -101,7 +101,8 @@ class Replica:
             return
         local = self._local
         if moment != "commit":  # which is of the window before, and may have ended the epoch
-            schedule.note_division(state.ledger, local.counter.batch if local.share else 0)
+            has_slices = local.share and not state.ledger.lacks_slices(local.rank)
+            schedule.note_division(state.ledger, local.counter.batch if has_slices else 0)
         match moment:
             case "capture":
                 schedule.capture()

@@ -1,11 +1,13 @@
 import argparse
 
-from tests.soak.run import soak
+from tests.soak import run, training
 
 parser = argparse.ArgumentParser(description="Run real processes under a stream of faults.")
 parser.add_argument("--seconds", type=float, required=True)
 parser.add_argument("--faults", type=int, required=True, help="at least this many")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--training", action="store_true", help='under "exact" and "auto"')
 options = parser.parse_args()
+soak = training.soak if options.training else run.soak
 for name, value in soak(options.seconds, options.faults, options.seed).items():
     print(f"{name}: {value}")

@@ -25,6 +25,9 @@ REACH = ["proxy", "proxy", "dial-only"]
 
 
 class Soak:
+    program, server = ("tests.soak.rank",), NO_TORCH
+    on_a_signal = "leave and rejoin"
+
     def __init__(self, cluster, seed):
         self.cluster = cluster
         self.random = random.Random(seed)
@@ -44,8 +47,8 @@ class Soak:
     def _start_rank(self, rank):
         own = {"FLODL_RELAY": self.cluster.relay_of(rank), "RANK": str(rank)}
         own |= {"FLODL_TRANSPORT": "socket" if rank % 2 else "auto", "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", "tests.soak.rank"]
-        return self.cluster.own(Process(command, self.cluster.env | own, NO_TORCH))
+        command = [sys.executable, "-m", *self.program]
+        return self.cluster.own(Process(command, self.cluster.env | own, self.server))
 
     def _host(self, host):
         ranks = (r for r, home in zip(self.ranks, self.cluster.homes, strict=True) if home == host)
@@ -93,7 +96,7 @@ class Soak:
                 lambda: self._for_a_while(across.hold, across.release),
                 [],
             ),
-            "leave and rejoin": (lambda: anyone.signal(signal.SIGUSR1), [anyone]),
+            self.on_a_signal: (lambda: anyone.signal(signal.SIGUSR1), [anyone]),
         }
         if self.spare_controller:
             del faults["kill the controller"]
@@ -121,14 +124,14 @@ class Soak:
         while cluster.controller.records:
             if (record := cluster.controller.records.pop())["event"] == "route chosen":
                 self.routes["detour" if record["detoured"] else record["route"]] += 1
-        if _was_killed(cluster.controller):
+        if was_killed(cluster.controller):
             cluster.start_controller()
         for rank, process in enumerate(self.ranks):
-            if _was_killed(process):
+            if was_killed(process):
                 self.ranks[rank] = self._start_rank(rank)
                 self._all_ranks.append(self.ranks[rank])
         for host, relay in enumerate(cluster.relays):
-            if _was_killed(relay):
+            if was_killed(relay):
                 cluster.start_relay(host)
         whole_rounds = Counter()
 
@@ -142,7 +145,7 @@ class Soak:
     def _check_reports(self, since):
         """Yields a process for each new round of all ranks that it began after `since`."""
         for process in self._all_ranks:
-            _was_killed(process)
+            was_killed(process)
             while process.records:
                 report = process.records.pop(0)
                 if report["event"] != "round":
@@ -175,7 +178,7 @@ class Soak:
         return [tuple(map(min, zip(*each, strict=True))) for each in zip(*looks, strict=True)]
 
 
-def _was_killed(process):
+def was_killed(process):
     status = process.popen.poll()
     assert status in (None, -signal.SIGKILL), "\n".join(
         [f"it exited with {process.wait()}:", *process.lines[-30:]]

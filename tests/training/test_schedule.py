@@ -223,6 +223,24 @@ def test_a_rank_that_rested_takes_over_at_the_last_rate_that_was_trained_with(wo
     assert rested.rates[4] == gone.rates[3]
 
 
+def test_a_rank_with_no_slice_of_the_short_last_batch_keeps_up_with_the_schedule(world, plan):
+    world(2)
+    plan(lambda epoch: [0, 1])
+
+    def steps_taken(_):
+        model, loader = mlp(), DataLoader(regression(81), 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        scheduler = lr.OneCycleLR(optimizer, 0.05, total_steps=3 * len(loader))
+        run = flodl_py.join(model, optimizer, loader, scheduler, policy="auto")
+        for _ in run.epochs(3):
+            for batch in run.loader:
+                fit(model, optimizer, batch)
+                scheduler.step()
+        return scheduler.last_epoch
+
+    assert each(range(2), steps_taken) == [3 * 21] * 2
+
+
 def halvings(steps_after, **options):
     """How often the rate has been halved at each of this rank's batches. An epoch has 20."""
     model, found = mlp(), {}
