@@ -10,8 +10,10 @@ from typing import Any
 import flodl_py
 from benchmarks.report import Table
 from benchmarks.speedup import trials
+from benchmarks.speedup.script import Script
 from benchmarks.speedup.trials import FRACTIONS, Cluster, Result, alone, together, useful_speedup
 from benchmarks.speedup.workloads import WORKLOADS
+from flodl_py._reduce.wires import LOSSY
 
 SEEDS = (0, 1, 2)
 SEARCH_SEEDS = (100, 101)  # on which the rates and the library's constants are chosen
@@ -20,11 +22,7 @@ SYNCS = (0.05, 1, 10)
 UNEQUAL, FOUR, EIGHT = (1, 0.5, 0.5), (1,) * 4, (1,) * 8
 TARGETS = {UNEQUAL: (0.8, 0.75, 0.65), FOUR: (0.7, 0.6, 0.45), EIGHT: (0.55, 0.45, 0.3)}
 SAME_LOSS = ((UNEQUAL, 0.05), (FOUR, 0.05))
-HARD_CASES = {
-    "a machine at a twentieth of the speed": Cluster((1, 0.05), 1),
-    "100M parameters at 5 Mbit/s, with steps of 0.5 s": Cluster((1, 1), 320),
-    "a step whose time does not fall with the batch": Cluster((1, 1), 1, fixed=1),
-}
+_QUICK_STEP_S = 0.002  # less than any workload takes on a core, so a slow link weighs more
 
 
 @functools.cache
@@ -95,10 +93,19 @@ def speedups(workloads: Iterable[str]) -> bool:
     return table.missed
 
 
+def _hard_clusters(workload: str) -> dict[str, Cluster]:
+    bits = 8 * LOSSY["int8"].nbytes(trials.shared_values(Script(WORKLOADS[workload], 0)))
+    return {
+        "a machine at a twentieth of the speed": Cluster((1, 0.05), 1),
+        "a 5 Mbit/s link": Cluster((1, 0.5), bits / 5e6 / _QUICK_STEP_S),
+        "a step whose time does not fall with the batch": Cluster((1, 0.5), 1, fixed=1),
+    }
+
+
 def hard_cases(workloads: Iterable[str]) -> bool:
-    table = Table("Workload", "Beside the fastest machine", "Speed-up", "Target", "Last strategy")
+    table = Table("Workload", "Case", "Speed-up", "Target", "Last strategy")
     for workload in (each for each in workloads if each != HELD_OUT):
-        for name, cluster in HARD_CASES.items():
+        for name, cluster in _hard_clusters(workload).items():
             results = _seeds(together, workload, cluster, policy="auto")
             gains = _speedups(workload, results)
             cells = (name, _spread(gains, ".2f"), "0.95", results[0].strategies[-1])

@@ -1,7 +1,7 @@
 """How much sooner than the fastest rank alone a strategy reaches the same loss, and which is best.
 
 Times are measured. What a sample is worth when ranks train apart is a fit to the runs of
-`benchmarks/speedup.py`, so it is only a guide to other models.
+`benchmarks/speedup`, so it is only a guide to other models.
 """
 
 import math
@@ -19,13 +19,16 @@ MOST_STEPS = 100_000  # beyond which the fit is not trusted to go on improving
 _LONGEST_WINDOW = 1000
 _EXACT_PREFERENCE = 1.1  # its result is certain, and the others' is an estimate
 _ALONE_PREFERENCE = 1.1
+_DIVIDED_PREFERENCE = 1.1  # over whole batches, whose worth differs more between models
 _BACKWARD_PART = 0.6  # of a step
 _MOST_BUCKETS = 6
 _OVERLAP_MARGIN = 1.1  # of a window over its round, so that noise stalls nobody
 _LONGEST_EXACT_BATCHES = 128
 _AGREEMENT_PART = 0.004  # of the time, for syncs that do no more than keep the weights safe
-_TERNARY_WORTH = 0.97
+_TERNARY_WORTH = 0.95
+_TERNARY_AGE = 1.4  # what it rounds away arrives a window or more later
 _SHORTEST_WHOLE = 3
+_OPTIMIZER_TENSORS = 2  # for each weight, as Adam has
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Conditions:
     run_steps: float = USUAL_STEPS
     wire: Wire | None = None  # that the script insists on
     is_stream: bool = False  # so no rank can rest
+    done: float = 0.0  # the part of the run
 
     @property
     def alone_s(self) -> float:
@@ -74,7 +78,8 @@ def worth(strategy: Strategy, given: Conditions) -> float:
         # Steps that are shared out make up for each other only as far as they are noise.
         most = (1 + given.noise * (ranks - 1)) / ranks
     else:
-        waste = 0.055 * given.noise * (ranks - 1) ** 0.85 * strategy.age**0.55 / length
+        age = strategy.age * (_TERNARY_AGE if strategy.wire == "ternary" else 1.0)
+        waste = 0.032 * given.noise * (ranks - 1) ** 0.85 * age**0.55 / length
         most = 1.0
     return rounding * max(min(1 / (1 + waste), most), 1 / ranks)
 
@@ -118,6 +123,19 @@ def merit(strategy: Strategy, given: Conditions) -> float:
     return speedup(strategy, given) * (_ALONE_PREFERENCE if strategy.is_alone else bonus)
 
 
+def switching_part(now: Strategy, wanted: Strategy, given: Conditions) -> float:
+    """Of the time that is left, for which the change would hold up the training."""
+    cost_s = given.link.round_s(now.wire) * (now.mode != wanted.mode)
+    if now.mode != wanted.mode == "exact" or not wanted.shares.keys() <= now.shares.keys():
+        cost_s += optimizer_copy_s(given)
+    left_s = max(given.run_steps * (1 - given.done), 1.0) * step_s(wanted, given)
+    return cost_s / left_s
+
+
+def optimizer_copy_s(given: Conditions) -> float:
+    return _OPTIMIZER_TENSORS * given.link.round_s("f32")
+
+
 def best(given: Conditions) -> Strategy:
     """Among the fastest rank alone, the fastest two, and so on."""
     order = division.fastest_first(given.profiles)
@@ -131,7 +149,10 @@ def best(given: Conditions) -> Strategy:
 def best_together(given: Conditions) -> Strategy:
     divides = given.divides and len(division.fitting(given.batch, given.profiles)) > 1
     modes: tuple[Mode, ...] = ("exact", "divided", "whole") if divides else ("whole",)
-    return max((tuned(mode, given) for mode in modes), key=lambda each: merit(each, given))
+    return max(
+        (tuned(mode, given) for mode in modes),
+        key=lambda each: merit(each, given) / (_DIVIDED_PREFERENCE if each.mode == "whole" else 1),
+    )
 
 
 def shares_for(mode: Mode, given: Conditions) -> division.Shares:
@@ -200,4 +221,6 @@ def _alone(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
     link = given.link
     for wire in _wires(given):
         seconds = max(2 * link.round_s(wire), (link.latency_s + link.work_s) / _AGREEMENT_PART)
-        yield Strategy(shape.mode, shape.shares, _steps_for(seconds, shape, given), wire, True)
+        steps = math.ceil(seconds / step_s(shape, given))
+        longest = max(_LONGEST_WINDOW, math.ceil(2 * link.round_s(wire) / step_s(shape, given)))
+        yield Strategy(shape.mode, shape.shares, min(steps, longest), wire, True)

@@ -1,20 +1,22 @@
 """The automatic outer step, and what it asks of the script's optimizer.
 
-Averaging shortens the ranks' move in two ways. An optimizer like Adam divides by the size of its
-gradient, which is larger on a slice of a batch. And ranks that share out the steps each take fewer.
-A higher rate makes up for both, but also carries the ranks further apart. So the longer they train
-apart, the more of that gain is left to an outer momentum, which amplifies only what they agree on.
-The optimizer's own momentum is shortened to match, as it keeps each rank's noise past a sync.
+Averaging cancels the noise in the ranks' changes, so their mean is shorter than each of them. With
+divided batches the outer step makes it as long again, and the ranks' own steps stay short, which
+keeps them close together. Ranks that share out the steps also have fewer steps to make up for.
+The optimizer's momentum is shortened, as it would keep each rank's noise past a sync.
+
+The constants are from a search on `benchmarks/speedup`.
 """
 
 import math
 from dataclasses import dataclass
 
-from flodl_py._localsgd.outer_step import Nesterov, Outer
+from flodl_py._localsgd.outer_step import Nesterov, Outer, Rescaled
 from flodl_py._localsgd.strategy import Strategy
 
-_MOST_MOMENTUM = 0.7
-_YOUNG, _OLD = 3.0, 15.0  # the ages at which the outer momentum begins, and has all of its part
+_MOMENTUM = 0.15
+_MOST_RESCALING = 2.1
+_MOST_MOMENTUM_POWER = 10.0
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,12 @@ def outer_for(strategy: Strategy, ranks: float) -> Outer:
     """`ranks` is their breadth. The figures are rounded, so that all ranks have the same bits."""
     if strategy.mode == "exact" or strategy.is_alone:
         return None
-    if strategy.mode == "whole":
-        momentum = 0.5 * _ramp(ranks, 1, 2)
-        lr = 1 / (1 + momentum) + 0.04 * _ramp(ranks, 1, 2) + 0.15 * _ramp(ranks, 2, 4)
-    else:
-        momentum = _MOST_MOMENTUM * _oldness(strategy) * math.sqrt(_ramp(ranks, 1, 4))
-        # A change that is not repeated then moves the weights by hardly more than itself.
-        lr = (1 + 0.15 * momentum) / (1 + momentum)
+    several = _ramp(ranks, 1, 2)
+    if strategy.mode == "divided":
+        most = min(math.sqrt(ranks), _MOST_RESCALING)
+        return Rescaled(round(most, 2), round(_MOMENTUM * several, 2))
+    momentum = 0.5 * several
+    lr = 1 / (1 + momentum) + 0.04 * several + 0.15 * _ramp(ranks, 2, 4)
     return Nesterov(round(lr, 2), round(momentum, 2)) if round(momentum, 2) else None
 
 
@@ -49,20 +50,21 @@ def inner_for(strategy: Strategy, ranks: float, crowd: float, noise: float) -> I
     """For a rank that takes one sample in every `crowd`."""
     if strategy.mode == "exact" or strategy.is_alone:
         return UNSCALED
-    outer = outer_for(strategy, ranks)
-    momentum = outer.momentum if outer else 0.0
-    outer_gain = outer.lr / (1 - momentum) if outer else 1.0
+    outer = outer_for(strategy, ranks) or Nesterov(1, 0)
+    spread = 1 + noise * (ranks - 1)
+    if isinstance(outer, Rescaled):
+        outer = outer.at(spread)
+    outer_gain = outer.lr / (1 - outer.momentum)
     if strategy.mode == "whole":
-        gain = (1 + noise * (ranks - 1)) ** 0.8
+        gain = spread**0.8
         return InnerScale(1 / outer_gain, gain / outer_gain, ranks / gain, crowd, crowd)
-    # The square root would give one machine's very move, which is too bold this far apart.
-    gain = (1 + noise * (crowd - 1)) ** (1 / 3)
-    power = ranks ** (0.5 + 0.5 * _oldness(strategy))
-    return InnerScale(1 / outer_gain, gain / outer_gain, 1 / gain, power)
-
-
-def _oldness(strategy: Strategy) -> float:
-    return _ramp(math.log(strategy.age), math.log(_YOUNG), math.log(_OLD))
+    apart = (ranks - 1) * strategy.age
+    # One machine's very move is too bold on gradients from so far apart.
+    rate = (1 + noise * apart / 25) ** -0.3
+    # An optimizer like Adam divides by the size of its gradient, which is larger on a slice.
+    gain = rate * math.sqrt(spread)
+    power = min(1 + apart / 2, _MOST_MOMENTUM_POWER)
+    return InnerScale(rate / outer_gain, gain / outer_gain, 1 / gain, power)
 
 
 def _ramp(value: float, low: float, high: float) -> float:

@@ -1,5 +1,6 @@
 """The outer step: how the mean of the ranks' changes moves the shared weights."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, TypeAlias, cast
@@ -38,6 +39,18 @@ class Nesterov(_Momentum):
     """With v = momentum x v + mean change, the weights move by lr x (momentum x v + change)."""
 
     __module__ = "flodl_py"  # for pickles
+
+
+@dataclass(frozen=True)
+class Rescaled(Nesterov):
+    """Its `lr` is a limit, up to which it makes the mean as long as the ranks' own changes.
+
+    A fixed lr above 2 would overshoot ever further where the ranks agree.
+    """
+
+    def at(self, gain: float) -> Nesterov:
+        """`gain` is that of a `Spread`. It is rounded, so that every CPU has the same bits."""
+        return Nesterov(min(max(round(math.sqrt(gain), 2), 1.0), self.lr), self.momentum)
 
 
 Outer: TypeAlias = SlowMo | Nesterov | None  # None is the plain average

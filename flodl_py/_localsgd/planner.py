@@ -21,7 +21,7 @@ from flodl_py._reduce.wires import Wire
 _EQUAL, _BY_SPEED, _LOPSIDED, _CALIBRATED = range(4)
 _PROBED_PART = 1 / 16  # of the model, in the round that first times the link
 _CALIBRATION_PART = 0.005  # of the time, for looking again at what is not in use
-_WORTH_A_CHANGE = 1.05  # of mode or ranks
+_WORTH_A_CHANGE = 1.1  # of mode or ranks
 _WORTH_RETUNING = 1.02  # new shares restart the prefetch, and may have to be compiled for
 _STEPS_A_CHOICE, _SECONDS_A_CHOICE = 64, 1.0  # at least, but for the first few
 _EXACT_GROWTH = 4  # of its windows, whose first few set the shares right
@@ -144,7 +144,7 @@ class Planner(Struct):
         if not self.strategy.overlaps:
             return usual
         left = len(worker.slices) - taken + -(-length(ledger.pool) // worker.profile.batch)
-        return -(-left // (max(left // usual, 1) * stride)) * stride
+        return -(-left // (max(round(left / usual), 1) * stride)) * stride
 
     def _accumulation(self, ledger: Ledger) -> int:
         return max((worker.profile.accumulation for worker in ledger.workers.values()), default=1)
@@ -154,8 +154,11 @@ class Planner(Struct):
         wire = self.wire or "int8"
         if (not given.divides and len(profiles) > 1) or given.is_stream:
             return Strategy("whole", estimates.shares_for("whole", given), steps, wire)
-        divide = division.lopsided if self.stage == _LOPSIDED else division.by_speed
-        shares = divide(given.batch, profiles)
+        shares = division.by_speed(given.batch, profiles)
+        if self.stage == _LOPSIDED:
+            whole_s = min(p.step_s(p.batch) for p in profiles.values())
+            useful = {r: p for r, p in profiles.items() if p.step_s(p.least) <= 2 * whole_s}
+            shares = division.lopsided(given.batch, profiles if self.is_exact else useful)
         is_exact = len(shares) > 1 and (self.is_exact or self.strategy.mode == "exact")
         return Strategy("exact" if is_exact else "divided", shares, steps, wire)
 
@@ -173,7 +176,8 @@ class Planner(Struct):
         wanted = estimates.tuned("exact", given) if self.is_exact else estimates.best(given)
         if is_intact and now.shares.keys() <= given.profiles.keys():
             kept = estimates.tuned(now.mode, given.among(list(now.shares)))
-            if not self.is_exact and not _beats(wanted, kept, _WORTH_A_CHANGE, given):
+            margin = _WORTH_A_CHANGE + estimates.switching_part(now, wanted, given)
+            if not self.is_exact and not _beats(wanted, kept, margin, given):
                 wanted = kept
             if wanted.is_like(now):
                 same = replace(wanted, shares=now.shares) if now.mode == "exact" else now
@@ -198,6 +202,7 @@ class Planner(Struct):
             p.step_s(p.least if given.divides else p.batch) for p in given.profiles.values()
         )
         cost_s = 4 * slowest_s + 3 * self.link.round_s(now.wire)
+        cost_s += estimates.optimizer_copy_s(given) * (len(now.shares) < len(given.profiles))
         return self.steps * estimates.step_s(now, given) * _CALIBRATION_PART > cost_s
 
 
@@ -212,7 +217,8 @@ def conditions_of(
         return Conditions(profiles, link, noise, wire=wire, is_stream=True)
     steps = max(ledger.size / max(profile.stride for profile in profiles.values()), 1.0)
     run_steps = min(steps * max(epochs, 1), estimates.MOST_STEPS)
-    return Conditions(profiles, link, noise, steps, run_steps, wire)
+    done = (ledger.epoch + ledger.done / ledger.size) / max(epochs, 1)
+    return Conditions(profiles, link, noise, steps, run_steps, wire, done=done)
 
 
 def _beats(one: Strategy, other: Strategy, margin: float, given: Conditions) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd.outer_step import Outer, step
+from flodl_py._localsgd.outer_step import Outer, Rescaled, step
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread, as_real
 from flodl_py._localsgd.snapshot import ANCHOR, MODEL, MOMENTUM
 from flodl_py._reduce.dtypes import COMPLEX, F32, FLOATS, NARROW_FLOATS, U8, Array, DType
@@ -58,9 +58,9 @@ class Model(Protocol):
         """After their staged arrays were written."""
 
 
-def _square(arrays: Iterable[Array]) -> float:
+def _square(arrays: Iterable[Array], dtype: DType | None = None) -> float:
     # Not `dot`, whose BLAS threads would go on spinning on the cores that train.
-    return sum(float(np.einsum("i,i", real, real)) for real in map(as_real, arrays))
+    return sum(float(np.einsum("i,i", real, real, dtype=dtype)) for real in map(as_real, arrays))
 
 
 def _same_bits(one: Array, other: Array) -> bool:
@@ -93,7 +93,7 @@ class Weights:
                 spread = self._spread(mean, mean_moved)
                 if retains and mean.sent:
                     self._retain(mean.sent, mean, retains)
-                self._advance(mean, outer)
+                self._advance(mean, outer.at(spread.gain) if isinstance(outer, Rescaled) else outer)
                 if writes_model:
                     self._restore(self.shared, mean.sent)
                 return spread
@@ -173,7 +173,8 @@ class Weights:
 
     def _spread(self, mean: PseudoGradient, mean_moved: float) -> Spread:
         names = [item.name for item in self.shared if item.is_weight]
-        agreed = _square(mean.means[name] for name in names)
+        # Wide, since the order of the sum differs between CPUs, and the outer step depends on it.
+        agreed = _square((mean.means[name] for name in names), np.dtype(np.float64))
         size = _square(self.anchors[name] for name in names) or math.inf
         ratios = math.sqrt(max(mean_moved - agreed, 0.0) / size), mean_moved / (agreed or math.inf)
         return Spread(*(ratio if math.isfinite(ratio) else 0.0 for ratio in ratios))
