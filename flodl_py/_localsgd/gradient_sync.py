@@ -255,7 +255,8 @@ class GradientSync:
         self.remarks = [note.remark for note in stepping.values() if note.remark]
         furthest = max(note.batches for note in stepping.values())
         taken.missed_one |= local.counter.batches < furthest
-        taken.are_apart |= len({note.unstepped for note in stepping.values()}) > 1
+        phases = {note.unstepped for note in stepping.values() if note.batches == furthest}
+        taken.are_apart |= len(phases) > 1
         taken.must_close |= (
             stepping.keys() != local.strategy.shares.keys()
             or any(note.batches < furthest for note in stepping.values())

@@ -27,6 +27,7 @@ class Assignment(Struct):
     taken: int = 0  # samples committed in this epoch
     share: int = 0  # of a divided batch, as its queue was dealt
     slices: tuple[int, ...] = ()  # the lengths of the queue's, one for each batch; some may be 0
+    lags: bool = False  # a window of this epoch had a divided batch that it took no part in
 
     def slices_in(self, samples: int) -> int:
         """How many hold the first `samples` of the queue."""
@@ -89,16 +90,18 @@ class Ledger(Struct):
         self.trim(rank, 0)
         self.workers[rank].share = 0
 
-    def lacks_slices(self, rank: int) -> bool:
-        """Of a short batch, or of those that the others had in hand when it got its share."""
-        dealt = {each: len(worker.slices) for each, worker in self.workers.items()}
-        return dealt.get(rank, 0) < max(dealt.values(), default=0)
+    def is_even(self, batch: int) -> bool:
+        """Whether each rank with a share takes as many batches in this epoch as one process would.
 
-    def has_extra_batches(self, batch: int) -> bool:
-        """Whether slices that went back to the pool make this epoch longer than one process's."""
-        dealt = max((len(worker.slices) for worker in self.workers.values()), default=0)
+        Slices that go back to the pool make further ones. A rank has fewer if it has no part of a
+        short batch, or of those that the others had in hand when it got its share.
+        """
+        workers = self.workers.values()
+        dealt = max((len(worker.slices) for worker in workers), default=0)
+        if any(worker.lags or (worker.share and len(worker.slices) < dealt) for worker in workers):
+            return False
         batches = self.epoch_batches + dealt + -(-length(self.pool) // batch)
-        return self.done < self.epoch_batches * batch or batches > -(-(self.size or 0) // batch)
+        return self.done >= self.epoch_batches * batch and batches <= -(-(self.size or 0) // batch)
 
     def keep_only(self, ranks: Collection[int]) -> None:
         for rank in sorted(self.workers.keys() - ranks):

@@ -4,6 +4,7 @@ that fell behind, and at the end. It takes an admit, a roll call and, if needed,
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -39,6 +40,14 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     wants_optimizer: bool  # the donor's, though its own may be as good
     saving: Saving
     final_model: int  # a digest of its frozen tensors too, once the training has finished
+
+
+class _Needs(NamedTuple):
+    """What a rank is to have of the donor's."""
+
+    weights: bool
+    restart: bool  # all else but the optimizer, and it drops its work in hand
+    optimizer: bool
 
 
 def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
@@ -101,10 +110,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         await local.drop_work()
     state = local.replicated
     local.lacks_optimizer &= not state.finished
-    # A rank that is behind cannot tell whether the others have gone over to one optimizer.
-    takes_one = state.planner is not None and (
-        state.planner.wants_one_optimizer or local.rests or not local.is_current
-    )
+    takes_one = bool(state.planner and (state.planner.wants_one_optimizer or local.rests))
     status = ReplicaStatus(
         local.counter.profile(),
         local.is_current,
@@ -131,18 +137,19 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
         return False  # a rank that is away may be further on, and the next admit waits for it
     if not theirs.current and donor == local.rank:
         await _resume_from_checkpoint(local)
-    restarting = {
-        rank
-        for rank, s in statuses.items()
-        if not s.current or s.digest != theirs.digest or s.wants_optimizer or s.lacks_schedule
-    }
+    behind = {rank for rank, s in statuses.items() if not s.current or s.digest != theirs.digest}
+    wanting = {rank for rank, s in statuses.items() if s.wants_optimizer}
+    if local.options.is_planned and not theirs.finished:
+        wanting |= behind  # the others may have gone over to one optimizer
+    restarting = behind | wanting | {rank for rank, s in statuses.items() if s.lacks_schedule}
     present = roll.ranks
     if restarting - {donor} or any(s.final_model != theirs.final_model for s in statuses.values()):
         if local.rank == donor:
-            wanted = any(s.wants_optimizer for rank, s in statuses.items() if rank != donor)
-            present = await transfer.send(local, await a.Pack(with_optimizer=wanted))
+            snapshot = await a.Pack(with_optimizer=bool(wanting - {donor}))
+            present = await transfer.send(local, snapshot)
         else:
-            present = await _receive(local, donor, statuses, restarts=local.rank in restarting)
+            needs = _Needs(local.rank in behind, local.rank in restarting, local.rank in wanting)
+            present = await _receive(local, donor, needs)
     if local.rank in restarting:
         await local.drop_work()
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
@@ -157,30 +164,25 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
     return not (state.finished and (roll.absent or roll.knocking))
 
 
-async def _receive(
-    local: LocalState, donor: int, statuses: Mapping[int, ReplicaStatus], *, restarts: bool
-) -> tuple[int, ...]:
+async def _receive(local: LocalState, donor: int, needs: _Needs) -> tuple[int, ...]:
     """Returns the ranks that saw the transfer through."""
-    ours, contents = statuses[local.rank], await transfer.hear_contents(local, donor)
+    contents = await transfer.hear_contents(local, donor)
     header, wanted = contents.header, []
-    if restarts:
+    if needs.restart:
         check_spec(local.spec, header.spec, "the run", "Start every rank with one script.")
         if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
             raise RunOverError("This rank's training is over, and another has taken its place.")
-        wanted = [
-            n for n in contents.entries if ours.wants_optimizer or not n.startswith(OPTIMIZER)
-        ]
+        wanted = [n for n in contents.entries if needs.optimizer or not n.startswith(OPTIMIZER)]
     elif header.replicated.finished:  # a frozen tensor may have been written to in place
         wanted = [name for name in contents.entries if name.startswith(MODEL)]
     held = await a.ReadWeights() if wanted else {}
     arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
-    if restarts:
-        is_in_step = ours.current and ours.digest == statuses[donor].digest
-        if header.replicated.windows and not is_in_step:
+    if needs.restart:
+        if header.replicated.windows and needs.weights:
             await a.Log(
                 "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
             )
-        await _load(local, TrainingSnapshot(header, arrays), with_optimizer=ours.wants_optimizer)
+        await _load(local, TrainingSnapshot(header, arrays), with_optimizer=needs.optimizer)
     elif wanted:
         await a.AdoptWeights(held | arrays, local.replicated.shared)
     return present

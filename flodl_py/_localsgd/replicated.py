@@ -13,7 +13,7 @@ from flodl_py._localsgd.interval import Policy, SyncInterval, Window
 from flodl_py._localsgd.ledger import Assignment, Ledger
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
-from flodl_py._localsgd.ranges import part, positions
+from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.report import WindowReport
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
@@ -135,7 +135,9 @@ class ReplicatedState(Struct):
             return WindowDecision("reshape", poisonous)
         if starved := self._starved(accepted):
             self._deal(policy, reports, first=starved)
-            return WindowDecision("carry on", poisonous)
+            # A planner may give them none, and then they would ask for ever.
+            if any(length(ledger.workers[r].queue) > reports[r].samples for r in starved):
+                return WindowDecision("carry on", poisonous)
         self._apply(accepted)
         self._go_on(policy, reports, members)
         return WindowDecision("apply", poisonous)
@@ -225,6 +227,9 @@ class ReplicatedState(Struct):
         batches = [report.batches for report in accepted.values()]
         divides = self.planner and self.planner.strategy.mode != "whole"
         self.ledger.epoch_batches += max(batches, default=0) if divides else sum(batches)
+        for rank, report in accepted.items():
+            if divides and not report.rests and report.batches < max(batches):
+                self.ledger.workers[rank].lags = True
         if not self.planner and (timed := [each for each in accepted.values() if each.cost_s]):
             self.interval.adapt(
                 min(report.cost_s for report in timed),  # the last to arrive waited for nobody

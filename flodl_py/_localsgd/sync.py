@@ -184,6 +184,7 @@ class WindowSync:
             if not (rejected or is_lost):
                 await a.SeekSchedule("commit")
         self._times = self._timed(pending, first, round_s, local.now - arrived_at)
+        local.lacks_optimizer |= was_exact and rejected  # the others keep the steps that it drops
         if rejected or is_lost or decision.kind == "drop":
             await local.drop_work()
             await a.SeekSchedule("commit")

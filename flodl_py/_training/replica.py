@@ -11,6 +11,7 @@ from flodl_py._training.extra_state import extra_state, load_extra
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings, settings_of
+from flodl_py._training.schedule import seek
 from flodl_py._training.state_codec import flatten, rebuild
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.worker._values import are_finite
@@ -94,29 +95,10 @@ class Replica:
         return None
 
     def _seek(self, moment: a.Moment) -> None:
-        schedule, state, machine = self._objects.schedule, self._local.replicated, self._machine
-        if schedule is None:
-            if self._settings and moment in ("epoch", "loader"):
-                self._take_up_settings(*self._settings)
-            return
-        local = self._local
-        if moment != "commit":  # which is of the window before, and may have ended the epoch
-            has_slices = local.share and not state.ledger.lacks_slices(local.rank)
-            schedule.note_division(state.ledger, local.counter.batch if has_slices else 0)
-        match moment:
-            case "capture":
-                schedule.capture()
-            case "batch":
-                ahead, left = machine.samples_ahead, machine.samples_left
-                schedule.before_batch(state.ledger, state.period, ahead, left)
-            case "batch's end":
-                schedule.after_batch()
-            case "commit":
-                schedule.commit(state.ledger, state.period)
-            case "epoch":
-                schedule.begin_epoch(state.ledger, state.period, has_work=local.counter.batches > 0)
-            case "skipped epoch":
-                schedule.skip_epoch(state.period)
+        if self._objects.schedule:
+            seek(self._objects.schedule, moment, self._machine)
+        elif self._settings and moment in ("epoch", "loader"):
+            self._take_up_settings(*self._settings)
 
     def _take_up_settings(self, settings: list[dict[str, Any]], in_epoch: bool) -> None:
         """A script may set its rate by hand as an epoch starts, and a donor's may include that."""

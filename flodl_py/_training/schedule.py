@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from flodl_py._localsgd.actions import Moment
 from flodl_py._localsgd.ledger import Ledger
+from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py.errors import ConfigError
 
@@ -107,9 +109,13 @@ class Schedule:
             return guess
         return self._given_period if self._replays else 0
 
-    def note_division(self, ledger: Ledger, batch: int) -> None:
+    def note_division(self, ledger: Ledger, period: int, batch: int, *, has_work: bool) -> None:
         """`batch` is the size of those that this rank takes a slice of, or 0."""
-        self._takes_every_step = batch == self._batch and not ledger.has_extra_batches(batch)
+        if batch != self._batch or not ledger.is_even(batch):
+            self._takes_every_step = False
+        elif not (self._takes_every_step or has_work):  # it counts on from what is committed
+            self._seek(ledger, period)
+            self._takes_every_step = True
 
     def begin_epoch(self, ledger: Ledger, period: int, *, has_work: bool = False) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
@@ -138,13 +144,16 @@ class Schedule:
 
     def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
         """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
+        total = getattr(self._scheduler, "total_steps", sys.maxsize)
         if (period := self._given_or(self.period or period)) and not self._takes_every_step:
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
-            total = getattr(self._scheduler, "total_steps", sys.maxsize)
             limit = min(self._last_in_epoch(ledger, period), total - 1)
             self._go_back_to(limit)
             self._advance(min(self._target(ledger, period, int(ahead)), limit))
+        elif period and self.moves and self.position >= total:  # an estimate has left it ahead
+            self._go_back_to(total - 1)
+            self._advance(total - 1)
         self._seen = self.position
 
     def after_batch(self) -> None:
@@ -164,7 +173,7 @@ class Schedule:
 
     def commit(self, ledger: Ledger, period: int) -> None:
         captured, self._captured = self._captured, None
-        if not self._takes_every_step or ledger.has_extra_batches(self._batch):
+        if not (self._takes_every_step and ledger.is_even(self._batch)):
             self._seek(ledger, period)
         elif captured:
             self._mark, self._marked = captured
@@ -236,3 +245,25 @@ class Schedule:
         self.moves += 1
         self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         load_settings(self._optimizer, state["settings"])
+
+
+def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine) -> None:
+    local = machine.local
+    ledger, period = local.replicated.ledger, local.replicated.period
+    has_work = local.counter.batches > 0
+    if moment != "commit":  # which is of the window before, and may have ended the epoch
+        batch = local.counter.batch if local.share else 0
+        schedule.note_division(ledger, period, batch, has_work=has_work)
+    match moment:
+        case "capture":
+            schedule.capture()
+        case "batch":
+            schedule.before_batch(ledger, period, machine.samples_ahead, machine.samples_left)
+        case "batch's end":
+            schedule.after_batch()
+        case "commit":
+            schedule.commit(ledger, period)
+        case "epoch":
+            schedule.begin_epoch(ledger, period, has_work=has_work)
+        case "skipped epoch":
+            schedule.skip_epoch(period)

@@ -98,12 +98,12 @@ def test_growth_stops_while_the_ranks_diverge_more_and_more(first, grows):
     assert cadence.steps > before
 
 
-def test_slices_that_go_back_before_any_commit_count_as_extra_batches():
+def test_slices_that_go_back_before_any_commit_make_the_epoch_uneven():
     ledger = Ledger(80, workers={rank: Assignment(RankProfile(4, least=1)) for rank in (0, 1)})
     ledger.begin_epoch(0)
     ledger.deal_slices({0: 2, 1: 2}, 5, in_step=False)
-    assert not ledger.has_extra_batches(4)
+    assert ledger.is_even(4)
     ledger.workers[0].pinned = 10
     ledger.keep_only([0])
     ledger.deal_slices({0: 4}, 5, in_step=False)
-    assert ledger.has_extra_batches(4)
+    assert not ledger.is_even(4)

@@ -14,6 +14,7 @@ OUT_OF_STEP = "two ranks took an exact step with different"
 STALE = "a rank that has rested steps with a stale optimizer"
 STALE_SAVE = "a rank that has rested saves a stale optimizer"
 RATES_DIFFER = "two ranks' schedulers differ"
+UNFINISHED_SCHEDULE = "a scheduler ends short of its last step"
 DISPLACED = "ranks that rest went on without one that trains"
 _NO_DISK = "could take its last checkpoint"
 # What a script may be told. Any other error is the product's own fault.
@@ -34,7 +35,7 @@ def _reports(window):
 class Checks:
     def __init__(self, world):
         self.skips_samples = False  # a script has left an epoch early
-        self.has_drifted = False
+        self.skips_batches = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
         self.left_out = []  # rows of a batch or a step that a script skipped
         self._world = world
@@ -57,7 +58,7 @@ class Checks:
     def check_checkpoint(self, rank, tally, state):
         self.check_tally(tally, state)
         if rank.local.phase is Phase.TRAINING and state.saver == rank.local.rank:
-            assert state.finished or not rank.optimizer.is_stale, STALE_SAVE
+            assert state.finished or self.has_drifted or not rank.optimizer.is_stale, STALE_SAVE
 
     def note_backward(self, rank, phase):
         """Before its gradients are averaged. A script counts its own batches towards a step."""
@@ -67,9 +68,9 @@ class Checks:
 
     def check_step(self, rank):
         """Before the optimizer takes it."""
-        assert not rank.optimizer.is_stale, STALE
-        rate = self._rates.setdefault(rank.local.replicated.digest(0), rank.schedule.steps)
-        assert rank.schedule.steps == rate, RATES_DIFFER
+        assert not rank.optimizer.is_stale or self.has_drifted, STALE
+        if self._world.job.has_plateau:
+            self._check_rate(rank, rank.local.replicated.digest(0))
         if not rank.averaged_in:
             return
         model, key = rank.model, (rank.averaged_in.run, rank.averaged_in.number)
@@ -81,9 +82,15 @@ class Checks:
         if not (self._steps_apart or rank.machine.gradients.taken.missed_one):
             for what, theirs in self._steps.setdefault(key, ours).items():
                 assert ours[what] == theirs, f"{OUT_OF_STEP} {what}"
+            if not self.skips_batches:  # from which a rank guesses its own period
+                self._check_rate(rank, (*key, "step"))
         parts = model.gradients["tally"][:, 0]
         if self._world.job.accumulation == self._world.job.backwards == 1 and parts.any():
             assert np.allclose(parts[parts > 0], parts.max()), "a batch's samples weigh differently"
+
+    def _check_rate(self, rank, moment):
+        steps = rank.scheduler.last_epoch
+        assert self._rates.setdefault(moment, steps) == steps, RATES_DIFFER
 
     def check_exact_window(self, rank, tally):
         """`tally` is from before it. Whoever died, it keeps every step that this rank took."""
@@ -142,10 +149,11 @@ class Checks:
         assert state.ledger.epoch == self._world.job.epochs or self.skips_samples
         self.check_tally(rank.model.tally, state)
         assert self._results.setdefault(state.lineage, weights) == weights, "the models differ"
-        rate = self._rates.setdefault(
-            (rank.last_round.run, rank.last_round.number), rank.schedule.steps
-        )
-        assert rank.schedule.steps == rate or self.skips_samples, RATES_DIFFER
+        job, scheduler = self._world.job, rank.scheduler
+        if job.has_plateau and not self.skips_samples:
+            self._check_rate(rank, (rank.last_round.run, rank.last_round.number))
+        elif job.accumulation == 1 and not (self.skips_samples or self.skips_batches):
+            assert scheduler.last_epoch == scheduler.total_steps, UNFINISHED_SCHEDULE
         assert self._is_safe(rank), UNSAVED
 
     def _is_safe(self, rank):

@@ -2,11 +2,16 @@
 
 import numpy as np
 import xxhash
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from flodl_py._localsgd.snapshot import OPTIMIZER
 
+OVERRUN = "the scheduler is stepped past its end"
+
 
 class TallyOptimizer:
+    param_groups = ()
+
     def __init__(self, model):
         self.history = 0  # a digest of its gradients so far
         self.is_stale = False  # other ranks have trained while this one rested
@@ -27,15 +32,29 @@ class TallyOptimizer:
         self.history, self.is_stale = int(arrays[OPTIMIZER][0]), bool(arrays[OPTIMIZER][1])
 
 
-class PlateauSchedule:
-    """Only the script can step it, after each epoch. Like `Schedule`, it loads a state later."""
-
+class CountingScheduler:
     def __init__(self):
-        self.steps = 0
-        self.deferred = None
+        self.last_epoch = 0
 
-    def state(self):
-        return self.steps if self.deferred is None else self.deferred
+    def step(self):
+        self.last_epoch += 1
 
-    def begin_epoch(self):
-        self.steps, self.deferred = self.state(), None
+    def state_dict(self):
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state):
+        self.last_epoch = state["last_epoch"]
+
+
+class Plateau(CountingScheduler, ReduceLROnPlateau):
+    """Only the script can step it, after each epoch."""
+
+
+class OneCycle(CountingScheduler):
+    def __init__(self, total_steps):
+        super().__init__()
+        self.total_steps = total_steps
+
+    def step(self):
+        super().step()
+        assert self.last_epoch <= self.total_steps, OVERRUN

@@ -18,11 +18,12 @@ from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, Header, TrainingSnapsh
 from flodl_py._localsgd.spec import RunSpec, Sampling
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
+from flodl_py._training.schedule import Schedule, seek
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
 from tests.simulation.network import Process
 from tests.simulation.training.model import WEIGHTS, TallyModel
-from tests.simulation.training.optimizer import PlateauSchedule, TallyOptimizer
+from tests.simulation.training.optimizer import OneCycle, Plateau, TallyOptimizer
 from tests.simulation.training.session import Session
 from tests.simulation.training.store import Checkpoint
 from tests.simulation.training.tasks import sleep, spawn
@@ -46,12 +47,15 @@ class TrainingRank(Process):
         self.known_round = None  # to its machine, which may not have taken up the last
         self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
         self.optimizer = TallyOptimizer(self.model)
-        self.schedule = PlateauSchedule()
         shared = ("tally", "dense")
         self.weights = Weights(self.model, shared, lossy=job.options.wire != "f32")
         spec = RunSpec("run", self.model.descriptions, Sampling("sequential", job.size), "", "", {})
         state = ReplicatedState.initial(world.new_id("lineage"), 0, job.size, shared)
         self._batch_size, self._step_s = job.batch or rng.choice((2, 3, 4)), rng.choice(_STEPS_S)
+        batches = (job.size + (self._batch_size - 1) * (not job.drops_last)) // self._batch_size
+        steps = job.epochs * -(-batches // job.accumulation)
+        self.scheduler = Plateau() if job.has_plateau else OneCycle(steps)
+        self._schedule = Schedule(self.scheduler, self.optimizer, self._batch_size, batches)
         profile = RankProfile(self._batch_size, job.drops_last, least=job.least)
         self.local = LocalState(spec, job.options, DEADLINES, profile, state, WEIGHTS)
         self.machine = TrainingMachine(self.local)
@@ -89,7 +93,8 @@ class TrainingRank(Process):
             whim = await self._train_an_epoch(epoch)
             if whim == "leave":
                 return "left its loop"
-            self.schedule.steps += job.has_plateau
+            if job.has_plateau:
+                self.scheduler.step()
             self.world.checks.skips_samples |= whim is not None
             if whim == "give up":
                 await self._ask(e.GaveUp(ends_epochs=True))
@@ -104,6 +109,7 @@ class TrainingRank(Process):
             t, rows = self.world.draw(), [epoch * job.size + place for place in self._batch]
             if self.next_whim == "skip a batch":
                 self.next_whim, checks.left_out = None, checks.left_out + rows
+                checks.skips_batches = True
                 continue
             self._batches += 1
             phase = self._batches % job.accumulation
@@ -115,6 +121,8 @@ class TrainingRank(Process):
             is_last = not self.local.batches_left
             if phase == 0 or (is_last and not job.counts_on):
                 await self._step()
+                if not job.has_plateau:
+                    self.scheduler.step()
                 if self.next_whim == "skip a batch":
                     continue
                 whim, self.next_whim = self.next_whim, None
@@ -234,13 +242,13 @@ class TrainingRank(Process):
 
     async def _perform(self, action):
         match action:
-            case a.SeekSchedule("commit"):
-                self._note_window()
-            case a.SeekSchedule("epoch"):
-                self.schedule.begin_epoch()
-            case a.SeekSchedule("skipped epoch") if self.world.job.has_plateau:
-                self.world.reach("a scheduler missed an epoch")
-            case a.SeekSchedule() | a.ShowMetrics():
+            case a.SeekSchedule(moment):
+                seek(self._schedule, moment, self.machine)
+                if moment == "commit":
+                    self._note_window()
+                elif moment == "skipped epoch" and self.world.job.has_plateau:
+                    self.world.reach("a scheduler missed an epoch")
+            case a.ShowMetrics():
                 pass
             case a.TakeBatch(cursor):
                 self._has_thawed |= self.weights.watch_for_thaws()
@@ -289,7 +297,7 @@ class TrainingRank(Process):
             case a.ReadRates():
                 return ()
             case a.Observe():
-                return 0, {}
+                return self._schedule.period, {}
             case a.NameSamples(places):
                 return places
             case a.Inspect("weights are finite"):
@@ -302,19 +310,21 @@ class TrainingRank(Process):
                 has_thawed, self._has_thawed = self._has_thawed, False
                 return self.weights.watch_for_thaws() or has_thawed
             case a.Inspect("the scheduler needs every epoch"):
-                return self.world.job.has_plateau
+                return self._schedule.needs_every_epoch
             case a.DropWork():
                 self.weights.drop_work()
+                self._schedule.drop_work(self.local.replicated.period)
                 self._drop_gradients()
             case a.ScrubOptimizer():
                 return False
             case a.Pack(with_optimizer):
-                local, schedule = self.local, self.schedule.state()
+                local, schedule = self.local, self._schedule.state(self.local.replicated.period)
                 header = Header(local.spec, local.replicated, None, schedule, None, None)
                 optimizer = self.optimizer.arrays() if with_optimizer else {}
                 return TrainingSnapshot(header, self.weights.arrays() | optimizer)
             case a.Unpack(snapshot, with_optimizer):
-                self.schedule.deferred = snapshot.header.schedule
+                if snapshot.header.replicated.windows:
+                    self._schedule.load_later(snapshot.header.schedule)
                 if with_optimizer:
                     self._load_optimizer(snapshot.arrays)
             case a.Encode(snapshot):

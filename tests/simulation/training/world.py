@@ -29,7 +29,7 @@ class Job:
     least: int  # of a divided batch
     drops_last: bool
     has_scaler: bool  # which leaves out a step on NaN
-    has_plateau: bool  # a scheduler that only the script can step, after each epoch
+    has_plateau: bool  # a scheduler that only the script can step, after each epoch; else OneCycle
     counts_on: bool  # towards a step, across epochs, so an epoch may end between two steps
     backwards: int  # for each batch
 
