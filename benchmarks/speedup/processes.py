@@ -48,11 +48,13 @@ def on_processes(workloads: Collection[str]) -> bool:
     for workload, speeds, sync, mbit in (*_CELLS, (HELD_OUT, (1, 1), None, 200)):
         if workload not in workloads:
             continue
-        alone = curve(workload, _SEED)  # first, so that nothing else runs meanwhile
         is_same_needed = sync in (None, SYNCS[0])
         report = _run(workload, speeds, sync, mbit)
         result = Result(report["loss"], report["seconds"] / report["step_s"])
-        gain, ddp = useful_speedup(result, alone), report["step_s"] / report["ddp_step_s"]
+        gain, ddp = (
+            useful_speedup(result, curve(workload, _SEED)),
+            report["step_s"] / report["ddp_step_s"],
+        )
         target = TARGETS[speeds][SYNCS.index(sync)] * sum(speeds) if sync else 1.7
         gains = [f"{each:.2f}x, {each / sum(speeds):.0%}" for each in (gain, target, ddp)]
         gains[1] += ", with the same loss" * is_same_needed
@@ -62,7 +64,7 @@ def on_processes(workloads: Collection[str]) -> bool:
             f"{mbit} Mbit/s",
             ms(report["step_s"]),
             ms(report["sync_s"]),
-            f"{result.loss:.3f} ({alone[0].loss:.3f} alone)",
+            f"{result.loss:.3f} ({next(curve(workload, _SEED)).loss:.3f} alone)",
             *gains,
             report["strategy"],
             met=gain >= target and (not is_same_needed or has_the_same_loss(workload, result.loss)),

@@ -1,7 +1,7 @@
 """The tables that are filled in virtual time. They need no quiet machine, and repeat exactly."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import fmean
@@ -35,14 +35,16 @@ def _start(trial: Callable[..., Any], *arguments: Any, **options: Any) -> Future
     return _pool().submit(trial, *arguments, **options)
 
 
-def _seeds(trial: Callable[..., Any], workload: str, *arguments: Any, **options: Any) -> list[Any]:
+def _seeds(
+    trial: Callable[..., Result], workload: str, *arguments: Any, **options: Any
+) -> Callable[[], list[Result]]:
+    """Starts a trial on each seed. A table starts all of its own first, to keep the cores busy."""
     started = [_start(trial, workload, seed, *arguments, **options) for seed in SEEDS]
-    return [each.result() for each in started]
+    return lambda: [each.result() for each in started]
 
 
-def curve(workload: str, seed: int) -> list[Result]:
-    started = [_start(alone, workload, seed, fraction) for fraction in FRACTIONS]
-    return [each.result() for each in started]
+def curve(workload: str, seed: int) -> Iterator[Result]:
+    return (_start(alone, workload, seed, fraction).result() for fraction in FRACTIONS)
 
 
 def _speedups(workload: str, results: Iterable[Result]) -> list[float]:
@@ -61,7 +63,7 @@ def _losses(results: Iterable[Result]) -> str:
 
 def has_the_same_loss(workload: str, loss: float) -> bool:
     """It is above the mean alone by no more than the seeds alone are apart."""
-    losses = [result.loss for result in _seeds(alone, workload, 1)]
+    losses = [result.loss for result in _seeds(alone, workload, 1)()]
     return loss <= fmean(losses) + max(losses) - min(losses)
 
 
@@ -77,19 +79,25 @@ def speedups(workloads: Iterable[str]) -> bool:
     columns = ("Speeds", "Sync", "Loss", "Useful speed-up", "Target", "DDP", "Last strategy")
     table = Table("Workload", *columns)
     for workload in workloads:
-        table.row(workload, "1", "", _losses(_seeds(alone, workload, 1)), "", "", "", "")
-        for speeds in _rows(workload):
-            for sync, target in zip(SYNCS, TARGETS[speeds], strict=True):
-                cluster = Cluster(speeds, sync)
-                results = _seeds(together, workload, cluster, policy="auto")
-                shares = [each / sum(speeds) for each in _speedups(workload, results)]
-                goal, met = f"{target:.0%}", fmean(shares) >= target
-                if (speeds, sync) in SAME_LOSS:
-                    goal += ", with the same loss"
-                    met &= has_the_same_loss(workload, fmean(each.loss for each in results))
-                ddp = trials.ddp_speedup(cluster) / sum(speeds)
-                cells = (_name(speeds), str(sync), _losses(results), _spread(shares, ".0%"), goal)
-                table.row(workload, *cells, f"{ddp:.0%}", results[0].strategies[-1], met=met)
+        losses_alone = _seeds(alone, workload, 1)
+        cells = [
+            (cluster, target, _seeds(together, workload, cluster, policy="auto"))
+            for speeds in _rows(workload)
+            for sync, target in zip(SYNCS, TARGETS[speeds], strict=True)
+            for cluster in [Cluster(speeds, sync)]
+        ]
+        table.row(workload, "1", "", _losses(losses_alone()), "", "", "", "")
+        for cluster, target, results in cells:
+            speeds, sync = cluster.speeds, cluster.sync
+            shares = [each / sum(speeds) for each in _speedups(workload, results())]
+            goal, met = f"{target:.0%}", fmean(shares) >= target
+            if (speeds, sync) in SAME_LOSS:
+                goal += ", with the same loss"
+                met &= has_the_same_loss(workload, fmean(each.loss for each in results()))
+            ddp = f"{trials.ddp_speedup(cluster) / sum(speeds):.0%}"
+            figures = (_losses(results()), _spread(shares, ".0%"), goal, ddp)
+            strategy = results()[0].strategies[-1]
+            table.row(workload, _name(speeds), str(sync), *figures, strategy, met=met)
     return table.missed
 
 
@@ -103,44 +111,45 @@ def _hard_clusters(workload: str) -> dict[str, Cluster]:
 
 
 def hard_cases(workloads: Iterable[str]) -> bool:
-    table = Table("Workload", "Case", "Speed-up", "Target", "Last strategy")
-    for workload in (each for each in workloads if each != HELD_OUT):
-        for name, cluster in _hard_clusters(workload).items():
-            results = _seeds(together, workload, cluster, policy="auto")
-            gains = _speedups(workload, results)
-            cells = (name, _spread(gains, ".2f"), "0.95", results[0].strategies[-1])
-            table.row(workload, *cells, met=fmean(gains) >= 0.95)
+    table = Table("Workload", "Case", "Useful speed-up", "Target", "Last strategy")
+    cases = [
+        (workload, name, _seeds(together, workload, cluster, policy="auto"))
+        for workload in workloads
+        if workload != HELD_OUT
+        for name, cluster in _hard_clusters(workload).items()
+    ]
+    for workload, name, results in cases:
+        gains = _speedups(workload, results())
+        cells = (name, _spread(gains, ".2f"), "0.95", results()[0].strategies[-1])
+        table.row(workload, *cells, met=fmean(gains) >= 0.95)
     return table.missed
 
 
 def default_policy(workloads: Iterable[str]) -> bool:
     """`outer="nesterov"` is the default of the first release."""
     table = Table("Workload", "Speeds", "Loss", 'With outer="nesterov"', "Useful speed-ups")
-    for workload in workloads:
-        for speeds in _rows(workload):
-            now, named = (
-                _seeds(together, workload, Cluster(speeds, 1), **options)
-                for options in ({}, {"outer": "nesterov"})
-            )
-            gains = [fmean(_speedups(workload, each)) / sum(speeds) for each in (now, named)]
-            cells = (
-                _name(speeds),
-                _losses(now),
-                _losses(named),
-                "{:.0%} and {:.0%}".format(*gains),
-            )
-            met = fmean(each.loss for each in now) <= fmean(each.loss for each in named)
-            table.row(workload, *cells, met=met)
+    cases = [
+        (workload, speeds, _seeds(*trial), _seeds(*trial, outer="nesterov"))
+        for workload in workloads
+        for speeds in _rows(workload)
+        for trial in [(together, workload, Cluster(speeds, 1))]
+    ]
+    for workload, speeds, now, named in cases:
+        gains = [fmean(_speedups(workload, each())) / sum(speeds) for each in (now, named)]
+        shares = " and ".join(f"{gain:.0%}" for gain in gains)
+        met = fmean(each.loss for each in now()) <= fmean(each.loss for each in named())
+        table.row(workload, _name(speeds), _losses(now()), _losses(named()), shares, met=met)
     return table.missed
 
 
 def outer_momentum(workloads: Iterable[str]) -> bool:
     """What one machine gains from it is not the cluster's doing."""
     table = Table("Workload", "Loss alone", "With Nesterov(0.7, 0.5)", "Useful speed-up")
-    for workload in workloads:
-        results = _seeds(together, workload, Cluster((1,), 0.05), outer=flodl_py.Nesterov())
-        gains = _spread(_speedups(workload, results), ".2f")
-        table.row(workload, _losses(_seeds(alone, workload, 1)), _losses(results), gains)
+    one, outer = Cluster((1,), 0.05), flodl_py.Nesterov()
+    cases = {workload: _seeds(together, workload, one, outer=outer) for workload in workloads}
+    for workload, results in cases.items():
+        gains = _spread(_speedups(workload, results()), ".2f")
+        table.row(workload, _losses(_seeds(alone, workload, 1)()), _losses(results()), gains)
     return table.missed
 
 

@@ -1,10 +1,10 @@
 """Single runs of a workload, and the useful speed-up that follows from them."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from benchmarks.speedup.script import BACKWARD, FIXED, Machine, Script
@@ -64,8 +64,14 @@ def ddp_speedup(cluster: Cluster) -> float:
     return 1 / (cluster.fixed / min(cluster.speeds) + by_sample + exposed)
 
 
-def useful_speedup(result: Result, curve: list[Result]) -> float:
+def useful_speedup(result: Result, curve: Iterable[Result]) -> float:
     """`curve` is the runs alone, from the full one down. Past its end, a run is worth nothing."""
-    losses = np.maximum.accumulate([each.loss for each in curve])
-    times = np.log([each.time for each in curve])
-    return float(np.exp(np.interp(result.loss, losses, times, right=-np.inf)) / result.time)
+    longer = None
+    for run in curve:
+        if run.loss >= result.loss:
+            if longer is None:
+                return run.time / result.time
+            part = (result.loss - longer.loss) / (run.loss - longer.loss)
+            return float(longer.time ** (1 - part) * run.time**part / result.time)
+        longer = run
+    return 0.0

@@ -158,5 +158,5 @@ WORKLOADS = {
         epochs=2,
     ),
     "convolutional": Workload(ConvolutionalNet, _digits, _sgd, rate=0.2, batch=64, epochs=3),
-    "LoRA": Workload(LoraModel, _tokens, _adamw, rate=4e-3, batch=16, epochs=1, clips=True),
+    "LoRA": Workload(LoraModel, _tokens, _adamw, rate=8e-3, batch=16, epochs=1, clips=True),
 }
