@@ -181,10 +181,9 @@ class WindowSync:
             if first.mass:
                 self._cost_s = pending.work_s + local.now - began
             self.checkpoint_due = local.checkpoint_was_due = first.checkpoint_due
-            if not (rejected or is_lost):
+            if not is_lost and (was_exact or not rejected):  # the others keep its exact steps
                 await a.SeekSchedule("commit")
         self._times = self._timed(pending, first, round_s, local.now - arrived_at)
-        local.lacks_optimizer |= was_exact and rejected  # the others keep the steps that it drops
         if rejected or is_lost or decision.kind == "drop":
             await local.drop_work()
             await a.SeekSchedule("commit")
