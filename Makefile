@@ -36,6 +36,7 @@ bench: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak --seconds 600 --faults 300
+	$(BIN)/python -m tests.soak --training --seconds 600 --faults 100
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation rounds 0 50000

@@ -35,7 +35,7 @@ def _reports(window):
 class Checks:
     def __init__(self, world):
         self.skips_samples = False  # a script has left an epoch early
-        self.skips_batches = self.has_drifted = False
+        self.skips_batches = self.drops_steps = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
         self.left_out = []  # rows of a batch or a step that a script skipped
         self._world = world
@@ -69,7 +69,8 @@ class Checks:
     def check_step(self, rank):
         """Before the optimizer takes it."""
         assert not rank.optimizer.is_stale or self.has_drifted, STALE
-        if self._world.job.has_plateau:
+        job = self._world.job
+        if job.has_plateau:
             self._check_rate(rank, rank.local.replicated.digest(0))
         if not rank.averaged_in:
             return
@@ -85,7 +86,8 @@ class Checks:
             if not self.skips_batches:  # from which a rank guesses its own period
                 self._check_rate(rank, (*key, "step"))
         parts = model.gradients["tally"][:, 0]
-        if self._world.job.accumulation == self._world.job.backwards == 1 and parts.any():
+        is_one_batch = job.accumulation == job.backwards == 1 and not self.skips_batches
+        if is_one_batch and parts.any():
             assert np.allclose(parts[parts > 0], parts.max()), "a batch's samples weigh differently"
 
     def _check_rate(self, rank, moment):
@@ -123,6 +125,8 @@ class Checks:
         self.check_tally(rank.weights.anchors["tally"], rank.local.replicated)
 
     def check_tally(self, tally, state):
+        if self._steps_apart and self.drops_steps:  # of which another rank had taken a part
+            return
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
         left_out = self.left_out
         if self._world.job.counts_on:  # so gradients may wait for a step, or never get one

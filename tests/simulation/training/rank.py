@@ -159,6 +159,7 @@ class TrainingRank(Process):
                 await self._ask(e.BackwardEnded())
             if sync.is_on and sync.is_spoiled:
                 world.reach("an exact step was left out")
+                world.checks.drops_steps = True
                 sync.drop_step()
                 self.model.zero_gradients()
             world.checks.check_step(self)
