@@ -212,7 +212,9 @@ class GradientSync:
     async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
         local, names = self._local, self.buckets[index]
         weight = 0.0 if note.waits else self._weight
-        grace_s = None if self.is_patient else grace_s
+        # One process would also wait for what the script does between epochs.
+        if self.is_patient or (self._is_first_step and local.options.policy == "exact"):
+            grace_s = None
         arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
         encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
         follows, wire = local.rests and not local.drain, local.strategy.wire

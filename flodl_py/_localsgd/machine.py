@@ -37,6 +37,7 @@ class TrainingMachine:
         self._gave_up: e.GaveUp | None = None
         self._busy_since: list[float] = []  # of each block that the script is in
         self._exit_code = 0
+        self._has_raised = False
 
     def handle(self, event: e.Event | Done | Failed, now: float) -> Action[Any] | Return:
         """Gives the next action, which must be answered, until the event has its `Return`.
@@ -116,10 +117,16 @@ class TrainingMachine:
                 case e.GaveUp():
                     self._gave_up = event
                 case e.LoopLeft():
+                    await self._stop_resting_ranks()
                     await leave_loop(local, self._saver)
         except a.Interrupted:
             self._exit_code = await leave_drained(local, self._saver)
             await a.Exit(self._exit_code)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._has_raised = True
+            raise
         return None
 
     # Epochs
@@ -138,6 +145,9 @@ class TrainingMachine:
         if self._gave_up and self._gave_up.ends_epochs:
             count = 0
         while not local.replicated.finished:
+            if self.sync.is_broken_off:
+                await a.Log("warning", "all ranks that trained have left the loop; so does this")
+                return None
             await a.SeekSchedule("epoch")
             if await self._attend_to_duties():
                 continue
@@ -177,11 +187,23 @@ class TrainingMachine:
             await self._catch_up(0.0)
         return not local.replicated.finished and local.rank not in local.replicated.ledger.workers
 
+    async def _stop_resting_ranks(self) -> None:
+        """They get no epochs, so never come to the script's `break`. After a fault they go on."""
+        local = self.local
+        is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
+        is_between_steps = not (local.counter.unstepped or local.drain or local.rests)
+        if is_sound and is_between_steps and local.others_rest:
+            with contextlib.suppress(FlodlError, a.Interrupted):
+                await self._end_batch(None)
+                if self.sync.pending:
+                    await self._finish_window()
+                await self._close_window(SyncReason(breaks_off=True))
+
     async def _is_in_epoch(self) -> bool:
         """Does all that is owed before the next batch, unless the epoch is over."""
         while True:
             state = self.local.replicated
-            if state.finished or state.ledger.epoch != self.local.epoch:
+            if state.finished or state.ledger.epoch != self.local.epoch or self.sync.is_broken_off:
                 return False
             if self.sync.pending or not await self._attend_to_duties():
                 return True

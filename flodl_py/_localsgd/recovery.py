@@ -40,6 +40,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     wants_optimizer: bool  # the donor's, though its own may be as good
     saving: Saving
     final_model: int  # a digest of its frozen tensors too, once the training has finished
+    has_rested: bool  # until the end, so what its script writes to frozen tensors is stale
 
 
 class _Needs(NamedTuple):
@@ -56,7 +57,10 @@ def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     able = {rank: s for rank, s in statuses.items() if (s.current, s.windows) == best}
     versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
     votes = Counter(versions.values())
-    needs = {r: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer) for r, s in able.items()}
+    needs = {
+        rank: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer, s.has_rested)
+        for rank, s in able.items()
+    }
     return min(able, key=lambda rank: (-votes[versions[rank]], needs[rank], rank))
 
 
@@ -109,6 +113,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
     if local.phase is Phase.RECOVERING:
         await local.drop_work()
     state = local.replicated
+    has_rested = local.lacks_optimizer and state.finished
     local.lacks_optimizer &= not state.finished
     takes_one = bool(state.planner and (state.planner.wants_one_optimizer or local.rests))
     status = ReplicaStatus(
@@ -123,6 +128,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.lacks_optimizer or (takes_one and not state.finished),
         local.saving,
         transfer.digest_of_model(await a.ReadWeights()) if state.finished else 0,
+        has_rested,
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
     return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))

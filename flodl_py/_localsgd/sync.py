@@ -43,6 +43,7 @@ class SyncReason:
     closing: bool = False
     culprit: int = 0
     awaits_epoch: bool = False
+    breaks_off: bool = False
 
 
 @dataclass
@@ -69,7 +70,9 @@ class WindowSync:
         self.checkpoint_due = False
         self.epochs = 0  # that the script asked for
         self.is_abandoned = False  # this rank rested, and all that trained have given up
+        self.is_broken_off = False  # or they have all left the loop
         self._given_up: set[int] = set()
+        self._has_told_of_rates = False
         self._local = local
         self._gradients = gradients
         self._meter = meter
@@ -110,7 +113,7 @@ class WindowSync:
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
         profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
-        some_rest = state.planner and ledger.workers.keys() - local.strategy.shares.keys()
+        tells_rates = (local.others_rest or state.is_exact) and not local.rests
         return WindowReport(
             profile,
             state.digest(await a.ReadDigest()),
@@ -135,7 +138,7 @@ class WindowSync:
             speed=self._meter.speed,
             rests=local.rests,
             lacks_optimizer=local.lacks_optimizer or local.rests,
-            rates=await a.ReadRates() if some_rest and not local.rests else (),
+            rates=await a.ReadRates() if tells_rates else (),
             **vars(reason),
         )
 
@@ -161,18 +164,14 @@ class WindowSync:
         take_note(local, first)
         take_note(local, last)
         reports = {rank: _read_report(note) for rank, note in sorted(first.notes.items())}
-        given_up = {rank for rank, each in reports.items() if each.gave_up}
-        if report.rests and given_up - self._given_up:
-            self.is_abandoned |= strategy.shares.keys() <= given_up
-        self._given_up = given_up
+        self._hear_of_stops(reports, rests=report.rests)
         rejected, epoch = local.rank in first.rejected, state.ledger.epoch
         count = (report.culprit or report.samples) if rejected else report.culprit
         suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
         policy, was_exact = local.options.policy, state.is_exact
         decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
-        if not (
-            was_exact and decision.kind == "reshape"
-        ):  # a newcomer would lack the steps in hand
+        # A newcomer would lack the exact steps in hand.
+        if not (was_exact and decision.kind == "reshape"):
             state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
@@ -195,9 +194,33 @@ class WindowSync:
             await self._meter.add_window(reports, strategy)
         if report.rests and (rates := [each.rates for each in reports.values() if each.rates]):
             await a.AdoptRates(rates[0])
+        if was_exact:
+            await self._compare_rates(reports)
         if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
         return report, decision
+
+    def _hear_of_stops(self, reports: dict[int, WindowReport], *, rests: bool) -> None:
+        takers = self._local.strategy.shares.keys()
+        given_up = {rank for rank, each in reports.items() if each.gave_up}
+        if rests and given_up - self._given_up:
+            self.is_abandoned |= takers <= given_up
+        self._given_up = given_up
+        if rests and (left := {rank for rank, each in reports.items() if each.breaks_off}):
+            self.is_broken_off |= takers <= left
+
+    async def _compare_rates(self, reports: dict[int, WindowReport]) -> None:
+        batches = max(each.batches for each in reports.values())
+        rates = {r: each.rates for r, each in reports.items() if each.batches == batches}
+        rates = {rank: each for rank, each in rates.items() if each}
+        if len(set(rates.values())) > 1 and self._local.is_leader and not self._has_told_of_rates:
+            self._has_told_of_rates = True
+            await a.Log(
+                "warning",
+                "the ranks' learning rates differ, so the result is not one process's; "
+                "set the rate from what all ranks see alike, and not from a slice's loss",
+                {"rates": str(rates)},
+            )
 
     def _timed(
         self, pending: PendingSync, outcome: Outcome, round_s: float, applying_s: float

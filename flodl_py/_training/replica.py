@@ -77,9 +77,9 @@ class Replica:
             case a.ScrubOptimizer():
                 return objects.inner.cleanse()
             case a.ReadRates():
-                rates: list[Any] = [group.get("lr") for group in objects.optimizer.param_groups]
+                own: list[Any] = [group.get("lr") for group in objects.optimizer.param_groups]
                 is_replayed = objects.schedule and not objects.schedule.needs_every_epoch
-                return () if is_replayed or None in rates else tuple(map(float, rates))
+                return () if is_replayed or None in own else tuple(map(float, own))
             case a.AdoptRates(rates):
                 load_settings(objects.optimizer, [{"lr": rate} for rate in rates])
             case a.Observe(unsent):

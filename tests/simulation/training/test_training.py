@@ -96,8 +96,17 @@ def test_it_catches_a_checkpoint_whose_memory_error_ends_the_rank(monkeypatch):
 
 
 def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
+    adopt = Weights._adopt
+
+    def on_top_of_its_work(self, arrays, shared):
+        tally = self._items["tally"]
+        work = tally.values - self._agreed(tally)
+        adopt(self, arrays, shared)
+        tally.values += work
+
+    monkeypatch.setattr(Weights, "_adopt", on_top_of_its_work)
     monkeypatch.setattr(Weights, "drop_work", lambda self: None)
-    assert_caught(MISCOUNTED, among=is_exact)
+    assert_caught(MISCOUNTED)
 
 
 def test_it_catches_ranks_whose_outer_momentum_differs(monkeypatch):
