@@ -67,6 +67,6 @@ def on_processes(workloads: Collection[str]) -> bool:
             f"{result.loss:.3f} ({next(curve(workload, _SEED)).loss:.3f} alone)",
             *gains,
             report["strategy"],
-            met=gain >= target and (not is_same_needed or has_the_same_loss(workload, result.loss)),
+            met=gain >= target and (not is_same_needed or has_the_same_loss(workload, [result])),
         )
     return table.missed

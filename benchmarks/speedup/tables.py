@@ -1,7 +1,7 @@
 """The tables that are filled in virtual time. They need no quiet machine, and repeat exactly."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from multiprocessing import get_context
 from statistics import fmean
@@ -61,10 +61,10 @@ def _losses(results: Iterable[Result]) -> str:
     return _spread((result.loss for result in results), ".3f")
 
 
-def has_the_same_loss(workload: str, loss: float) -> bool:
-    """It is above the mean alone by no more than the seeds alone are apart."""
-    losses = [result.loss for result in _seeds(alone, workload, 1)()]
-    return loss <= fmean(losses) + max(losses) - min(losses)
+def has_the_same_loss(workload: str, results: Sequence[Result]) -> bool:
+    """Their mean is no worse than the worst seed alone."""
+    worst = max(result.loss for result in _seeds(alone, workload, 1)())
+    return fmean(result.loss for result in results) <= worst
 
 
 def _name(speeds: tuple[float, ...]) -> str:
@@ -93,7 +93,7 @@ def speedups(workloads: Iterable[str]) -> bool:
             goal, met = f"{target:.0%}", fmean(shares) >= target
             if (speeds, sync) in SAME_LOSS:
                 goal += ", with the same loss"
-                met &= has_the_same_loss(workload, fmean(each.loss for each in results()))
+                met &= has_the_same_loss(workload, results())
             ddp = f"{trials.ddp_speedup(cluster) / sum(speeds):.0%}"
             figures = (_losses(results()), _spread(shares, ".0%"), goal, ddp)
             strategy = results()[0].strategies[-1]
@@ -131,7 +131,7 @@ def default_policy(workloads: Iterable[str]) -> bool:
     cases = [
         (workload, speeds, _seeds(*trial), _seeds(*trial, outer="nesterov"))
         for workload in workloads
-        for speeds in _rows(workload)
+        for speeds in [*_rows(workload), *[(1, 0.2)] * (workload != HELD_OUT)]
         for trial in [(together, workload, Cluster(speeds, 1))]
     ]
     for workload, speeds, now, named in cases:

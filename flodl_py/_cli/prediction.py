@@ -72,7 +72,7 @@ def predict(
     training: Training, parameters: int, latency_s: float, int8_transfer_s: float
 ) -> Prediction:
     """For a `training` that lists every machine."""
-    batch, least = training.batch, int(training.batch > 1)
+    batch, least = training.batch, min(training.batch // 2, 2)
     profiles = {
         machine: RankProfile(batch, pace=step_s / batch, least=least)
         for machine, step_s in enumerate(training.steps_s)

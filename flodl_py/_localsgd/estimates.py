@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from flodl_py._localsgd import shares as division
 from flodl_py._localsgd.link import Link
-from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.profile import RankProfile, Stabiliser
 from flodl_py._localsgd.strategy import Mode, Strategy
 from flodl_py._reduce.wires import Wire
 
@@ -28,6 +28,7 @@ _AGREEMENT_PART = 0.004  # of the time, for syncs that do no more than keep the 
 _TERNARY_WORTH = 0.95
 _TERNARY_AGE = 1.4  # what it rounds away arrives a window or more later
 _SHORTEST_WHOLE = 3
+_UNSCALED_WASTE = 1.6
 _OPTIMIZER_TENSORS = 2  # for each weight, as Adam has
 
 
@@ -56,6 +57,10 @@ class Conditions:
         kinds = {(profile.batch, profile.drops_last) for profile in self.profiles.values()}
         return len(kinds) == 1 and all(profile.least for profile in self.profiles.values())
 
+    @property
+    def stabiliser(self) -> Stabiliser:
+        return next(iter(self.profiles.values())).stabiliser
+
     def among(self, ranks: list[int]) -> "Conditions":
         return replace(self, profiles={rank: self.profiles[rank] for rank in sorted(ranks)})
 
@@ -75,6 +80,7 @@ def worth(strategy: Strategy, given: Conditions) -> float:
     ranks = breadth([1 / given.profiles[r].pace if is_whole else share for r, share in shares])
     if is_whole:
         waste = 0.22 * (ranks - 1) ** 1.2 * max(strategy.age, 10) ** 0.1 / length
+        waste *= 1.0 if given.stabiliser == "adaptive optimizer" else _UNSCALED_WASTE
         # Steps that are shared out make up for each other only as far as they are noise.
         most = (1 + given.noise * (ranks - 1)) / ranks
     else:
@@ -148,7 +154,12 @@ def best(given: Conditions) -> Strategy:
 
 def best_together(given: Conditions) -> Strategy:
     divides = given.divides and len(division.fitting(given.batch, given.profiles)) > 1
-    modes: tuple[Mode, ...] = ("exact", "divided", "whole") if divides else ("whole",)
+    offered: dict[Mode, object] = {
+        "exact": divides,
+        "divided": divides and given.stabiliser,  # on its slice, plain SGD could diverge
+        "whole": True,
+    }
+    modes = [mode for mode, is_offered in offered.items() if is_offered]
     return max(
         (tuned(mode, given) for mode in modes),
         key=lambda each: merit(each, given) / (_DIVIDED_PREFERENCE if each.mode == "whole" else 1),
@@ -209,8 +220,9 @@ def _windows(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
         shortest = max(_steps_for(slowest_s, shape, given), _SHORTEST_WHOLE)
     for wire in _wires(given):
         round_s, work_s = given.link.round_s(wire), given.link.work_s
-        lengths = [(True, _OVERLAP_MARGIN * round_s + times * work_s) for times in (0, 4, 16)]
-        lengths += [(False, times * (round_s + work_s)) for times in (2, 4, 8, 16)]
+        lengths = [(False, times * (round_s + work_s)) for times in (2, 4, 8, 16)]
+        if given.stabiliser:  # a late correction can feed the swings of SGD's momentum
+            lengths[:0] = [(True, _OVERLAP_MARGIN * round_s + n * work_s) for n in (0, 4, 16)]
         for overlaps, seconds in lengths:
             steps = max(_steps_for(seconds, shape, given), shortest)
             yield Strategy(shape.mode, shape.shares, steps, wire, overlaps)

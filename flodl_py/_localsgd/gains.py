@@ -12,6 +12,7 @@ import math
 from dataclasses import dataclass
 
 from flodl_py._localsgd.outer_step import Nesterov, Outer, Rescaled
+from flodl_py._localsgd.profile import Stabiliser
 from flodl_py._localsgd.strategy import Strategy
 
 _MOMENTUM = 0.15
@@ -26,17 +27,20 @@ class InnerScale:
     rate: float = 1.0  # times that of an optimizer whose step is linear in the gradient
     adaptive_rate: float = 1.0  # times that of one that divides by the gradient's size
     decay: float = 1.0  # times the latter's decoupled weight decay
-    momentum_power: float = 1.0  # to which its momentum, or its first beta, is raised
+    momentum_power: float = 1.0  # to which the latter's momentum, or first beta, is raised
     variance_power: float = 1.0  # and its second
+    sgd_momentum_power: float = 1.0
 
 
 UNSCALED = InnerScale()
 
 
-def outer_for(strategy: Strategy, ranks: float) -> Outer:
+def outer_for(strategy: Strategy, ranks: float, stabiliser: Stabiliser) -> Outer:
     """`ranks` is their breadth. The figures are rounded, so that all ranks have the same bits."""
     if strategy.mode == "exact" or strategy.is_alone:
         return None
+    if not _is_scaled(strategy, stabiliser):
+        return Nesterov() if strategy.mode == "whole" else None
     several = _ramp(ranks, 1, 2)
     if strategy.mode == "divided":
         most = min(math.sqrt(ranks), _MOST_RESCALING)
@@ -46,11 +50,16 @@ def outer_for(strategy: Strategy, ranks: float) -> Outer:
     return Nesterov(round(lr, 2), round(momentum, 2)) if round(momentum, 2) else None
 
 
-def inner_for(strategy: Strategy, ranks: float, crowd: float, noise: float) -> InnerScale:
+def inner_for(
+    strategy: Strategy, ranks: float, crowd: float, noise: float, stabiliser: Stabiliser
+) -> InnerScale:
     """For a rank that takes one sample in every `crowd`."""
     if strategy.mode == "exact" or strategy.is_alone:
         return UNSCALED
-    outer = outer_for(strategy, ranks) or Nesterov(1, 0)
+    if not _is_scaled(strategy, stabiliser):
+        # On a slice, as in a calibration, SGD stands only that part of the batch's rate.
+        return UNSCALED if strategy.mode == "whole" else InnerScale(1 / crowd)
+    outer = outer_for(strategy, ranks, stabiliser) or Nesterov(1, 0)
     spread = 1 + noise * (ranks - 1)
     if isinstance(outer, Rescaled):
         outer = outer.at(spread)
@@ -64,7 +73,13 @@ def inner_for(strategy: Strategy, ranks: float, crowd: float, noise: float) -> I
     # An optimizer like Adam divides by the size of its gradient, which is larger on a slice.
     gain = rate * math.sqrt(spread)
     power = min(1 + apart / 2, _MOST_MOMENTUM_POWER)
-    return InnerScale(rate / outer_gain, gain / outer_gain, 1 / gain, power)
+    sgd_power = power if stabiliser == "batch norm" else 1.0
+    return InnerScale(rate / outer_gain, gain / outer_gain, 1 / gain, power, 1.0, sgd_power)
+
+
+def _is_scaled(strategy: Strategy, stabiliser: Stabiliser) -> bool:
+    """A shorter momentum needs a higher rate for the same move, which SGD alone may not stand."""
+    return bool(stabiliser) if strategy.mode == "divided" else stabiliser == "adaptive optimizer"
 
 
 def _ramp(value: float, low: float, high: float) -> float:

@@ -21,6 +21,8 @@ from flodl_py._reduce.dtypes import Array
 
 Bucket: TypeAlias = tuple[str, ...]
 
+_GRACES_BETWEEN_EPOCHS = 200  # one process would also wait for its validation
+
 
 class GradientNote(msgspec.Struct, frozen=True, array_like=True):
     samples: int  # these two since the last window
@@ -212,9 +214,10 @@ class GradientSync:
     async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
         local, names = self._local, self.buckets[index]
         weight = 0.0 if note.waits else self._weight
-        # One process would also wait for what the script does between epochs.
-        if self.is_patient or (self._is_first_step and local.options.policy == "exact"):
+        if self.is_patient:
             grace_s = None
+        elif grace_s and self._is_first_step and local.options.policy == "exact":
+            grace_s = max(grace_s, _GRACES_BETWEEN_EPOCHS * local.deadlines.grace_s)
         arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
         encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
         follows, wire = local.rests and not local.drain, local.strategy.wire

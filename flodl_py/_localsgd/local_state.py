@@ -124,6 +124,11 @@ class LocalState:
         return self.options.is_planned and self.rank not in self.strategy.shares
 
     @property
+    def others_rest(self) -> bool:
+        resting = self.replicated.ledger.workers.keys() - self.strategy.shares.keys()
+        return self.options.is_planned and bool(resting - {self.rank})
+
+    @property
     def cursor(self) -> Cursor:
         worker, counter = self.replicated.ledger.workers[self.rank], self.counter
         slices = None if self.strategy.mode == "whole" else worker.slices[counter.batches :]
@@ -161,10 +166,13 @@ class LocalState:
         if not isinstance(options.outer, Automatic):
             self.outer = None if state.is_exact or options.policy == "exact" else options.outer
             return
-        self.outer = gains.outer_for(self.strategy, self.breadth)
+        stabiliser = self.counter.profile().stabiliser
+        self.outer = gains.outer_for(self.strategy, self.breadth, stabiliser)
         if speed := window.speeds.get(self.rank):
             crowd = sum(window.speeds.values()) / speed
-            self.inner_scale = gains.inner_for(self.strategy, self.breadth, crowd, self.noise)
+            self.inner_scale = gains.inner_for(
+                self.strategy, self.breadth, crowd, self.noise, stabiliser
+            )
 
     async def drop_work(self) -> None:
         await DropWork()

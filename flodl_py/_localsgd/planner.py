@@ -14,7 +14,7 @@ from flodl_py._localsgd.ledger import Ledger
 from flodl_py._localsgd.link import Link
 from flodl_py._localsgd.ranges import length
 from flodl_py._localsgd.report import WindowReport
-from flodl_py._localsgd.strategy import Strategy
+from flodl_py._localsgd.strategy import Mode, Strategy
 from flodl_py._reduce.wires import Wire
 
 # Calibration takes three windows: on equal shares, on shares by speed, and on lopsided ones.
@@ -94,7 +94,8 @@ class Planner(Struct):
             return
         wanted = self._calibration(given) if self.is_calibrating else self._choice(given)
         if wanted.mode == "exact" and self.steps_apart and not self.is_exact:
-            wanted = estimates.tuned("divided", given.among(list(wanted.shares)))
+            mode: Mode = "divided" if given.stabiliser else "whole"
+            wanted = estimates.tuned(mode, given.among(list(wanted.shares)))
         has_work_in_hand = any(worker.pinned for worker in ledger.workers.values())
         is_one_optimizer = now.mode == "exact" and wanted.shares.keys() <= now.shares.keys()
         if in_recovery:  # in which each rank that has rested was given the donor's

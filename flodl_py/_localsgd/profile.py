@@ -1,8 +1,14 @@
 """What a rank tells the others of how it takes its samples, and how long they take it."""
 
+from typing import Literal, TypeAlias
+
 from msgspec import Struct
 
 USUAL_FIXED = 0.1  # until a rank has been timed on two sizes of batch
+
+# What keeps a step that is too long from making the next one longer. With plain SGD nothing does,
+# and a script's rate may be close to the one at which it diverges.
+Stabiliser: TypeAlias = Literal["adaptive optimizer", "batch norm", None]
 
 
 def relative_time(fixed: float, fraction: float) -> float:
@@ -18,6 +24,7 @@ class RankProfile(Struct, frozen=True, array_like=True):
     pace: float = 0.0  # seconds a sample in a whole batch, or 0 until it is measured
     least: int = 0  # samples in its share of a divided batch, or 0 if it cannot take one
     fixed: float = USUAL_FIXED  # the part of a batch's time that dividing it does not save
+    stabiliser: Stabiliser = "adaptive optimizer"
 
     @property
     def stride(self) -> int:

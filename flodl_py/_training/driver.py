@@ -183,7 +183,7 @@ class TrainingDriver:
             self.send(e.Stepped())
 
     def _leave(self) -> None:
-        self._scaling.end()
+        self._scaling.close()
         self.hooks.close()
         self._objects.batches.close()
         with contextlib.closing(self._group):

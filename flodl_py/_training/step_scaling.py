@@ -1,12 +1,14 @@
 """Scales an optimizer's settings for the length of its step. The script sees only its own."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import optim
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from flodl_py._localsgd.gains import UNSCALED, InnerScale
 
@@ -20,6 +22,7 @@ _ADAMS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim
 class StepScaling:
     def __init__(self) -> None:
         self._own: dict[int, tuple[Optimizer, _Group, _Group]] = {}  # settings, by the group's id
+        self._hooks: dict[int, RemovableHandle] = {}  # by the optimizer's id
 
     def begin(
         self,
@@ -29,6 +32,7 @@ class StepScaling:
     ) -> Arguments:
         """Returns the step's arguments, with a closure that runs on the script's own settings."""
         (optimizer, *rest), keywords = arguments
+        self._end_before_its_hooks(optimizer)
         self._apply(optimizer, scale)
         if (closure := closure_of(arguments)) is None:
             return arguments
@@ -50,6 +54,19 @@ class StepScaling:
                 del self._own[key]
                 _set(group, own)
 
+    def close(self) -> None:
+        self.end()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def _end_before_its_hooks(self, optimizer: Optimizer) -> None:
+        """They may step a scheduler, and they run before the hooks for all optimizers."""
+        hooks, ours = optimizer._optimizer_step_post_hooks, self._hooks.get(id(optimizer))
+        if hooks and not (ours and ours.id in hooks):
+            ours = optimizer.register_step_post_hook(lambda stepping, *_: self.end(stepping))
+            cast(OrderedDict[int, object], hooks).move_to_end(ours.id, last=False)
+            self._hooks[id(optimizer)] = ours
+
     @contextlib.contextmanager
     def _lifted(self, optimizer: Optimizer, scale: InnerScale) -> Iterator[None]:
         self.end(optimizer)
@@ -70,6 +87,10 @@ class StepScaling:
                 _set(group, scaled)
 
 
+def is_adaptive(group: _Group) -> bool:
+    return "betas" in group or "eps" in group
+
+
 def closure_of(arguments: Arguments) -> Callable[[], object] | None:
     positional, keywords = arguments
     closure = positional[1] if len(positional) > 1 else keywords.get("closure")
@@ -87,15 +108,15 @@ def _set(group: _Group, settings: _Group) -> None:
 def _scaled(optimizer: Optimizer, group: _Group, scale: InnerScale) -> _Group:
     if group.get("lr") is None:
         return {}
-    is_adaptive = "betas" in group or "eps" in group
-    scaled = {"lr": group["lr"] * (scale.adaptive_rate if is_adaptive else scale.rate)}
+    scaled = {"lr": group["lr"] * (scale.adaptive_rate if is_adaptive(group) else scale.rate)}
     if isinstance(optimizer, _ADAMS):
         first, second = group["betas"]
         scaled["betas"] = first**scale.momentum_power, second**scale.variance_power
         if isinstance(optimizer, optim.AdamW) or group.get("decoupled_weight_decay"):
             scaled["weight_decay"] = group["weight_decay"] * scale.decay
     elif isinstance(optimizer, optim.SGD | optim.RMSprop) and 0 < group["momentum"] < 1:
-        scaled["momentum"] = group["momentum"] ** scale.momentum_power
+        power = scale.momentum_power if is_adaptive(group) else scale.sgd_momentum_power
+        scaled["momentum"] = group["momentum"] ** power
         # Their momentum is a sum and not a mean, so a shorter one would also shorten the step.
         scaled["lr"] *= (1 - scaled["momentum"]) / (1 - group["momentum"])
     return scaled

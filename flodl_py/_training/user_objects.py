@@ -8,10 +8,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from flodl_py._localsgd.profile import Stabiliser
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import Place, batches_of
 from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.schedule import Schedule
+from flodl_py._training.step_scaling import is_adaptive
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
 
@@ -50,7 +52,9 @@ class UserObjects:
         self.batches = batches_of(loader, place)
         profile = self.batches.profile
         least = least_share(given, options, profile.batch, place)
-        self.batches.profile = replace(profile, least=least, accumulation=given.accumulation)
+        self.batches.profile = replace(
+            profile, least=least, accumulation=given.accumulation, stabiliser=_stabiliser(given)
+        )
         self.tensors = TensorIndex(_unwrapped(model, place))
         self.inner = InnerOptimizer(optimizer, self.tensors, extra)
         self.schedule = None
@@ -102,10 +106,20 @@ def least_share(given: Given, options: TrainingOptions, batch: int, place: Place
                 f'policy="exact" divides each batch among the ranks, but {why}. Use policy="auto".'
             )
         return 0
-    least = given.min_batch or 1
-    if any(isinstance(module, _BatchNorm) for module in given.model.modules()):
+    least = given.min_batch or (2 if batch >= 4 else 1)  # `squeeze()` drops a batch of one's axis
+    if _has_batch_norm(given.model):
         least = max(given.min_batch or min(_NORMALISED_BATCH, batch // 2), 2)
     return min(least, batch) if 2 * least <= batch or options.policy == "exact" else 0
+
+
+def _has_batch_norm(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in model.modules())
+
+
+def _stabiliser(given: Given) -> Stabiliser:
+    if all(map(is_adaptive, given.optimizer.param_groups)):
+        return "adaptive optimizer"
+    return "batch norm" if _has_batch_norm(given.model) else None
 
 
 def _unwrapped(model: torch.nn.Module, place: Place | None) -> torch.nn.Module:

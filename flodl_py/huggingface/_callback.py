@@ -40,9 +40,7 @@ class FlodlCallback(TrainerCallback):
     ) -> None:
         check_extra(extra_state)
         self._policy, self._min_batch = policy, checked_min_batch(min_batch)
-        self._join = functools.partial(
-            join, policy=policy, outer=outer, wire=wire, gamma=gamma, min_batch=min_batch
-        )
+        self._join = functools.partial(join, policy=policy, outer=outer, wire=wire, gamma=gamma)
         self._extra_state = extra_state
         self._run: Run | None = None  # while it trains
 
@@ -77,10 +75,12 @@ class FlodlCallback(TrainerCallback):
     def _train(self, trainer: Any, **arguments: Any) -> None:
         """All of the training, which the Trainer takes for its first and last epoch."""
         del trainer._run_epoch
-        least = 0
+        least, min_batch = 0, self._min_batch
         if self._policy in ("exact", "auto"):
             normalises = any(isinstance(each, _BatchNorm) for each in trainer.model.modules())
             least = max(self._min_batch or 1, 2 if normalises else 1)
+            if trainer.args.per_device_train_batch_size == least == 1:
+                min_batch = 1
         prepared, max_steps = arguments["train_dataloader"], trainer.state.max_steps
         layout = layout_of(prepared, trainer.args, max_steps, least)
         optimizer = trainer.optimizer
@@ -89,7 +89,12 @@ class FlodlCallback(TrainerCallback):
         loop = TrainerLoop(trainer, layout, arguments)
         extra = {"script": self._extra_state, "best": Best(trainer.state)}
         self._run = self._join(
-            trainer.model, optimizer, layout.loader, trainer.lr_scheduler, extra_state=extra
+            trainer.model,
+            optimizer,
+            layout.loader,
+            trainer.lr_scheduler,
+            extra_state=extra,
+            min_batch=min_batch,
         )
         try:
             loop.train(self._run)

@@ -1,6 +1,6 @@
 """`policy="auto"` and the automatic outer step, with real scripts on a cluster in virtual time."""
 
-from unittest import mock
+import re
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from benchmarks.speedup.script import FIXED, Machine
 from benchmarks.speedup.virtual import VirtualCluster
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.strategy import Strategy
+from flodl_py._training import user_objects
 from tests.training.kit import assert_identical, fit, mlp, regression
 
 BATCH, STEPS = 16, 200
@@ -57,7 +58,9 @@ class Trial:
             machine.pace(script.model, BATCH)
         self.time = self.cluster.run([lambda s=script: self._train(s) for script in self.scripts])
         assert_identical([script.model for script in self.scripts])
-        assert sum(sum(script.sizes) for script in self.scripts) == STEPS * BATCH
+        assert sum(sum(script.sizes) for script in self.scripts) == len(
+            self.scripts[0].loader.dataset
+        )
 
     def _train(self, script):
         given = (script.model, script.optimizer, script.loader, script.scheduler)
@@ -90,7 +93,7 @@ def test_a_slower_link_gets_windows_that_overlap_their_rounds_and_the_script_see
     trial, one = Trial((1, 0.5, 0.5), 2), alone()
     ((choice, why),) = ((each["strategy"], each["why"]) for each in trial.logged("strategy chosen"))
     assert choice.startswith("divided batches on 3 ranks, in overlapped windows")
-    assert why.startswith("a step takes 100 ms on the fastest rank")
+    assert re.fullmatch(r"a step takes .* and 57.5 ms divided, and a sync 2\d\d ms", why)
     assert all(script.settings == one.settings for script in trial.scripts)
     assert trial.scripts[0].loss() < alone(steps=1.25 * trial.time).loss()
     assert trial.time < STEPS / 1.5
@@ -119,6 +122,25 @@ def test_it_chooses_again_when_a_machine_slows_down():
     assert len(trial.scripts[1].sizes) < 70
 
 
+class NearTheEdge(Script):
+    """Plain SGD, at a rate that is good alone and diverges on a slice or at a shorter momentum."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 1))
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), 0.05, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "sync", "policy"),
+    [((1, 0.5, 0.5), 1, "auto"), ((1, 1, 1, 1), 10, "auto"), ((1, 0.15), 1, "cadence")],
+)
+def test_plain_sgd_is_given_nothing_that_it_may_not_stand(speeds, sync, policy):
+    trial = Trial(speeds, sync, kind=NearTheEdge, policy=policy)
+    assert trial.scripts[0].loss() < alone(NearTheEdge, STEPS / 8).loss()
+
+
 class QuickToConverge(Script):
     """Each rank reaches the optimum within a window, so all of them agree on the way there."""
 
@@ -129,14 +151,49 @@ class QuickToConverge(Script):
         return torch.optim.SGD(self.model.parameters(), 0.2)
 
 
-def test_the_outer_step_does_not_overshoot_where_the_ranks_agree():
-    sizes = []
+def test_the_outer_step_does_not_overshoot_where_the_ranks_agree(monkeypatch):
+    sizes, plan = [], Strategy("divided", dict.fromkeys(range(4), 4), 20, "f32")
+    monkeypatch.setattr(Planner, "_choice", lambda *_: plan)
+    monkeypatch.setattr(user_objects, "_stabiliser", lambda _: "batch norm")
 
     def watch(trial):
         sizes.append(trial.scripts[0].model.weight.abs().max().item())
 
-    plan = Strategy("divided", dict.fromkeys(range(4), 4), 20, "f32")
-    with mock.patch.object(Planner, "_choice", lambda *_: plan):
-        trial = Trial((1,) * 4, 0.03, kind=QuickToConverge, after_step=watch)
+    trial = Trial((1,) * 4, 0.03, kind=QuickToConverge, after_step=watch)
     assert max(sizes) < 1
     assert trial.scripts[0].loss() == pytest.approx(alone(QuickToConverge).loss(), rel=0.02)
+
+
+class WithAverage(Script):
+    """With a frozen weight for the script to write to, as it would a running mean."""
+
+    def make_model(self):
+        model = mlp()
+        model.average = nn.Parameter(torch.zeros(1), requires_grad=False)
+        return model
+
+
+def test_the_final_frozen_weights_are_those_of_a_rank_that_trained():
+    def update(trial):
+        for script in trial.scripts:
+            script.model.average.fill_(len(script.sizes))
+
+    trial = Trial((0.05, 1), 0.1, kind=WithAverage, after_step=update)
+    assert trial.choices == ["rank 1 alone"]
+    assert trial.scripts[0].model.average == STEPS
+
+
+def test_exact_ranks_are_told_once_if_their_rates_differ():
+    class ByHand(Script):
+        def __init__(self):
+            super().__init__(steps=20)
+            self.scheduler = None
+
+        def train_on(self, batches, after_step):
+            for batch in batches:
+                self.sizes.append(len(batch[0]))
+                loss = fit(self.model, self.optimizer, batch)
+                self.optimizer.param_groups[0]["lr"] = 0.01 * loss.item()
+
+    logs = Trial((1, 1), 0.03, kind=ByHand, policy="exact").cluster.logs
+    assert ["rates differ" in log.event for log in logs if log.level == "warning"] == [True]

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import flodl_py
+from flodl_py._base.deadlines import Deadlines
 from flodl_py._localsgd import estimates
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py.errors import ConfigError
@@ -218,6 +219,20 @@ def test_a_step_syncs_once(world, rounds, kind, most):
     world(2)
     assert_exact(kind, (0, 0))
     assert len(rounds) <= 2 * EPOCHS * most
+
+
+class SlowToBeginAnEpoch(Script):
+    """The slower rank is, by twice the time for which a late one is otherwise waited for."""
+
+    def use(self, x, y, epoch, steps):
+        if self.pause_s and len(self.sizes) == len(self.loader) + 1:
+            time.sleep(2 * Deadlines.from_environment().grace_s)
+        super().use(x, y, epoch, steps)
+
+
+def test_all_wait_for_what_one_rank_does_between_epochs(host):
+    host(2, scale=0.3)
+    assert_exact(SlowToBeginAnEpoch, (0, 0.0002))
 
 
 def test_a_loss_scaler_sees_the_whole_batch_s_overflow(world):

@@ -5,7 +5,7 @@ from torch import nn, optim
 from flodl_py._localsgd.gains import InnerScale
 from flodl_py._training.step_scaling import StepScaling
 
-SCALE = InnerScale(rate=0.5, adaptive_rate=2, decay=0.25, momentum_power=2, variance_power=3)
+SCALE = InnerScale(0.5, 2, decay=0.25, momentum_power=2, variance_power=3, sgd_momentum_power=2)
 
 
 def weights_after(make, scale=None):
@@ -13,17 +13,19 @@ def weights_after(make, scale=None):
     optimizer, scaling = make([weight]), StepScaling()
     own = str(optimizer.param_groups[0] | {"params": None})
 
-    def closure():
+    def check(*_):
         assert str(optimizer.param_groups[0] | {"params": None}) == own
+
+    def closure():
+        check()
         optimizer.zero_grad()
         weight.pow(3).sum().backward()
 
     if scale:
         optimizer.register_step_pre_hook(lambda _, *arguments: scaling.begin(arguments, scale))
-        optimizer.register_step_post_hook(lambda *_: scaling.end(optimizer))
+        optimizer.register_step_post_hook(check)  # where a script may step its scheduler
     for _ in range(5):
         optimizer.step(closure)
-    assert str(optimizer.param_groups[0] | {"params": None}) == own
     return weight.detach()
 
 
@@ -45,5 +47,5 @@ def weights_after(make, scale=None):
         (lambda w: optim.Adagrad(w, 0.1), lambda w: optim.Adagrad(w, 0.2)),
     ],
 )
-def test_a_step_is_scaled_and_its_closure_sees_the_scripts_own_settings(scripts, meant):
+def test_a_step_is_scaled_and_its_closure_and_hooks_see_the_scripts_own_settings(scripts, meant):
     torch.testing.assert_close(weights_after(scripts, SCALE), weights_after(meant))
