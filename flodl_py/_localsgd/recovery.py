@@ -41,6 +41,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     saving: Saving
     final_model: int  # a digest of its frozen tensors too, once the training has finished
     has_rested: bool  # until the end, so what its script writes to frozen tensors is stale
+    spent: bool  # its script has left this epoch, and may have stepped a scheduler for it
 
 
 class _Needs(NamedTuple):
@@ -58,7 +59,7 @@ def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
     votes = Counter(versions.values())
     needs = {
-        rank: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer, s.has_rested)
+        rank: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer, s.has_rested, s.spent)
         for rank, s in able.items()
     }
     return min(able, key=lambda rank: (-votes[versions[rank]], needs[rank], rank))
@@ -129,6 +130,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.saving,
         transfer.digest_of_model(await a.ReadWeights()) if state.finished else 0,
         has_rested,
+        local.rank in state.ledger.workers and state.ledger.workers[local.rank].spent,
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
     return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
