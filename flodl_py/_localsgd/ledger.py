@@ -101,7 +101,7 @@ class Ledger(Struct):
         if any(worker.lags or (worker.share and len(worker.slices) < dealt) for worker in workers):
             return False
         batches = self.epoch_batches + dealt + -(-length(self.pool) // batch)
-        return self.done >= self.epoch_batches * batch and batches <= -(-(self.size or 0) // batch)
+        return self.done >= self.epoch_batches * batch and batches == -(-(self.size or 0) // batch)
 
     def keep_only(self, ranks: Collection[int]) -> None:
         for rank in sorted(self.workers.keys() - ranks):

@@ -197,7 +197,8 @@ class TrainingMachine:
                 await self._end_batch(None)
                 if self.sync.pending:
                     await self._finish_window()
-                await self._close_window(SyncReason(breaks_off=True))
+                if local.phase is Phase.TRAINING:  # else it has caught up with the run's end
+                    await self._close_window(SyncReason(breaks_off=True))
 
     async def _is_in_epoch(self) -> bool:
         """Does all that is owed before the next batch, unless the epoch is over."""

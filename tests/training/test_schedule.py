@@ -157,10 +157,10 @@ class Halving:
     def train(self, policy="cadence"):
         run = flodl_py.join(self.model, self.optimizer, self.loader, self.plateau, policy=policy)
         for epoch in run.epochs(6):
-            if epoch == self.leaves_at and run.rank == 1:
-                break
             self.rates[epoch] = self.rate
             for batch in run.loader:
+                if epoch == self.leaves_at and run.rank == 1:
+                    return self  # before its step, as on a fault
                 fit(self.model, self.optimizer, batch)
             if self.plateau:
                 self.plateau.step(1.0)
@@ -219,7 +219,7 @@ def test_a_rank_that_rested_takes_over_at_the_last_rate_that_was_trained_with(wo
     plan(lambda epoch: [1])
     ranks = [Halving(80, by_hand=by_hand, leaves_at=4) for _ in range(2)]
     gone, rested = by_epochs_trained(each(ranks, lambda rank: rank.train("auto")))
-    assert list(gone.rates) == [0, 1, 2, 3]
+    assert list(gone.rates) == [0, 1, 2, 3, 4]
     assert rested.rates[4] == gone.rates[3]
 
 
