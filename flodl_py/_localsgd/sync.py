@@ -57,6 +57,11 @@ class PendingSync:
     work_s: float = 0.0  # that starting it took
     task: a.Task | None = None  # if the script trains on meanwhile
 
+    @property
+    def follows(self) -> bool:
+        """Or a rank that rests would replace one that is only busy."""
+        return self.report.rests and not self.report.leaving
+
 
 class Exchanged(NamedTuple):
     first: Outcome
@@ -247,9 +252,8 @@ class WindowSync:
         else:
             arrays, weight, names = self._zeros(pending.part), float(pending.part > 0), ()
         key, began = "window" if change else "probe", await a.ReadClock()
-        follows = report.rests and not report.leaving  # or it would replace a rank that is busy
         first = await a.RunRound(
-            "average", arrays, weight, note, grace_s, follows, wire, names=names, key=key
+            "average", arrays, weight, note, grace_s, pending.follows, wire, names=names, key=key
         )
         round_s = await a.ReadClock() - began
         if not (change and change.maxima and first.mass):
@@ -299,7 +303,8 @@ class WindowSync:
         local, wanted = self._local, pending.change.wanted
         names = [name for name, tensor in local.spec.tensors.items() if not tensor.tied_to]
         flags = np.array([name in wanted for name in names], bool)
-        await run_round(local, a.RunRound("or", [flags], grace_s=pending.grace_s))
+        round_ = a.RunRound("or", [flags], grace_s=pending.grace_s, follows=pending.follows)
+        await run_round(local, round_)
         shared = tuple(name for name, flag in zip(names, flags, strict=True) if flag)
         await a.Share(shared)
         local.replicated.shared, local.declared = shared, wanted
