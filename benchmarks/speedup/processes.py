@@ -33,6 +33,7 @@ def _run(workload: str, speeds: tuple[float, ...], sync: float | None, mbit: flo
     if not namespaces_work():
         sys.exit("The benchmark on real processes needs root and iproute2.")
     options = {"workload": workload, "seed": _SEED, "speeds": speeds, "sync": sync}
+    options["policy"] = "auto" if sync else "exact"
     with (
         Network(len(speeds), mbit, burst_kib=max(_BURST_KIB, mbit / 4)) as network,
         staged([1] * len(speeds), options, program=_RANK, network=network) as stage,

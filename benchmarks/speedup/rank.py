@@ -41,7 +41,9 @@ def _sync_s(values: int) -> float:
     return float(agreed)
 
 
-def measure(workload: str, seed: int, speeds: list[float], sync: float | None) -> dict[str, Any]:
+def measure(
+    workload: str, seed: int, speeds: list[float], sync: float | None, policy: str
+) -> dict[str, Any]:
     """With a `sync`, sleeping makes a step so long that a measured sync takes so many of them."""
     load = WORKLOADS[workload]
     sync_s = _sync_s(shared_values(Script(load, seed)))
@@ -65,7 +67,7 @@ def measure(workload: str, seed: int, speeds: list[float], sync: float | None) -
     script.train_on(slices[:2])
     ddp_step_s = _timed(lambda: script.train_on(slices)) / len(slices)
     script = warmed_up()
-    seconds = _timed(lambda: script.train_in(script.join(policy="auto")))
+    seconds = _timed(lambda: script.train_in(script.join(policy=policy)))
     return {
         "sync_s": sync_s,
         "step_s": step_s,

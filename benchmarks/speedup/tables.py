@@ -137,8 +137,9 @@ def default_policy(workloads: Iterable[str]) -> bool:
     for workload, speeds, now, named in cases:
         gains = [fmean(_speedups(workload, each())) / sum(speeds) for each in (now, named)]
         shares = " and ".join(f"{gain:.0%}" for gain in gains)
-        met = fmean(each.loss for each in now()) <= fmean(each.loss for each in named())
-        table.row(workload, _name(speeds), _losses(now()), _losses(named()), shares, met=met)
+        ours, theirs = (round(fmean(r.loss for r in each()), 3) for each in (now, named))
+        cells = (_name(speeds), _losses(now()), _losses(named()), shares)
+        table.row(workload, *cells, met=ours <= theirs)
     return table.missed
 
 

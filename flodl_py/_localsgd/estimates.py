@@ -232,7 +232,8 @@ def _alone(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
     """Its windows only keep the resting ranks' copies fresh."""
     link = given.link
     for wire in _wires(given):
-        seconds = max(2 * link.round_s(wire), (link.latency_s + link.work_s) / _AGREEMENT_PART)
-        steps = math.ceil(seconds / step_s(shape, given))
-        longest = max(_LONGEST_WINDOW, math.ceil(2 * link.round_s(wire) / step_s(shape, given)))
-        yield Strategy(shape.mode, shape.shares, min(steps, longest), wire, True)
+        seconds = (link.latency_s + link.work_s) / _AGREEMENT_PART
+        # However many steps that is, or the rank would wait for the link.
+        least = math.ceil(2 * link.round_s(wire) / step_s(shape, given))
+        steps = max(_steps_for(seconds, shape, given), least)
+        yield Strategy(shape.mode, shape.shares, steps, wire, True)
