@@ -1,6 +1,7 @@
 """A rank's handle on its host daemon, which ends when every handle is closed or has died."""
 
 import contextlib
+import select
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -47,7 +48,11 @@ class DaemonHandle:
 
     @property
     def holds(self) -> bool:
-        return not self._ended.is_set()
+        if self._ended.is_set():
+            return False
+        poller = select.poll()  # the thread that watches may not have woken yet
+        poller.register(self._socket, select.POLLIN)
+        return not poller.poll(0)
 
     def _watch(self) -> None:
         with contextlib.suppress(OSError, FlodlError):
