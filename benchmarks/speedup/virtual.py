@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.procedure import Action, Done, resume
 from flodl_py._protocol.messages import CheckpointInfo
 from flodl_py._protocol.records import Outcome
@@ -162,11 +163,11 @@ class _VirtualDriver(TrainingDriver):
                 return cluster._wait(cast(Future[Any], task))[1] <= own.now
             case a.Wait(task):
                 return cluster._await(cast(Future[Any], task))
-            case a.FindCheckpoint():
+            case c.FindCheckpoint():
                 return CheckpointInfo(keeps_checkpoints=False, finished=False)
             case a.Log():
                 cluster.logs.append(action)
-            case a.GroupAction() | a.CheckpointAction():
+            case a.GroupAction() | c.CheckpointAction():
                 pass
             case _:
                 return super()._perform(action)

@@ -10,18 +10,16 @@ from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread
+from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.actions import Level
-from flodl_py._protocol.messages import CheckpointInfo
 from flodl_py._protocol.overview import Logged
-from flodl_py._protocol.records import Contribution, Manifest, Outcome
+from flodl_py._protocol.records import Contribution, Outcome
 from flodl_py._reduce.dtypes import Array
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.wires import Wire
 
-# The machine only hands these back to the driver.
-Task: TypeAlias = object
-Files: TypeAlias = object  # of a checkpoint
+Task: TypeAlias = object  # the machine only hands it back to the driver
 
 Moment: TypeAlias = Literal[
     "epoch", "skipped epoch", "loader", "batch", "batch's end", "capture", "commit"
@@ -163,6 +161,12 @@ class TakeBatch(ScriptAction[int | None]):
     cursor: Cursor
 
 
+class ReadStream(ScriptAction[StreamReport | None]):
+    """Where an iterable dataset stood after this rank's first `batches` that are not committed."""
+
+    batches: int
+
+
 class ReadGradients(ScriptAction[list[Array]]):
     """Arrays for a round that stand for these weights' gradients. With their values if `fetch`."""
 
@@ -238,37 +242,3 @@ class Unpack(ScriptAction[None]):
     snapshot: TrainingSnapshot
     with_optimizer: bool
     with_settings: bool  # of the optimizer's groups, where no scheduler sets them
-
-
-class CheckpointAction(Action[T]):
-    """On the run's checkpoints."""
-
-
-class Encode(CheckpointAction[Files]):
-    snapshot: TrainingSnapshot
-
-
-class FindCheckpoint(CheckpointAction[CheckpointInfo]):
-    """Ask the controller for the run's newest."""
-
-    lineage: str
-
-
-class Download(CheckpointAction[tuple[TrainingSnapshot, str]]):
-    """The run's newest checkpoint, and its path."""
-
-
-class Upload(CheckpointAction[None]):
-    manifest: Manifest  # whose files the driver fills in
-    files: Files
-
-
-class WriteLocally(CheckpointAction[str]):
-    """To a new state folder on this rank's own disk. Gives the folder."""
-
-    manifest: Manifest
-    files: Files
-
-
-class MarkFinished(CheckpointAction[None]):
-    lineage: str

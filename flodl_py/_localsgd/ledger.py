@@ -11,8 +11,10 @@ from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
+from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, joined, length, part
+from flodl_py._localsgd.shards import Shards, StreamReport
 from flodl_py._localsgd.shares import Shares, of_a_short_batch
 
 _LEAST_LOOKAHEAD_BATCHES = 16  # covers an accumulation that has not been seen yet
@@ -45,6 +47,7 @@ class Ledger(Struct):
     # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
     uncounted: int = 0  # samples of finished epochs
     worth: float = 1.0  # of a committed sample, going by the last epoch
+    shards: Shards | None = None  # of an iterable dataset
 
     @property
     def remaining(self) -> int | None:
@@ -69,7 +72,14 @@ class Ledger(Struct):
             self.worth = most / (self.done or 1)
         self.begin_epoch(self.epoch + 1)
 
-    def commit(self, rank: int, samples: int, batches: int) -> None:
+    def cursor(self, rank: int, samples: int, batches: int, *, is_divided: bool) -> Cursor:
+        """Of a rank that has taken so many since its last commit."""
+        worker = self.workers[rank]
+        return Cursor(worker.queue, samples, worker.slices[batches:] if is_divided else None)
+
+    def commit(
+        self, rank: int, samples: int, batches: int, stream: StreamReport | None = None
+    ) -> None:
         worker = self.workers[rank]
         worker.queue = part(worker.queue, samples)
         worker.slices = worker.slices[batches:]

@@ -130,9 +130,9 @@ class LocalState:
 
     @property
     def cursor(self) -> Cursor:
-        worker, counter = self.replicated.ledger.workers[self.rank], self.counter
-        slices = None if self.strategy.mode == "whole" else worker.slices[counter.batches :]
-        return Cursor(worker.queue, counter.samples, slices)
+        counter, is_divided = self.counter, self.strategy.mode != "whole"
+        ledger = self.replicated.ledger
+        return ledger.cursor(self.rank, counter.samples, counter.batches, is_divided=is_divided)
 
     @property
     def batches_left(self) -> int:

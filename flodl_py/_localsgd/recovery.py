@@ -9,14 +9,13 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from flodl_py._base.run_name import finished_error
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import transfer
 from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
-from flodl_py._localsgd.saving import persistently
+from flodl_py._localsgd.resuming import load, resume_from_checkpoint
 from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
 from flodl_py._protocol.records import Outcome
@@ -144,7 +143,7 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
     if not theirs.current and roll.absent:
         return False  # a rank that is away may be further on, and the next admit waits for it
     if not theirs.current and donor == local.rank:
-        await _resume_from_checkpoint(local)
+        await resume_from_checkpoint(local)
     behind = {rank for rank, s in statuses.items() if not s.current or s.digest != theirs.digest}
     wanting = {rank for rank, s in statuses.items() if s.wants_optimizer}
     if local.options.is_planned and not theirs.finished:
@@ -190,40 +189,7 @@ async def _receive(local: LocalState, donor: int, needs: _Needs) -> tuple[int, .
             await a.Log(
                 "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
             )
-        await _load(local, TrainingSnapshot(header, arrays), with_optimizer=needs.optimizer)
+        await load(local, TrainingSnapshot(header, arrays), with_optimizer=needs.optimizer)
     elif wanted:
         await a.AdoptWeights(held | arrays, local.replicated.shared)
     return present
-
-
-async def _resume_from_checkpoint(local: LocalState) -> None:
-    """If it is ahead of this rank."""
-    run, state = local.spec.run, local.replicated
-    found = await persistently(local, lambda: a.FindCheckpoint(state.lineage))
-    manifest = found.manifest
-    is_ours = manifest is not None and manifest.lineage == state.lineage
-    if manifest and manifest.finished and not is_ours:
-        raise finished_error(run, found.path)
-    if not (manifest and (local.is_fresh or (is_ours and manifest.step > state.windows))):
-        if found.finished and not state.finished:
-            raise RunOverError("The run finished while this rank was out of it.")
-        return
-    snapshot, path = await persistently(local, a.Download)
-    advice = "Run the same script as before, or start another run with --run."
-    check_spec(local.spec, snapshot.header.spec, f"the checkpoint {path}", advice)
-    await _load(local, snapshot, with_optimizer=True)
-    ledger = local.replicated.ledger
-    fields = {"path": path, "epoch": ledger.epoch, "samples": ledger.done}
-    await a.Log("info", "resumed from a checkpoint", fields)
-
-
-async def _load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer: bool) -> None:
-    theirs = snapshot.header.replicated
-    # A rank that rests follows the epochs, but its script is not given them.
-    has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
-    is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
-    phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
-    local.replicated, local.saving = theirs, Saving.UNTRIED
-    await a.AdoptWeights(snapshot.arrays, theirs.shared)
-    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
-    local.phase = phase

@@ -15,6 +15,7 @@ from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.report import WindowReport
+from flodl_py._localsgd.shards import Shards
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
@@ -47,9 +48,13 @@ class ReplicatedState(Struct):
 
     @staticmethod
     def initial(
-        lineage: str, seed: int, size: int | None, shared: tuple[str, ...]
+        lineage: str,
+        seed: int,
+        size: int | None,
+        shared: tuple[str, ...],
+        shards: Shards | None = None,
     ) -> "ReplicatedState":
-        ledger = Ledger(size)
+        ledger = Ledger(size, shards=shards)
         ledger.begin_epoch(0)
         return ReplicatedState(lineage, seed, ledger, shared)
 
@@ -221,7 +226,7 @@ class ReplicatedState(Struct):
 
     def _apply(self, accepted: Mapping[int, WindowReport]) -> None:
         for rank, report in accepted.items():
-            self.ledger.commit(rank, report.samples, report.batches)
+            self.ledger.commit(rank, report.samples, report.batches, report.stream)
             self.ledger.workers[rank].pinned = report.reserve
         self.windows += 1
         batches = [report.batches for report in accepted.values()]

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.shards import StreamReport
 from flodl_py._protocol.overview import Telemetry
 from flodl_py._reduce.wires import Wire
 
@@ -25,6 +26,7 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     digest: int  # of its replicated state
     samples: int = 0
     batches: int = 0
+    stream: StreamReport | None = None  # as of those batches
     reserve: int = 0  # further samples that it may yield while the round is in flight
     starved: bool = False  # its queue ran out between two optimizer steps
     spent: bool = False

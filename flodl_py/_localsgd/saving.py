@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.connection import UNREACHABLE, run_round
 from flodl_py._localsgd.local_state import Drain, LocalState, Saving
 from flodl_py._localsgd.procedure import T
@@ -80,14 +81,14 @@ class Saver:
             """None if the controller does not take it."""
             nonlocal made
             if state.finished:
-                await a.MarkFinished(state.lineage)
-            found = await a.FindCheckpoint(state.lineage)
+                await c.MarkFinished(state.lineage)
+            found = await c.FindCheckpoint(state.lineage)
             if not found.keeps_checkpoints:
                 return None if script_ends else Saving.NEEDLESS
             if not (found.manifest and found.manifest.outranks(self._manifest())):
                 if not (made := made or await self._make()):
                     return Saving.FAILED
-                await a.Upload(*made)
+                await c.Upload(*made)
             return Saving.ON_DISK
 
         await a.ScrubOptimizer()
@@ -98,11 +99,11 @@ class Saver:
             result = None
         local.saving = result or await self._write_locally(made or await self._make())
 
-    async def _write_locally(self, checkpoint: tuple[Manifest, a.Files] | None) -> Saving:
+    async def _write_locally(self, checkpoint: tuple[Manifest, c.Files] | None) -> Saving:
         if checkpoint is None:
             return Saving.FAILED
         try:
-            folder = await a.WriteLocally(*checkpoint)
+            folder = await c.WriteLocally(*checkpoint)
         except Exception as error:
             await _log_failure("cannot save the state on this rank's own disk", error)
             return Saving.FAILED
@@ -116,17 +117,17 @@ class Saver:
         state = self._local.replicated
         return Manifest(self._local.spec.run, state.lineage, state.windows, state.finished, {})
 
-    async def _make(self) -> tuple[Manifest, a.Files] | None:
+    async def _make(self) -> tuple[Manifest, c.Files] | None:
         try:
-            return self._manifest(), await a.Encode(await a.Pack(with_optimizer=True))
+            return self._manifest(), await c.Encode(await a.Pack(with_optimizer=True))
         except Exception as error:
             await a.Log("error", "cannot make a checkpoint", {"why": repr(error)})
             return None
 
 
-async def _upload(manifest: Manifest, files: a.Files) -> None:
+async def _upload(manifest: Manifest, files: c.Files) -> None:
     try:
-        await a.Upload(manifest, files)
+        await c.Upload(manifest, files)
     except Exception as error:
         await _log_failure("cannot store the checkpoint", error)
 

@@ -23,6 +23,9 @@ class Header(Struct, frozen=True):
     extra: Any
     optimizer: Any  # None if nobody asked for it
     in_epoch: bool = False  # the script has run what it does at this epoch's start
+    keys: dict[str, str] = {}  # in the model's `state_dict`, of the tensors that it names otherwise
+    trained: tuple[str, ...] = ()  # the tensors that a window has ever sent
+    parts: tuple[str, ...] = ()  # the names of the modules in `extra_state`
 
 
 @dataclass

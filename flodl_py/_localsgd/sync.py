@@ -124,6 +124,7 @@ class WindowSync:
             state.digest(await a.ReadDigest()),
             counter.samples,
             counter.batches,
+            await a.ReadStream(counter.batches),
             leaving=local.drain is not None and not (reason.closing or reason.reserve),
             gave_up=gave_up,
             reshapes=reshapes,

@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, length, positions
-from flodl_py._localsgd.spec import Sampling
+from flodl_py._localsgd.sampling import Sampling
+from flodl_py._localsgd.shards import Shards, StreamReport
 from flodl_py._reduce.dtypes import Array
 from flodl_py._training.order import order_of, order_of_whole, seed_of, unsupported
 from flodl_py._training.signals import start_data_worker
@@ -113,6 +114,12 @@ class IndexedBatches:
         self._batches = batches
         return Batch(value, length(wanted))
 
+    def shards(self) -> Shards | None:
+        return None
+
+    def stream_report(self, batches: int) -> StreamReport | None:
+        return None
+
     def close(self) -> None:
         self._batches = self._ours = None  # which ends the data workers
 
@@ -178,6 +185,12 @@ class IterableBatches:
             rows, most = _rows(value), self._loader.batch_size
             return Batch(value, self._members * (min(rows or most, most) if most else 1))
         self._batches = iter(())
+        return None
+
+    def shards(self) -> Shards | None:
+        return None
+
+    def stream_report(self, batches: int) -> StreamReport | None:
         return None
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from flodl_py._base.run_name import finished_error
 from flodl_py._base.variables import variable
 from flodl_py._client.connecting import Destination
 from flodl_py._controller.checkpoints import CheckpointStore, Draft
-from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.connection import UNREACHABLE
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._net.control_client import ControlClient, describe_files
@@ -34,21 +34,21 @@ class CheckpointClient:
         # Now, since the script may change its working directory.
         self._own_disk = Path(variable("FLODL_RESCUE_DIR")).expanduser().absolute()
 
-    def perform(self, action: a.CheckpointAction[Any]) -> object:
+    def perform(self, action: c.CheckpointAction[Any]) -> object:
         match action:
-            case a.Encode(snapshot):
+            case c.Encode(snapshot):
                 return encode(snapshot)
-            case a.WriteLocally():
+            case c.WriteLocally():
                 return self._write_locally(*_described(action))
         with self._connect() as client:
             match action:
-                case a.FindCheckpoint(lineage):
+                case c.FindCheckpoint(lineage):
                     return client.ask(m.Inquire(self._run, lineage), m.CheckpointInfo)
-                case a.Download():
+                case c.Download():
                     return self._download(client)
-                case a.Upload():
+                case c.Upload():
                     client.deposit(*_described(action))
-                case a.MarkFinished(lineage):
+                case c.MarkFinished(lineage):
                     client.ask(m.Finish(lineage), m.Receipt)
         return None
 
@@ -89,6 +89,6 @@ class CheckpointClient:
         return folder
 
 
-def _described(action: a.Upload | a.WriteLocally) -> tuple[Manifest, dict[str, bytes]]:
+def _described(action: c.Upload | c.WriteLocally) -> tuple[Manifest, dict[str, bytes]]:
     files = cast(dict[str, bytes], action.files)
     return msgspec.structs.replace(action.manifest, files=describe_files(files)), files

@@ -21,6 +21,7 @@ from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_run_name
 from flodl_py._client.connecting import Destination
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
@@ -49,7 +50,7 @@ class TrainingDriver:
         spec, deadlines = objects.spec(find_run_name(), options), Deadlines.from_environment()
         batches, lineage = objects.batches, secrets.token_hex(8)
         state = ReplicatedState.initial(
-            lineage, batches.seed, spec.sampling.size, objects.trained(options)
+            lineage, batches.seed, spec.sampling.size, objects.trained(options), batches.shards()
         )
         self.local = LocalState(spec, options, deadlines, batches.profile, state, objects.weights())
         self.machine = TrainingMachine(self.local)
@@ -132,7 +133,7 @@ class TrainingDriver:
                 return self.replica.weights.perform(action)
             case a.GroupAction():
                 return self._group.perform(action)
-            case a.CheckpointAction():
+            case c.CheckpointAction():
                 return self._checkpoints.perform(action)
             case a.Spawn(procedure):
                 return self._spawn(procedure)

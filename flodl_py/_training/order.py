@@ -10,7 +10,7 @@ import xxhash
 from numpy.random import RandomState  # unlike Generator's, its streams never change
 from torch.utils import data
 
-from flodl_py._localsgd.spec import Sampling
+from flodl_py._localsgd.sampling import Sampling
 from flodl_py._reduce.dtypes import Array
 from flodl_py.errors import ConfigError
 

@@ -49,6 +49,8 @@ class Replica:
                 self._gradients.keep_only(self._machine.gradients.buckets)
                 self.watch_for_thaws()
                 return samples
+            case a.ReadStream(batches):
+                return objects.batches.stream_report(batches)
             case a.ReadGradients(names, fetch):
                 return self._gradients.read(names, fetch=fetch)
             case a.WriteGradients(buckets, is_spoiled):

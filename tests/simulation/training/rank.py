@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
@@ -14,8 +15,9 @@ from flodl_py._localsgd.procedure import Done, Failed, Return, resume
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import positions
 from flodl_py._localsgd.replicated import ReplicatedState
+from flodl_py._localsgd.sampling import Sampling
 from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, Header, TrainingSnapshot
-from flodl_py._localsgd.spec import RunSpec, Sampling
+from flodl_py._localsgd.spec import RunSpec
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
 from flodl_py._training.schedule import Schedule, seek
@@ -249,7 +251,7 @@ class TrainingRank(Process):
                     self._note_window()
                 elif moment == "skipped epoch" and self.world.job.has_plateau:
                     self.world.reach("a scheduler missed an epoch")
-            case a.ShowMetrics():
+            case a.ShowMetrics() | a.ReadStream():
                 pass
             case a.TakeBatch(cursor):
                 self._has_thawed |= self.weights.watch_for_thaws()
@@ -328,9 +330,9 @@ class TrainingRank(Process):
                     self._schedule.load_later(snapshot.header.schedule)
                 if with_optimizer:
                     self._load_optimizer(snapshot.arrays)
-            case a.Encode(snapshot):
+            case c.Encode(snapshot):
                 return self._encode(snapshot)
-            case a.WriteLocally(manifest, files):
+            case c.WriteLocally(manifest, files):
                 return await self._write_locally(Checkpoint(manifest, *files))
             case _:
                 return await self._ask_the_controller(action)
@@ -408,9 +410,9 @@ class TrainingRank(Process):
 
     async def _ask_the_controller(self, action):
         world, host = self.world, self.slot.host
-        if isinstance(action, a.FindCheckpoint) and not self.local.is_fresh:
+        if isinstance(action, c.FindCheckpoint) and not self.local.is_fresh:
             world.on_saving()
-        await sleep(self, 0.3 if isinstance(action, a.Upload) else 4 * HOST_LATENCY_S)
+        await sleep(self, 0.3 if isinstance(action, c.Upload) else 4 * HOST_LATENCY_S)
         daemons = (host.relay, world.controller)
         if any(not daemon.alive or daemon.frozen for daemon in daemons) or any(
             route.up_at > world.clock.now for route in host.routes
@@ -418,11 +420,11 @@ class TrainingRank(Process):
             self._was_cut_off = True
             raise ConnectionLostError("The relay cannot reach the controller.")
         match action:
-            case a.FindCheckpoint(lineage):
+            case c.FindCheckpoint(lineage):
                 return world.store.find(lineage)
-            case a.Download():
+            case c.Download():
                 return world.store.newest.open(), "state"
-            case a.Upload(manifest, files):
+            case c.Upload(manifest, files):
                 world.store.take(Checkpoint(manifest, *files))
                 is_last = self.local.drain or manifest.finished or self._script_is_over
                 why = (
@@ -433,6 +435,6 @@ class TrainingRank(Process):
                     else "periodic"
                 )
                 return world.reach("stored", why)
-            case a.MarkFinished(lineage):
+            case c.MarkFinished(lineage):
                 return world.store.finished.add(lineage)
         raise AssertionError(f"no driver performs {action}")
