@@ -41,3 +41,13 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
     await a.AdoptWeights(snapshot.arrays, theirs.shared)
     await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     local.phase = phase
+
+
+async def note_length(local: LocalState, unit: str, count: int) -> None:
+    """Whenever the script asks for one of its `count` epochs or steps."""
+    launch = local.launch
+    launch.length = {unit: str(count)}
+    stored, launch.stored_length = launch.stored_length, {}
+    if stored.get(unit, str(count)) != str(count):
+        fields = {unit: f"{count}, not {stored[unit]}"}
+        await a.Log("warning", "this script's settings win over the checkpoint's", fields)
