@@ -14,6 +14,7 @@ from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
+from flodl_py._localsgd.start import Launch
 from flodl_py._localsgd.strategy import Strategy
 from flodl_py._protocol.records import Outcome
 
@@ -73,6 +74,7 @@ class LocalState:
         self.options = options
         self.deadlines = deadlines
         self.replicated = replicated
+        self.launch = Launch()
         self.now = 0.0  # of the event in hand
         self.phase = Phase.JOINING
         self.rank = -1

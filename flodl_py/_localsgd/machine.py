@@ -17,6 +17,7 @@ from flodl_py._localsgd.meter import SpeedMeter
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.ranges import length
 from flodl_py._localsgd.recovery import recover
+from flodl_py._localsgd.resuming import note_length
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.sync import PendingSync, SyncReason, WindowSync
 from flodl_py._localsgd.timer import WindowTimer
@@ -107,6 +108,7 @@ class TrainingMachine:
                 case e.JoinWanted():
                     await self._catch_up(local.deadlines.grace_s)
                 case e.EpochWanted(count):
+                    await note_length(local, "epochs", count)
                     return await self._next_epoch(count)
                 case e.LoaderOpened():
                     return await self._open_loader()

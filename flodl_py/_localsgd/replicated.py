@@ -16,6 +16,7 @@ from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._localsgd.shards import Shards
+from flodl_py._localsgd.start import Start
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
@@ -42,6 +43,7 @@ class ReplicatedState(Struct):
     leader: int = 0
     saver: int = 0  # unlike the leader, it took part in the last round
     recovery_due: bool = field(default=False, name="muster_due")
+    start: Start = Start()
     wary: bool = False  # this epoch has seen NaN, so ranks check after every step
     strikes: dict[int, tuple[int, ...]] = {}  # the ranks that a position gave NaN
     planner: Planner | None = None  # under "exact" and "auto"

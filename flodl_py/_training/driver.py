@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
-from flodl_py._base.run_name import find_run_name
+from flodl_py._base.run_name import find_origin, find_run_name
 from flodl_py._client.connecting import Destination
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
@@ -53,6 +53,7 @@ class TrainingDriver:
             lineage, batches.seed, spec.sampling.size, objects.trained(options), batches.shards()
         )
         self.local = LocalState(spec, options, deadlines, batches.profile, state, objects.weights())
+        self.local.launch.origin = find_origin(spec.run)
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)
         self.hooks = GradientHooks(objects.tensors, self.machine.gradients, self.send)

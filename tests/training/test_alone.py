@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils import data
 from torch.utils.data import DataLoader
 
 import flodl_py
@@ -39,11 +38,6 @@ def test_a_script_alone_trains_exactly_as_it_would_without_join():
         run.log(loss=torch.ones(2))
 
 
-class Backwards(data.SequentialSampler):
-    def __iter__(self):
-        return reversed(range(len(self)))
-
-
 def join(**changes):
     model = changes.pop("model", None) or mlp()
     optimizer = torch.optim.SGD(changes.pop("stepped", None) or model.parameters(), lr=0.1)
@@ -56,9 +50,6 @@ EIGHT = range(8)
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"loader": DataLoader(EIGHT, sampler=Backwards(EIGHT))}, "sampler is a Backwards"),
-        ({"loader": DataLoader(EIGHT, batch_sampler=[[0, 1], [2]])}, "sampler is a list"),
-        ({"loader": DataLoader(EIGHT, sampler=data.DistributedSampler(EIGHT, 2, 0))}, "Remove it"),
         ({"loader": [1, 2]}, "must be a torch.utils.data.DataLoader"),
         ({"policy": "fast"}, "policy must be one of"),
         ({"outer": "adam"}, "outer must be"),

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
-from flodl_py._localsgd import actions, leaving, machine, recovery
+from flodl_py._localsgd import actions, checkpoint_actions, leaving, machine, recovery
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.ledger import Ledger
@@ -89,7 +89,9 @@ def test_it_catches_a_script_that_leaves_its_loop_unsaved(monkeypatch):
 
 def test_it_catches_a_checkpoint_whose_memory_error_ends_the_rank(monkeypatch):
     async def make_unguarded(self):
-        return self._manifest(), await actions.Encode(await actions.Pack(with_optimizer=True))
+        return self._manifest(), await checkpoint_actions.Encode(
+            await actions.Pack(with_optimizer=True)
+        )
 
     monkeypatch.setattr(Saver, "_make", make_unguarded)
     assert_caught(None, MemoryError)
@@ -165,12 +167,12 @@ def test_it_catches_slices_that_are_dealt_again_while_a_round_overlaps_them(monk
 
 
 def test_it_catches_exact_steps_on_optimizers_that_have_trained_apart(monkeypatch):
-    load = recovery._load
+    load = recovery.load
 
     async def keep_its_own(local, snapshot, *, with_optimizer):
         await load(local, snapshot, with_optimizer=with_optimizer and local.lacks_optimizer)
 
-    monkeypatch.setattr(recovery, "_load", keep_its_own)
+    monkeypatch.setattr(recovery, "load", keep_its_own)
     assert_caught(f"{OUT_OF_STEP} optimizers", among=is_auto)
 
 
