@@ -7,6 +7,7 @@ from flodl_py._localsgd.events import BackwardEnded, GaveUp
 from flodl_py._localsgd.interval import Policy
 from flodl_py._localsgd.outer_step import UNNAMED
 from flodl_py._localsgd.ranges import positions
+from flodl_py._training.accelerate_state import launcher_hidden
 from flodl_py._training.batches import batches_of as check_loader
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import check_extra
@@ -24,6 +25,7 @@ __all__ = [
     "check_loader",
     "check_sampler",
     "checked_min_batch",
+    "launcher_hidden",
     "load_settings",
     "settings_of",
 ]

@@ -17,6 +17,7 @@ from flodl_py.huggingface._loop import TrainerLoop, cast_as
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
 from flodl_py.huggingface._steps import layout_of
+from flodl_py.huggingface._versions import warn_of_untested_frameworks
 
 # The ends of names in the Trainer's logs that say nothing of the model.
 _BOOKKEEPING = ("epoch", "_flos", "_runtime", "_per_second", "_preparation_time", "_tokens_seen")
@@ -49,6 +50,7 @@ class FlodlCallback(TrainerCallback):
     ) -> None:
         if destination := find_training_destination():
             trainer, rank = trainer_of(self), destination.request.rank or 0
+            warn_of_untested_frameworks(trainer)
             check_trainer(trainer)
             cast_as(trainer, rank, leads=not rank)  # until the run has a leader
 
@@ -57,6 +59,7 @@ class FlodlCallback(TrainerCallback):
     ) -> None:
         if find_training_destination() and state.num_train_epochs:
             trainer = trainer_of(self)
+            warn_of_untested_frameworks(trainer)  # it may have been added since
             check_training(trainer)
             vars(trainer)["_run_epoch"] = functools.partial(self._train, trainer)
 

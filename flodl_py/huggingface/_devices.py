@@ -3,29 +3,18 @@
 It would take a launcher's variables as a call for DDP, and without them use every GPU at once.
 """
 
-import contextlib
 import functools
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from flodl_py._rendezvous import detect
+from flodl_py._training.integration import launcher_hidden
 from flodl_py.errors import ConfigError
 from flodl_py.huggingface._patching import replaced
 from flodl_py.huggingface._refusals import check_engine
 from flodl_py.worker._capabilities import default_index
-
-# What accelerate reads to decide that it is distributed.
-_DDP_VARIABLES = (
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "PMI_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-)
 
 
 def keep_ranks_apart() -> None:
@@ -39,7 +28,7 @@ def keep_ranks_apart() -> None:
             return torch.device(set_up(args))
         check_engine(args)  # now, since transformers would fail on these in words of its own
         # It selects cuda:0, which would cost that GPU a context for every rank.
-        with _hidden(_DDP_VARIABLES), replaced(torch.cuda, set_device=lambda device: None):
+        with launcher_hidden(), replaced(torch.cuda, set_device=lambda device: None):
             device = torch.device(set_up(args))
         if device.type == "cuda":
             device = torch.device("cuda", default_index())
@@ -72,12 +61,3 @@ def _assign(args: TrainingArguments, device: torch.device) -> None:
     assert args.distributed_state
     args.distributed_state.device = device  # which the Trainer's Accelerator shares
     args._n_gpu = 1
-
-
-@contextlib.contextmanager
-def _hidden(names: tuple[str, ...]) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from flodl_py import Nesterov, SlowMo
+from flodl_py._base.tested import warn_if_untested
 from flodl_py._client.connecting import find_training_destination
 from flodl_py._reduce.wires import Wire
 from flodl_py._rendezvous import detect
@@ -80,6 +82,7 @@ def _fits_in_a_run(trainer: Trainer) -> bool:
 
 def _before_setup(trainer: Trainer) -> None:
     if _fits_in_a_run(trainer) and not isinstance(trainer.fit_loop, FitLoop):
+        warn_if_untested("lightning", lightning.__version__)
         check_strategy(trainer)
         data = trainer._data_connector
         vars(data)["prepare_data"] = partial(_in_turn, partial(type(data).prepare_data, data))

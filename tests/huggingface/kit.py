@@ -16,6 +16,7 @@ from torch.utils import data
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from flodl_py.huggingface import FlodlCallback
+from tests.huggingface import accelerated
 from tests.huggingface.models import fit
 from tests.training import kit
 from tests.training.kit import say
@@ -25,7 +26,7 @@ from tests.training.plans import follow
 def evaluate(code, result):
     error = None
     try:
-        names = {"transformers": transformers, "data": data, "fit": fit}
+        names = {"transformers": transformers, "data": data, "fit": fit, "accelerated": accelerated}
         torch.save(eval(code, globals() | names), result)
     except BaseException as raised:
         traceback.print_exc()

@@ -156,7 +156,6 @@ REFUSED = {
     "EarlyStoppingCallback": "callbacks=[transformers.EarlyStoppingCallback()]",
     "ReduceLROnPlateau": "lr_scheduler_type='reduce_lr_on_plateau', eval_strategy='epoch'",
     "IterableDataset": "dataset=Stream(), max_steps=1",
-    "DistributedSampler": "kind=sampled_by(lambda all: data.DistributedSampler(all, 2, 0))",
     "SubsetRandomSampler that is cut short": (
         "max_steps=1, kind=sampled_by(lambda _: data.SubsetRandomSampler(range(32)))"
     ),

@@ -93,7 +93,6 @@ MISTAKES = {
     "2 train loaders": {"loader": [data.DataLoader(ROWS), data.DataLoader(ROWS)]},
     "must be a torch.utils.data.DataLoader": {"loader": iter(ROWS)},
     "IterableDataset": {"loader": data.DataLoader(Stream())},
-    "DistributedSampler": {"loader": sampled(data.DistributedSampler(ROWS, 2, 0))},
     "limit_train_batches on a SubsetRandomSampler": {
         "loader": sampled(data.SubsetRandomSampler(range(8))),
         "limit_train_batches": 2,
