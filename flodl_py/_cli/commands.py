@@ -93,6 +93,10 @@ def run(
     ] = None,
     checkpoint_every: _CheckpointEvery = None,
     run: _Run = None,
+    origin: Annotated[
+        str | None,
+        _option("RUN", "Start from that run's last checkpoint. Default: FLODL_FROM.", "--from"),
+    ] = None,
     stop_grace: Annotated[
         float | None, _option("SECONDS", "For ranks to finish when stopped. Default: 3.")
     ] = None,
@@ -229,11 +233,17 @@ def export(
     state: Annotated[Path, typer.Argument(metavar="STATE_DIR")],
     file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")],
     name: _Run = None,
+    trainable: Annotated[
+        bool, typer.Option("--trainable", help="Only what was trained, such as an adapter.")
+    ] = False,
+    part: Annotated[
+        str | None, _option("NAME", "A module of extra_state or of the model, such as an average.")
+    ] = None,
 ) -> None:
     """Write the weights of a run's last checkpoint, for load_state_dict."""
     from flodl_py._cli.export import export_weights
 
-    typer.echo(export_weights(state, name, file))
+    typer.echo(export_weights(state, name, file, trainable=trainable, part=part))
 
 
 @app.command()

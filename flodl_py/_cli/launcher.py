@@ -17,6 +17,7 @@ from flodl_py._cli.children import Children
 from flodl_py._cli.devices import usable_gpus
 from flodl_py._cli.lease import RankLease
 from flodl_py._cli.settings import LaunchSettings
+from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal
@@ -28,6 +29,8 @@ _RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
 
 def launch(settings: LaunchSettings) -> int:
     """Returns the exit status."""
+    if settings.state and settings.origin:  # now, and not once the script has loaded its model
+        CheckpointStore(settings.state).refuse_if_no_origin(settings.run, settings.origin)
     return uvloop.run(_Launcher(settings).run())
 
 
@@ -95,6 +98,8 @@ class _Launcher:
             }
             environment = self._rank_defaults() | shared
             environment["FLODL_RUN"] = self._settings.run
+            if self._settings.origin:
+                environment["FLODL_FROM"] = self._settings.origin
             environment["WORLD_SIZE"] = str(leased.world_size)
             environment["LOCAL_WORLD_SIZE"] = str(self._count)
             if self._gpus:  # so that `cuda:LOCAL_RANK` is one that works

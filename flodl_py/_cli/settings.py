@@ -9,7 +9,7 @@ from typing import Any, cast, get_args
 
 from flodl_py._base.arguments import check_choice
 from flodl_py._base.limits import MAX_RANKS
-from flodl_py._base.run_name import find_run_name
+from flodl_py._base.run_name import find_origin, find_run_name
 from flodl_py._base.variables import variable
 from flodl_py._cli.config_file import ControllerFile, RelayFile, load_config, path_in
 from flodl_py._controller.routing import RouteChoice
@@ -51,6 +51,7 @@ class LaunchSettings:
     state: Path | None
     checkpoint_every_s: float | None
     run: str
+    origin: str  # the run to start from, or ""
     stop_grace_s: float | None
     name: str
     peering: Peering
@@ -143,6 +144,9 @@ def launch_settings(ranks: int | None, max_restarts: int, **flags: Any) -> Launc
     for value, flag in map(given.pick, ("max_wait", "state", "checkpoint_every", "status")):
         if target and value is not None:
             raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
+    origin = find_origin(run := find_run_name(flags["run"]), flags["origin"])
+    if origin and not (target or state):
+        raise ConfigError(f"To start from {origin!r}, give --state with the folder that holds it.")
     peering = given.peering(flags["dial_only"])
     if peering.listen:  # found out now, or the relay would be started again and again
         address.listen(peering.listen, "--peer-listen").close()
@@ -154,7 +158,8 @@ def launch_settings(ranks: int | None, max_restarts: int, **flags: Any) -> Launc
         _seconds(*given.pick("max_wait")),
         state,
         _interval(*given.pick("checkpoint_every"), state),
-        find_run_name(flags["run"]),
+        run,
+        origin,
         _seconds(*given.pick("stop_grace")),
         address.host_name(flags["name"] or socket.gethostname()),
         peering if target else Peering(dial_only=True),  # no other relay could join

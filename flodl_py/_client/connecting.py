@@ -1,12 +1,16 @@
 """Finds out from arguments and the environment which run to join, and joins it."""
 
+import shlex
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 from flodl_py._base.arguments import checked_rank
+from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt, require_salt
-from flodl_py._base.variables import choice, integer
+from flodl_py._base.variables import choice, integer, variable
 from flodl_py._client.group import Group
 from flodl_py._client.session import RelaySession, Session
 from flodl_py._client.solo import SoloSession
@@ -104,7 +108,27 @@ def find_destination(
         source = named_relay(found, salt) or (relay_of_launch(launcher, salt) if launcher else None)
     if source is None and rank:
         raise ConfigError(f"Rank {rank} needs a relay to join others. Set FLODL_RELAY.")
+    if source is None:
+        _say_alone(found.controller, variable("FLODL_FROM") if trains else "", trains)
     return Destination(source, request, share_memory) if source else None
+
+
+@cache  # a callback asks several times
+def _say_alone(controller: str, origin: str, trains: bool) -> None:
+    """For a process whose variables suggest a run that it is no part of."""
+    script = shlex.quote(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "train.py")
+    if controller:
+        get_logger("training" if trains else "client").warning(
+            f"this process is {'training' if trains else 'running'} alone",
+            why="FLODL_CONTROLLER is set, but no launcher started it",
+            advice=f"To join that run, start it with `flodl run --controller "
+            f"{shlex.quote(controller)} {script}`, or with torchrun or srun.",
+        )
+    if origin:
+        get_logger("training").warning(
+            "this process is training alone, so FLODL_FROM has no effect",
+            advice=f"Start it with `flodl run --state DIR --run NEW {script}`.",
+        )
 
 
 def find_training_destination() -> Destination | None:

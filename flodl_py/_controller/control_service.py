@@ -23,7 +23,7 @@ from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser
-from flodl_py._protocol.records import Manifest
+from flodl_py._protocol.records import BASE_FILE, Manifest
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ConfigError, DeadlineError, FlodlError
 
@@ -189,7 +189,8 @@ class ControlService:
             await self._on_disk(lambda: store.newest(run)) if store else None
         )
         if newest is None:
-            return m.CheckpointInfo(store is not None, finished)
+            others = await self._on_disk(store.names) if store else []
+            return m.CheckpointInfo(store is not None, finished, others=tuple(map(_text, others)))
         return m.CheckpointInfo(
             True, finished or newest.manifest.finished, newest.manifest, _text(newest.path)
         )
@@ -198,11 +199,12 @@ class ControlService:
         self, client: _Client, checkpoint: StoredCheckpoint, name: str, offset: int
     ) -> Bytes:
         def read() -> bytes:
-            for each in checkpoint.manifest.files.keys() - client.files.keys():
+            # The base only if it is asked for, since a rank that has it needs no sound copy.
+            for each in {*checkpoint.manifest.files.keys() - {BASE_FILE}, name} - {*client.files}:
                 client.files[each] = checkpoint.open(each)
             try:
                 return os.pread(client.files[name].fileno(), MAX_PAYLOAD_BYTES, offset)
-            except (KeyError, OSError, OverflowError) as error:
+            except (OSError, OverflowError) as error:
                 raise ConfigError(f"Cannot read {name} in {checkpoint.path}: {error}.") from None
 
         return np.frombuffer(await self._on_disk(read), np.uint8)
@@ -238,8 +240,8 @@ class ControlService:
         try:
             draft = await self._on_disk(lambda: Draft(store, manifest))
             try:
-                while not draft.complete:
-                    client.connection.send(m.Receipt())
+                while draft.wanted:
+                    client.connection.send(m.Receipt(wanted=draft.wanted))
                     message, payload = await client.next()
                     if not isinstance(message, m.Piece) or payload is None:
                         raise unexpected(message)
@@ -281,6 +283,6 @@ class ControlService:
         self._timer = self._loop.call_later(wait_s, self._machine.ask_for_checkpoint, True)
 
 
-def _text(path: os.PathLike[str]) -> str:
+def _text(path: os.PathLike[str] | str) -> str:
     """A path need not be UTF-8, but a message must."""
     return os.fspath(path).encode(errors="replace").decode()

@@ -34,7 +34,7 @@ def sync_names(folder: Path) -> None:
 @dataclass(frozen=True)
 class Format(Generic[T]):
     name: str
-    version: int
+    version: int  # that is written; the earlier ones are read as the same `kind`
     kind: type[T]
     description: str
 
@@ -53,8 +53,8 @@ class Format(Generic[T]):
             header = msgspec.json.decode(data, type=_Header)
             if header.format != self.name:
                 fault = f"has the format {header.format!r}, not {self.name!r}"
-            elif header.version != self.version:
-                fault = f"has version {header.version}, but this flodl-py reads version "
+            elif not 1 <= header.version <= self.version:
+                fault = f"has version {header.version}, but this flodl-py reads up to version "
                 fault += str(self.version)
             else:
                 file = msgspec.json.decode(data, type=_File)

@@ -1,11 +1,13 @@
 """What the machine asks of its driver about the run's checkpoints."""
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from flodl_py._localsgd.procedure import Action, T
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.messages import CheckpointInfo
 from flodl_py._protocol.records import Manifest
+from flodl_py._reduce.dtypes import Array
 
 Files: TypeAlias = object  # of a checkpoint; the machine only hands them back to the driver
 
@@ -25,7 +27,10 @@ class FindCheckpoint(CheckpointAction[CheckpointInfo]):
 
 
 class Download(CheckpointAction[tuple[TrainingSnapshot, str]]):
-    """The run's newest checkpoint, and its path."""
+    """A run's newest checkpoint, and its path."""
+
+    run: str
+    held: Mapping[str, Array]  # by this rank, which then need not come over the network
 
 
 class Upload(CheckpointAction[None]):

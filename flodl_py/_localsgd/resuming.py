@@ -1,38 +1,83 @@
 """Takes up a stored state, or another rank's."""
 
+from msgspec.structs import replace
+
 from flodl_py._base.run_name import finished_error
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.connection import RunOverError
 from flodl_py._localsgd.local_state import LocalState, Phase, Saving
+from flodl_py._localsgd.origin import continued
 from flodl_py._localsgd.saving import persistently
+from flodl_py._localsgd.settings import compare_settings, settings_in, tell_of_winners
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
+from flodl_py._localsgd.start import Start
+from flodl_py.errors import ConfigError
 
 
 async def resume_from_checkpoint(local: LocalState) -> None:
-    """If it is ahead of this rank."""
+    """If it is ahead of this rank. With none, a fresh rank begins the training."""
     run, state = local.spec.run, local.replicated
     found = await persistently(local, lambda: c.FindCheckpoint(state.lineage))
     manifest = found.manifest
     is_ours = manifest is not None and manifest.lineage == state.lineage
     if manifest and manifest.finished and not is_ours:
         raise finished_error(run, found.path)
-    if not (manifest and (local.is_fresh or (is_ours and manifest.step > state.windows))):
-        if found.finished and not state.finished:
-            raise RunOverError("The run finished while this rank was out of it.")
+    if manifest and (local.is_fresh or (is_ours and manifest.step > state.windows)):
+        await _resume(local)
+    elif found.finished and not state.finished:
+        raise RunOverError("The run finished while this rank was out of it.")
+    elif local.is_fresh and not state.windows:  # else a recovery that broke off has done this
+        await _begin(local)
+
+
+async def _begin(local: LocalState) -> None:
+    own = await a.Pack(with_optimizer=False)
+    if not (origin := local.launch.origin):
+        local.replicated.start = Start(settings=settings_in(own))
         return
-    snapshot, path = await persistently(local, c.Download)
-    advice = "Run the same script as before, or start another run with --run."
-    check_spec(local.spec, snapshot.header.spec, f"the checkpoint {path}", advice)
+    old, path = await persistently(local, lambda: c.Download(origin, own.arrays))
+    await load(local, await continued(own, old, path), with_optimizer=True)
+    advice = "Epochs, steps and the schedule count from 0, with this script's settings."
+    await a.Log("info", "started from another run", {"path": path, "advice": advice})
+
+
+async def _resume(local: LocalState) -> None:
+    own = await a.Pack(with_optimizer=False)
+    snapshot, path = await persistently(local, lambda: c.Download(local.spec.run, own.arrays))
+    header = snapshot.header
+    advice = "Run the same script as before, or start another run with --run, and perhaps --from."
+    check_spec(local.spec, replace(header.spec, options={}), f"the checkpoint {path}", advice)
+    is_first = local.replicated.lineage != header.replicated.lineage  # so `own` is the script's
     await load(local, snapshot, with_optimizer=True)
-    ledger = local.replicated.ledger
-    fields = {"path": path, "epoch": ledger.epoch, "samples": ledger.done}
+    state = local.replicated
+    fields = {"path": path, "epoch": state.ledger.epoch, "samples": state.ledger.done}
     await a.Log("info", "resumed from a checkpoint", fields)
+    if is_first:
+        if not state.start.settings:  # in version 1, where a schedule may have moved the others
+            rate = {name: value for name, value in settings_in(snapshot).items() if name == "lr"}
+            state.start = replace(state.start, settings=rate)
+        await compare_settings(local, own, header)
+
+
+async def note_length(local: LocalState, unit: str, count: int) -> None:
+    """Whenever the script asks for one of its `count` epochs or steps."""
+    launch = local.launch
+    launch.length = {unit: str(count)}
+    stored, launch.stored_length = launch.stored_length, {}
+    await tell_of_winners(launch.length, stored)
 
 
 async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer: bool) -> None:
     theirs = snapshot.header.replicated
+    if local.launch.origin not in ("", theirs.start.origin):
+        began = f"from {theirs.start.origin!r}" if theirs.start.origin else "afresh"
+        raise ConfigError(
+            f"The run {local.spec.run!r} has already started {began}, so it cannot start from "
+            f"{local.launch.origin!r}. Give every host the same --from and a new name with --run, "
+            "or leave out --from to go on with it."
+        )
     # A rank that rests follows the epochs, but its script is not given them.
     has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
     is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
@@ -41,13 +86,3 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
     await a.AdoptWeights(snapshot.arrays, theirs.shared)
     await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     local.phase = phase
-
-
-async def note_length(local: LocalState, unit: str, count: int) -> None:
-    """Whenever the script asks for one of its `count` epochs or steps."""
-    launch = local.launch
-    launch.length = {unit: str(count)}
-    stored, launch.stored_length = launch.stored_length, {}
-    if stored.get(unit, str(count)) != str(count):
-        fields = {unit: f"{count}, not {stored[unit]}"}
-        await a.Log("warning", "this script's settings win over the checkpoint's", fields)

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
@@ -119,7 +120,11 @@ class Saver:
 
     async def _make(self) -> tuple[Manifest, c.Files] | None:
         try:
-            return self._manifest(), await c.Encode(await a.Pack(with_optimizer=True))
+            local, snapshot = self._local, await a.Pack(with_optimizer=True)
+            spec = snapshot.header.spec
+            spec = replace(spec, options=spec.options | local.launch.length)
+            snapshot.header = replace(snapshot.header, spec=spec)
+            return self._manifest(), await c.Encode(snapshot)
         except Exception as error:
             await a.Log("error", "cannot make a checkpoint", {"why": repr(error)})
             return None

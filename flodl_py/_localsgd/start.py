@@ -10,6 +10,7 @@ class Start(Struct, frozen=True):
 
     origin: str = ""  # the run whose checkpoint it began with
     settings: dict[str, str] = {}  # of the optimizer and the scheduler, before the first step
+    trained: tuple[str, ...] = ()  # the tensors that its origin had trained
 
 
 @dataclass

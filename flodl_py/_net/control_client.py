@@ -1,7 +1,7 @@
 """Requests to the controller's control service, from a command or, through its relay, a rank."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 import numpy as np
@@ -22,8 +22,8 @@ from flodl_py.errors import ProtocolError
 _Answer = TypeVar("_Answer", bound=m.Message)
 
 
-def describe_files(files: Mapping[str, bytes]) -> dict[str, StoredFile]:
-    return {n: StoredFile(len(data), hashlib.sha256(data).hexdigest()) for n, data in files.items()}
+def describe_file(data: bytes) -> StoredFile:
+    return StoredFile(len(data), hashlib.sha256(data).hexdigest())
 
 
 class ControlClient:
@@ -60,26 +60,23 @@ class ControlClient:
             pass
         return frame
 
-    def fetch(self, manifest: Manifest) -> dict[str, bytes]:
-        """The files of the checkpoint that the last inquiry found."""
-        files = {}
-        for name, stored in manifest.files.items():
-            pieces, offset = [], 0
-            while offset < stored.nbytes:
-                self._channel.send(m.Fetch(name, offset))
-                _, piece = self._receive()
-                if piece is None:
-                    raise ProtocolError(f"The checkpoint's {name} ended after {offset} bytes.")
-                pieces.append(piece.data)
-                offset += len(piece)
-            files[name] = b"".join(pieces)
-        return files
+    def fetch(self, manifest: Manifest, name: str) -> bytes:
+        """A file of the checkpoint that the last inquiry found."""
+        pieces, offset = [], 0
+        while offset < manifest.files[name].nbytes:
+            self._channel.send(m.Fetch(name, offset))
+            _, piece = self._receive()
+            if piece is None:
+                raise ProtocolError(f"The checkpoint's {name} ended after {offset} bytes.")
+            pieces.append(piece.data)
+            offset += len(piece)
+        return b"".join(pieces)
 
-    def deposit(self, manifest: Manifest, files: Mapping[str, bytes]) -> str:
-        """Returns where the checkpoint is, on the controller's host."""
+    def deposit(self, manifest: Manifest, read: Callable[[str], bytes]) -> str:
+        """Sends the files that the controller lacks. Returns where the checkpoint is there."""
         receipt = self.ask(m.Deposit(manifest), m.Receipt)
-        for name in manifest.files:
-            data = np.frombuffer(files[name], np.uint8)
+        while receipt.wanted:
+            data = np.frombuffer(read(receipt.wanted), np.uint8)
             for start in range(0, len(data), MAX_PAYLOAD_BYTES):
                 receipt = self.ask(m.Piece(), m.Receipt, data[start : start + MAX_PAYLOAD_BYTES])
         return receipt.path

@@ -341,7 +341,7 @@ class Fetch(Request, frozen=True):
 
 
 class Deposit(Request, frozen=True):
-    """A `Piece` follows for each part of its files, in order. Each is answered by a `Receipt`."""
+    """A `Receipt` answers it and each `Piece`, and names the file whose next piece is wanted."""
 
     manifest: Manifest
 
@@ -389,10 +389,12 @@ class CheckpointInfo(Message, frozen=True, tag="Shelved"):
     finished: bool
     manifest: Manifest | None = None
     path: str = ""
+    others: tuple[str, ...] = ()  # the runs that have a checkpoint, if this one has none
 
 
 class Receipt(Message, frozen=True):
     path: str = ""  # once the checkpoint is whole
+    wanted: Name = ""  # until then
 
 
 AnyMessage: TypeAlias = (

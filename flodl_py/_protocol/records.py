@@ -223,6 +223,10 @@ class Bandwidth(Struct, frozen=True):
     round_trip_s: Amount  # to the farthest helper
 
 
+CHECKPOINT_VERSION = 2
+BASE_FILE = "base.safetensors"  # the frozen tensors, which the controller stores only once
+
+
 class StoredFile(Struct, frozen=True):
     nbytes: Count
     sha256: Name

@@ -1,53 +1,103 @@
-"""A snapshot as the files of a checkpoint."""
+"""A snapshot as the files of a checkpoint. Its frozen tensors, the base, are a file apart."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import msgspec
 import safetensors.torch
-from msgspec.structs import replace
 
-from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
-from flodl_py.errors import ConfigError
+from flodl_py._base.limits import KIB
+from flodl_py._localsgd.checkpoint_format import (
+    HEADER_FILE,
+    TENSORS_FILE,
+    WEIGHTS_FILE,
+    decode_header,
+    encode_header,
+)
+from flodl_py._localsgd.snapshot import MODEL, TrainingSnapshot
+from flodl_py._localsgd.transfer import Entry
+from flodl_py._net.control_client import describe_file
+from flodl_py._protocol.records import BASE_FILE, Manifest, StoredFile
+from flodl_py._reduce.dtypes import Array
 from flodl_py.worker._staging import as_array, as_tensor
 
-_VERSION = 1
-_WEIGHTS, _TENSORS, _HEADER = "model.safetensors", "training.safetensors", "training.json"
+_LEAST_BASE_BYTES = 64 * KIB  # less is not worth a file that two checkpoints depend on
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-    header: msgspec.Raw
+@dataclass
+class _Base:
+    entries: dict[str, Entry]
+    file: StoredFile | None = None  # once its checksum is known
 
 
-def encode(snapshot: TrainingSnapshot) -> dict[str, bytes]:
-    spec = replace(snapshot.header.spec, options={})
-    header = replace(snapshot.header, spec=spec, replicated=snapshot.header.replicated.at_rest())
-    stored = msgspec.to_builtins(header)
-    # These are no part of version 1, and a resumed run works them out anew.
-    del stored["progress"]["planner"], stored["progress"]["ledger"]["epoch_batches"]
-    tensors = {name: as_tensor(array) for name, array in snapshot.arrays.items()}
-    weights = {
-        n.removeprefix(MODEL): tensors.pop(n) for n in snapshot.arrays if n.startswith(MODEL)
-    }
-    tied = {name: found.tied_to for name, found in spec.tensors.items() if found.tied_to}
-    return {
-        _WEIGHTS: safetensors.torch.save(weights, {"format": "pt", "tied": json.dumps(tied)}),
-        _TENSORS: safetensors.torch.save(tensors),
-        _HEADER: msgspec.json.encode(
-            _Versioned(_VERSION, msgspec.Raw(msgspec.json.encode(stored)))
-        ),
-    }
+class Files:
+    def __init__(self, data: dict[str, bytes], base: _Base, frozen: Mapping[str, Array]) -> None:
+        self._data = data
+        self._base = base
+        self._frozen = frozen
+
+    def describe(self) -> dict[str, StoredFile]:
+        files = {name: describe_file(data) for name, data in self._data.items()}
+        self._base.file = files.get(BASE_FILE, self._base.file)
+        return files | ({BASE_FILE: self._base.file} if self._base.file else {})
+
+    def read(self, name: str) -> bytes:
+        """A known base is read from the model only now. If it has changed, its checksum fails."""
+        return self._data.get(name) or _save(self._frozen)
 
 
-def decode(files: Mapping[str, bytes], path: str) -> TrainingSnapshot:
-    stored = msgspec.json.decode(files[_HEADER], type=_Versioned)
-    if stored.version != _VERSION:
-        raise ConfigError(
-            f"{path} has version {stored.version}, but this flodl-py reads version {_VERSION}. "
-            "Install the release that wrote it, or a later one."
-        )
-    tensors = {MODEL + name: t for name, t in safetensors.torch.load(files[_WEIGHTS]).items()}
-    tensors |= safetensors.torch.load(files[_TENSORS])
-    arrays = {name: as_array(tensor) for name, tensor in tensors.items()}
-    return TrainingSnapshot(msgspec.json.decode(stored.header, type=Header), arrays)
+class CheckpointCodec:
+    """Remembers the last base, so that the same one is neither copied nor sent again."""
+
+    def __init__(self) -> None:
+        self._base = _Base({})
+        self._written: set[str] = set()  # frozen, yet changing, as a teacher's weights do
+
+    def encode(self, snapshot: TrainingSnapshot) -> Files:
+        header, rest = snapshot.header, dict(snapshot.arrays)
+        weights = {
+            n.removeprefix(MODEL): rest.pop(n) for n in snapshot.arrays if n.startswith(MODEL)
+        }
+        self._choose_base(weights, {*header.trained, *header.replicated.shared})
+        frozen = {name: weights.pop(name) for name in self._base.entries}
+        tied = {name: each.tied_to for name, each in header.spec.tensors.items() if each.tied_to}
+        data = {
+            WEIGHTS_FILE: _save(weights, {"format": "pt", "tied": json.dumps(tied)}),
+            TENSORS_FILE: _save(rest),
+            HEADER_FILE: encode_header(header, self._base.entries),
+        }
+        if frozen and not self._base.file:
+            data[BASE_FILE] = _save(frozen)
+        return Files(data, self._base, frozen)
+
+    def decode(
+        self, manifest: Manifest, read: Callable[[str], bytes], held: Mapping[str, Array], path: str
+    ) -> TrainingSnapshot:
+        """The base is not read if it is among the arrays `held`."""
+        stored = decode_header(read(HEADER_FILE), path)
+        arrays = _load(read(WEIGHTS_FILE), MODEL) | _load(read(TENSORS_FILE))
+        base = {MODEL + name: entry for name, entry in stored.base.items()}
+        if all(name in held and Entry.of(held[name]) == entry for name, entry in base.items()):
+            arrays |= {name: held[name] for name in base}
+        else:
+            arrays |= _load(read(BASE_FILE), MODEL)
+        self._base = _Base(stored.base, manifest.files.get(BASE_FILE))
+        return TrainingSnapshot(stored.header, arrays)
+
+    def _choose_base(self, weights: Mapping[str, Array], trained: set[str]) -> None:
+        last, changing = self._base.entries, trained | self._written
+        entries = {name: Entry.of(array) for name, array in weights.items() if name not in changing}
+        self._written |= {name for name, entry in entries.items() if last.get(name, entry) != entry}
+        entries = {name: entry for name, entry in entries.items() if name not in self._written}
+        if sum(entry.nbytes for entry in entries.values()) < _LEAST_BASE_BYTES:
+            entries = {}
+        if entries != last:
+            self._base = _Base(entries)
+
+
+def _save(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save({n: as_tensor(array) for n, array in arrays.items()}, metadata)
+
+
+def _load(data: bytes, prefix: str = "") -> dict[str, Array]:
+    return {prefix + name: as_array(t) for name, t in safetensors.torch.load(data).items()}

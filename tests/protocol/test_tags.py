@@ -11,7 +11,7 @@ from flodl_py._protocol.handshake import VERSION
 from flodl_py._protocol.messages import AnyMessage
 
 MESSAGES = {
-    2: """
+    3: """
         Abort Add Added Admitted AskCheckpoint AskDrain AskStatus Attached Block Decided Deposit
         Directory Dismiss Done Drained Echo Enter Fetch Finish Greet Heartbeat Held Hello HostHello
         Inquire Join Lease Leased Leave Left Linked Missed Offer Offers Part Piece Probe Quit
@@ -19,7 +19,7 @@ MESSAGES = {
         Welcome
     """
 }
-VOTES = {2: "Beginning Ending Ready Sizes"}
+VOTES = {3: "Beginning Ending Ready Sizes"}
 
 
 def tags(kinds):

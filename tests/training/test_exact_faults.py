@@ -1,12 +1,10 @@
 """What `join` promises holds under `policy="exact"` too, in real processes."""
 
-import json
 import signal
 
 import pytest
 
 from tests.harness.remote import RemoteError, everywhere
-from tests.release.processes import SAMPLES
 from tests.training.exact_rank import BATCH, ExactRank
 from tests.training.kit import counted_once
 from tests.training.test_faults import prepared
@@ -75,11 +73,7 @@ def rates_alone():
         alone.scheduler.step()
 
 
-def keys_in(tree):
-    return {key: keys_in(value) for key, value in tree.items()} if isinstance(tree, dict) else None
-
-
-def test_a_run_resumes_at_the_next_step_from_a_checkpoint_of_version_1(cluster, tmp_path):
+def test_a_run_resumes_at_the_next_step_from_a_checkpoint(cluster, tmp_path):
     hosts = cluster([2], flags=["--state", tmp_path])
     ranks = started(hosts, 2)
     for rank in ranks:
@@ -87,15 +81,6 @@ def test_a_run_resumes_at_the_next_step_from_a_checkpoint_of_version_1(cluster, 
     for rank in ranks:
         with pytest.raises(RemoteError, match="SystemExit: 0"):
             rank.finish()
-    stored, released = (
-        json.loads(file.read_text())["header"]["progress"]
-        for file in (
-            max(tmp_path.glob("runs/*/*/training.json")),
-            *SAMPLES.glob("*_1/training.json"),
-        )
-    )
-    released["ledger"] |= {"uncounted": 0, "worth": 1.0}  # which the release writes too
-    assert keys_in(stored) == keys_in(released)
     hosts.controller.wait_for("run ended")
     resumed = started(hosts, 2)
     for rank in resumed:

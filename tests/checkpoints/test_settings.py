@@ -1,0 +1,107 @@
+"""A resume whose settings differ says which ones win, and what it says is what happens."""
+
+import shutil
+from functools import partial
+
+import pytest
+from torch.optim import Adam
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, OneCycleLR
+
+from tests.checkpoints.kit import Script
+from tests.release.learners import Learner
+from tests.release.processes import SAMPLES
+
+CHECKPOINT_WINS = "the checkpoint's settings win over this script's"
+SCRIPT_WINS = "this script's settings win over the checkpoint's"
+
+
+def losing(runs):
+    (event, fields), *others = runs.warnings().items()
+    assert (event, others) == (CHECKPOINT_WINS, [])
+    assert "--from" in fields.pop("advice")
+    return fields
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [None, partial(CosineAnnealingLR, T_max=12), partial(OneCycleLR, max_lr=1, total_steps=12)],
+    ids=["by hand", "cosine", "one cycle"],
+)
+def test_the_same_script_is_told_nothing_though_its_rate_has_moved(runs, scheduler):
+    for stop_at in (1, 2, None):
+        runs.next("first")
+        script = Script(scheduler=scheduler)
+
+        def decay(epoch, group=script.optimizer.param_groups[0]):
+            group["lr"] *= 1 if scheduler else 0.5
+
+        script.train(3, stop_at, decay)
+        assert len(script.epochs) == 1
+        assert runs.warnings() == {}
+
+
+def test_the_checkpoints_group_settings_win_at_every_resume(runs):
+    Script().train(4, stop_at=1)
+    for stop_at in (2, 3):
+        runs.next("first")
+        script = Script(optimizer=partial(Adam, lr=0.5, betas=(0.8, 0.999))).train(4, stop_at)
+        assert losing(runs) == {"lr": "0.001, not 0.5", "betas": "0.9, 0.999, not 0.8, 0.999"}
+        assert script.rates == [0.001] * 4
+        assert script.optimizer.param_groups[0]["betas"] == (0.9, 0.999)
+    runs.next("first")
+    Script().train(4)
+    assert runs.warnings() == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "old", "new", "told"),
+    [
+        (CosineAnnealingLR, "T_max", 8, 80, "8, not 80"),
+        (LinearLR, "total_iters", 8, 6, "8, not 6"),
+        (MultiStepLR, "milestones", [2, 6], [2, 7], "2, 6, not 2, 7"),
+    ],
+)
+def test_the_checkpoints_scheduler_wins(runs, kind, name, old, new, told):
+    whole = Script(scheduler=partial(kind, **{name: old})).train()
+    runs.next("second")
+    Script(scheduler=partial(kind, **{name: old})).train(stop_at=1)
+    runs.next("second")
+    resumed = Script(scheduler=partial(kind, **{name: new})).train()
+    assert losing(runs) == {f"scheduler.{name}": told}
+    assert resumed.rates == whole.rates[4:]
+
+
+def test_the_scripts_epochs_and_options_win(runs):
+    Script().train(2, stop_at=1)
+    runs.next("first")
+    resumed = Script(policy="cadence", wire="f32", gamma=0.5).train(3)
+    told = {"policy": "cadence, not sync", "gamma": "0.5, not 1.0", "epochs": "3, not 2"}
+    assert runs.warnings() == {SCRIPT_WINS: told}
+    assert resumed.epochs == [1, 2]
+
+
+def test_the_scripts_schedule_wins_with_a_loader_of_another_length(runs):
+    def smaller_batches():
+        cosine = partial(CosineAnnealingLR, T_max=24)
+        return Script(optimizer=partial(Adam, lr=0.5), scheduler=cosine, batch=4)
+
+    Script(scheduler=partial(CosineAnnealingLR, T_max=12)).train(3, stop_at=1)
+    runs.next("first")
+    rates = smaller_batches().train(3, stop_at=2).rates
+    told = {"lr": "0.5, not 0.001", "scheduler.T_max": "24, not 12", "batches": "8, not 4"}
+    assert runs.warnings() == {SCRIPT_WINS: told}
+    runs.next("first")
+    rates += smaller_batches().train(3).rates
+    assert runs.warnings() == {}
+    runs.next("whole")
+    assert rates == pytest.approx(smaller_batches().train(3).rates[8:])
+
+
+def test_the_rate_of_a_checkpoint_of_version_1_is_compared(runs):
+    folder = runs.folder("default") / "checkpoint-000001"
+    shutil.copytree(SAMPLES / "checkpoint_version_1", folder)
+    runs.next("default")
+    changed = Learner()
+    changed.optimizer.param_groups[0]["initial_lr"] = 0.5
+    changed.train()
+    assert losing(runs) == {"lr": "0.01, not 0.5"}
