@@ -79,7 +79,7 @@ class CheckpointClient:
         if found.manifest is None:
             raise ConfigError(f"The checkpoint of {self._run!r} was removed as it was being read.")
         read = partial(client.fetch, found.manifest)
-        return self._codec.decode(found.manifest, read, action.held, found.path), found.path
+        return self._codec.decode(read, action.held, found.path), found.path
 
     def _write_locally(self, manifest: Manifest, read: Callable[[str], bytes]) -> str:
         try:

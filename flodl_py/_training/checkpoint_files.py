@@ -13,11 +13,12 @@ from flodl_py._localsgd.checkpoint_format import (
     WEIGHTS_FILE,
     decode_header,
     encode_header,
+    trained_in,
 )
 from flodl_py._localsgd.snapshot import MODEL, TrainingSnapshot
 from flodl_py._localsgd.transfer import Entry
 from flodl_py._net.control_client import describe_file
-from flodl_py._protocol.records import BASE_FILE, Manifest, StoredFile
+from flodl_py._protocol.records import BASE_FILE, StoredFile
 from flodl_py._reduce.dtypes import Array
 from flodl_py.worker._staging import as_array, as_tensor
 
@@ -71,18 +72,18 @@ class CheckpointCodec:
         return Files(data, self._base, frozen)
 
     def decode(
-        self, manifest: Manifest, read: Callable[[str], bytes], held: Mapping[str, Array], path: str
+        self, read: Callable[[str], bytes], held: Mapping[str, Array], path: str
     ) -> TrainingSnapshot:
         """The base is not read if it is among the arrays `held`."""
         stored = decode_header(read(HEADER_FILE), path)
-        arrays = _load(read(WEIGHTS_FILE), MODEL) | _load(read(TENSORS_FILE))
-        base = {MODEL + name: entry for name, entry in stored.base.items()}
-        if all(name in held and Entry.of(held[name]) == entry for name, entry in base.items()):
-            arrays |= {name: held[name] for name in base}
-        else:
-            arrays |= _load(read(BASE_FILE), MODEL)
-        self._base = _Base(stored.base, manifest.files.get(BASE_FILE))
-        return TrainingSnapshot(stored.header, arrays)
+        weights = _load(read(WEIGHTS_FILE))
+        if stored.base:  # so that the next checkpoint has the same one
+            self._written = weights.keys() - trained_in(stored.header)
+        own = {name: held[MODEL + name] for name in stored.base if MODEL + name in held}
+        has_base = {name: Entry.of(array) for name, array in own.items()} == stored.base
+        weights |= own if has_base else _load(read(BASE_FILE))
+        arrays = {MODEL + name: array for name, array in weights.items()}
+        return TrainingSnapshot(stored.header, arrays | _load(read(TENSORS_FILE)))
 
     def _choose_base(self, weights: Mapping[str, Array], trained: set[str]) -> None:
         last, changing = self._base.entries, trained | self._written
@@ -99,5 +100,5 @@ def _save(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -
     return safetensors.torch.save({n: as_tensor(array) for n, array in arrays.items()}, metadata)
 
 
-def _load(data: bytes, prefix: str = "") -> dict[str, Array]:
-    return {prefix + name: as_array(t) for name, t in safetensors.torch.load(data).items()}
+def _load(data: bytes) -> dict[str, Array]:
+    return {name: as_array(t) for name, t in safetensors.torch.load(data).items()}

@@ -127,6 +127,22 @@ def test_a_resume_reads_the_base_only_if_the_script_has_another(runs, bases_move
         assert bases_moved() == read
 
 
+def test_a_resume_keeps_a_frozen_tensor_that_is_written_out_of_the_base(
+    runs, training, bases_moved
+):
+    for _ in range(2):
+        training.model[0].bias.data += 1
+        training.checkpoint()
+    training.close()
+    runs.next("first")
+    bases_moved()
+    resumed = Training(runs)
+    assert torch.equal(resumed.model[0].bias, training.model[0].bias)
+    resumed.checkpoint()
+    resumed.close()
+    assert bases_moved() == 0
+
+
 def test_a_damaged_base_is_named_and_a_script_that_has_it_mends_it(runs):
     first = Script(based()).train(stop_at=1)
     (base,) = bases(runs.folder())
