@@ -9,7 +9,7 @@ from flodl_py._localsgd.connection import RunOverError
 from flodl_py._localsgd.local_state import LocalState, Phase, Saving
 from flodl_py._localsgd.origin import continued
 from flodl_py._localsgd.saving import persistently
-from flodl_py._localsgd.settings import compare_settings, settings_in, tell_of_winners
+from flodl_py._localsgd.settings import compare_loop, compare_settings, settings_in
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
 from flodl_py._localsgd.start import Start
@@ -63,10 +63,8 @@ async def _resume(local: LocalState) -> None:
 
 async def note_length(local: LocalState, unit: str, count: int) -> None:
     """Whenever the script asks for one of its `count` epochs or steps."""
-    launch = local.launch
-    launch.length = {unit: str(count)}
-    stored, launch.stored_length = launch.stored_length, {}
-    await tell_of_winners(launch.length, stored)
+    local.launch.length = {unit: str(count)}
+    await compare_loop(local)
 
 
 async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer: bool) -> None:

@@ -50,18 +50,37 @@ async def compare_settings(local: LocalState, own: TrainingSnapshot, stored: Hea
         winners |= ours | _batches(own.header)
         losers |= state.start.settings | _batches(stored)
         state.start = replace(state.start, settings=ours)
-    elif losing := _differences(state.start.settings, ours):
+    elif stored.schedule is None and any("initial_lr" in p for p, _ in leaves(stored.settings)):
+        local.launch.settings = ours  # a callback may yet put them back, as Lightning's does
+    else:
+        await _tell_of_losers(local, ours)
+    await _tell_of_winners(winners, losers)
+
+
+async def compare_loop(local: LocalState) -> None:
+    """As the script's loop begins, on a rank that has compared its settings."""
+    launch, stored = local.launch, local.replicated.start.settings
+    winners, losers = launch.length, launch.stored_length
+    ours, launch.settings, launch.stored_length = launch.settings, {}, {}
+    if _differences(ours, stored):
+        if settings_in(await a.Pack(with_optimizer=False)) == ours:
+            winners, losers = winners | ours, losers | stored
+        else:
+            await _tell_of_losers(local, ours)
+    await _tell_of_winners(winners, losers)
+
+
+async def _tell_of_losers(local: LocalState, ours: Mapping[str, str]) -> None:
+    if losing := _differences(local.replicated.start.settings, ours):
         advice = (
             "Only what the script sets inside its loop overrides them. To go on from these weights "
-            f"with this script's settings, from epoch 0, give `{from_flags(local.spec.run)}`."
+            f"with this script's settings, counting from 0, give `{from_flags(local.spec.run)}`."
         )
         event = "the checkpoint's settings win over this script's"
         await a.Log("warning", event, losing | {"advice": advice})
-    await tell_of_winners(winners, losers)
 
 
-async def tell_of_winners(ours: Mapping[str, str], stored: Mapping[str, str]) -> None:
-    """Of settings that a resume takes from the script."""
+async def _tell_of_winners(ours: Mapping[str, str], stored: Mapping[str, str]) -> None:
     if winning := _differences(ours, stored):
         await a.Log("warning", "this script's settings win over the checkpoint's", winning)
 

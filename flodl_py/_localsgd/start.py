@@ -17,4 +17,6 @@ class Start(Struct, frozen=True):
 class Launch:
     origin: str = ""  # that `--from` names
     length: dict[str, str] = field(default_factory=dict)  # of the script's loop, by its unit
-    stored_length: dict[str, str] = field(default_factory=dict)  # if this rank read a checkpoint
+    # If this rank has read a checkpoint, these are compared as the loop begins.
+    stored_length: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)

@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 from torch.optim import Adam
-from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, OneCycleLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, OneCycleLR, StepLR
 
 from tests.checkpoints.kit import Script
 from tests.release.learners import Learner
 from tests.release.processes import SAMPLES
+from tests.training.kit import mlp
 
 CHECKPOINT_WINS = "the checkpoint's settings win over this script's"
 SCRIPT_WINS = "this script's settings win over the checkpoint's"
@@ -95,6 +96,50 @@ def test_the_scripts_schedule_wins_with_a_loader_of_another_length(runs):
     assert runs.warnings() == {}
     runs.next("whole")
     assert rates == pytest.approx(smaller_batches().train(3).rates[8:])
+
+
+def test_the_checkpoints_rate_wins_under_a_scheduler_that_join_was_not_given(runs):
+    for lr, stop_at in [(0.001, 1), (0.5, None)]:
+        runs.next("first")
+        script = Script(optimizer=partial(Adam, lr=lr))
+        CosineAnnealingLR(script.optimizer, 8)
+        script.train(stop_at=stop_at)
+    assert losing(runs) == {"lr": "0.001, not 0.5"}
+    assert script.rates == [0.001] * 4
+
+
+@pytest.mark.slow
+def test_the_scripts_rate_wins_under_lightning_which_replays_its_scheduler(runs):
+    import lightning
+
+    from flodl_py.lightning import FlodlCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self, lr, fails_in):
+            super().__init__()
+            self.net, self.lr, self.fails_in, self.rates = mlp(), lr, fails_in, []
+
+        def training_step(self, batch, _):
+            if self.current_epoch == self.fails_in:
+                raise InterruptedError
+            self.rates.append(self.optimizers().param_groups[0]["lr"])
+            return self.net(batch[0]).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = Adam(self.parameters(), self.lr)
+            return [optimizer], [StepLR(optimizer, 1, 0.5)]
+
+    def rates(module):
+        callbacks = [FlodlCallback(policy="sync")]
+        options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        lightning.Trainer(max_epochs=2, callbacks=callbacks, **options).fit(module, Script().loader)
+        return module.rates
+
+    with pytest.raises(InterruptedError):
+        rates(Module(0.001, fails_in=1))
+    runs.next("first")
+    assert rates(Module(0.5, fails_in=None)) == [0.25] * 4
+    assert runs.warnings() == {SCRIPT_WINS: {"lr": "0.5, not 0.001"}}
 
 
 def test_the_rate_of_a_checkpoint_of_version_1_is_compared(runs):
