@@ -12,9 +12,11 @@ from itertools import accumulate, pairwise
 from msgspec import Struct
 
 from flodl_py._localsgd.cursor import Cursor
+from flodl_py._localsgd.lease import StreamReport
+from flodl_py._localsgd.leasing import Demand
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, joined, length, part
-from flodl_py._localsgd.shards import Shards, StreamReport
+from flodl_py._localsgd.shards import Shards
 from flodl_py._localsgd.shares import Shares, of_a_short_batch
 
 _LEAST_LOOKAHEAD_BATCHES = 16  # covers an accumulation that has not been seen yet
@@ -53,7 +55,14 @@ class Ledger(Struct):
     def remaining(self) -> int | None:
         return None if self.size is None else self.size - self.done
 
+    @property
+    def notice(self) -> str:
+        """For the script's author, if the ranks' streams are not shared out as they could be."""
+        return self.shards.notice if self.shards else ""
+
     def validate(self) -> None:
+        if self.shards:
+            self.shards.validate()
         if self.size is not None:
             spans = sorted(sum((worker.queue for worker in self.workers.values()), self.pool))
             assert all(a[1] <= b[0] for a, b in pairwise(spans)), "a sample is in two places"
@@ -63,6 +72,8 @@ class Ledger(Struct):
         self.epoch, self.done, self.epoch_batches = epoch, 0, 0
         self.pool = ((0, self.size),) if self.size else ()
         self.workers = {rank: Assignment(worker.profile) for rank, worker in self.workers.items()}
+        if self.shards:
+            self.shards.begin_epoch()
 
     def end_epoch(self) -> None:
         workers, self.worth = self.workers.values(), 1.0
@@ -75,7 +86,28 @@ class Ledger(Struct):
     def cursor(self, rank: int, samples: int, batches: int, *, is_divided: bool) -> Cursor:
         """Of a rank that has taken so many since its last commit."""
         worker = self.workers[rank]
-        return Cursor(worker.queue, samples, worker.slices[batches:] if is_divided else None)
+        slices = worker.slices[batches:] if is_divided else None
+        if not (shards := self.shards):
+            return Cursor(worker.queue, samples, slices)
+        lease, left_at = shards.lease_of(rank), shards.left_at.get(rank, ())
+        return Cursor(worker.queue, samples, slices, lease, batches, left_at)
+
+    def lacks_lease(self, rank: int) -> bool:
+        """In a run of steps, where it would have to read what may be another's."""
+        shards = self.shards
+        return shards is not None and shards.is_endless and not shards.lease_of(rank).ranges
+
+    def hear(self, rank: int, stream: StreamReport | None) -> None:
+        """Of each report, whatever becomes of its window."""
+        if stream and (shards := self._shards_for(stream)):
+            shards.hear(rank, stream)
+            if stream.status != "reading" and not shards.is_endless:
+                self.workers[rank].spent = False  # its script still wants a batch
+
+    def _shards_for(self, stream: StreamReport) -> Shards | None:
+        """Unless the report is of an epoch that is over. An older checkpoint has none yet."""
+        self.shards = self.shards or Shards()
+        return self.shards if self.shards.is_endless or stream.epoch == self.epoch else None
 
     def commit(
         self, rank: int, samples: int, batches: int, stream: StreamReport | None = None
@@ -86,6 +118,9 @@ class Ledger(Struct):
         worker.taken += samples
         self.done += samples
         self.batches += batches
+        if stream and (shards := self._shards_for(stream)):
+            self.hear(rank, stream)
+            shards.commit(rank, samples, stream)
 
     def trim(self, rank: int, keep: int) -> None:
         worker = self.workers[rank]
@@ -99,6 +134,8 @@ class Ledger(Struct):
         """Without a share, so that the next deal divides anew the batches that it had a part of."""
         self.trim(rank, 0)
         self.workers[rank].share = 0
+        if self.shards:
+            self.shards.release(rank)
 
     def is_even(self, batch: int) -> bool:
         """Whether each rank with a share takes as many batches in this epoch as one process would.
@@ -117,6 +154,8 @@ class Ledger(Struct):
         for rank in sorted(self.workers.keys() - ranks):
             self.trim(rank, 0)
             del self.workers[rank]
+            if self.shards:
+                self.shards.remove(rank)
 
     def is_exhausted(self) -> bool:
         """Whether the epoch is over: no rank would take anything of what is left."""
@@ -125,16 +164,19 @@ class Ledger(Struct):
             return left == 0
         if any(any(worker.slices) and not worker.spent for worker in self.workers.values()):
             return False  # though they may add up to less than a batch
-        takers = (worker.profile for worker in self.workers.values() if not worker.spent)
-        return not any(left is None or profile.usable(left) for profile in takers)
+        return not self._willing()
 
-    def takers(self) -> dict[int, RankProfile]:
-        left = self.remaining
-        willing = {
+    def _willing(self) -> dict[int, Assignment]:
+        left, shards = self.remaining, self.shards
+        return {
             rank: worker
             for rank, worker in sorted(self.workers.items())
-            if not worker.spent and (left is None or worker.profile.usable(left))
+            if not (worker.spent or (shards and shards.is_finished(rank)))
+            and (left is None or worker.profile.usable(left))
         }
+
+    def takers(self) -> dict[int, RankProfile]:
+        willing = self._willing()
         rested = {rank: worker for rank, worker in willing.items() if not worker.benched}
         return {rank: worker.profile for rank, worker in (rested or willing).items()}
 
@@ -142,6 +184,7 @@ class Ledger(Struct):
         self, quotas: Mapping[int, int], speeds: Mapping[int, float], first: Collection[int] = ()
     ) -> None:
         """Fill the queues for a window of `quotas`. If too little is left, share it by `speeds`."""
+        self._lease(quotas, speeds)
         if self.remaining is None:
             return
         free = self.remaining - sum(worker.pinned for worker in self.workers.values())
@@ -163,8 +206,19 @@ class Ledger(Struct):
                 self.pool = part(self.pool, count)
                 lacking[rank] -= count
 
+    def _lease(self, quotas: Mapping[int, int], speeds: Mapping[int, float]) -> None:
+        if shards := self.shards:
+            demands = {}
+            for rank in sorted(quotas.keys() & shards.holders.keys()):
+                worker, quota = self.workers[rank], quotas[rank]
+                want = _lookahead(worker.profile, quota)
+                usual = Demand(quota, want, speeds[rank], worker.pinned > 0)
+                demands[rank] = shards.demand(rank, usual, worker.profile.batch)
+            shards.deal(demands, {rank: worker.pinned for rank, worker in self.workers.items()})
+
     def deal_slices(self, shares: Shares, window_batches: int, *, in_step: bool) -> None:
         """Divide the next batches by `shares`. If `in_step`, all get a slice of the same ones."""
+        self._lease({rank: share * window_batches for rank, share in shares.items()}, shares)
         workers = {rank: self.workers[rank] for rank in shares}
         # An empty slice is trained on as a stand-in, whose gradient only a step in common cancels.
         if in_step or any(

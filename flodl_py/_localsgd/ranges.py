@@ -38,3 +38,34 @@ def joined(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 def positions(ranges: Ranges) -> list[int]:
     return [position for start, stop in ranges for position in range(start, stop)]
+
+
+def union(*parts: Iterable[tuple[int, int]]) -> Ranges:
+    """Sorted, and with none that touch, as `without` and `within` need theirs."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(span for each in parts for span in each):
+        if merged and merged[-1][1] >= start:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
+        elif start < stop:
+            merged.append((start, stop))
+    return tuple(merged)
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    found, index = [], 0
+    for start, stop in ranges:
+        while index < len(others) and others[index][0] < stop:
+            low, high = others[index]
+            if start < low:
+                found.append((start, low))
+            start = max(start, high)
+            if high > stop:
+                break
+            index += 1
+        if start < stop:
+            found.append((start, stop))
+    return tuple(found)
+
+
+def within(ranges: Ranges, others: Ranges) -> Ranges:
+    return without(ranges, without(ranges, others))
