@@ -69,7 +69,9 @@ class Shards(Struct):
         identity = report.identity
         if identity.digest not in self.sources:
             if identity.head and identity.head in (s.identity.head for s in self.sources.values()):
-                self.notice = f"the ranks' streams begin with the same sample but differ, {_NOT_SHARED}"
+                self.notice = (
+                    f"the ranks' streams begin with the same sample but differ, {_NOT_SHARED}"
+                )
             unheld = [key for key in self.sources if not self._holders_of(key)]
             for key in unheld[:-_MOST_SOURCES]:
                 del self.sources[key]

@@ -186,5 +186,5 @@ def _digest_of_range(indices: range) -> int:
     state = xxhash.xxh3_64()
     for start in range(0, len(indices), _HASHED_AT_ONCE):
         part = indices[start : start + _HASHED_AT_ONCE]
-        state.update(np.arange(part.start, part.stop, part.step, np.int64).data)
+        state.update(np.arange(part.start, part.stop, part.step, dtype=np.int64).data)
     return state.intdigest()
