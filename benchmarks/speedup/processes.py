@@ -24,7 +24,7 @@ _SEED = 0
 _CELLS = (
     ("transformer", UNEQUAL, 0.05, 200),
     ("transformer", UNEQUAL, 1, 4),
-    ("transformer", FOUR, 10, 0.4),
+    ("transformer", FOUR, 10, 1),
 )
 _BURST_KIB = 4  # the usual one would pass all of so small a model at once
 
