@@ -5,6 +5,7 @@ The public names are those in `__all__` here and in `flodl_py.worker`, `flodl_py
 `flodl_py.lightning`. Every other module is private.
 """
 
+import os
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -42,6 +43,9 @@ _HOMES = {
 for _former in ("client.group", "client.flodl_tensors", "training.outer", "wire.flodl_frames"):
     for _name in (_former.partition(".")[0], _former):
         sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
+
+if os.environ.get("FLODL_RELAY") or os.environ.get("FLODL_CONTROLLER"):  # before any Accelerator()
+    import_module(f"{__name__}._training.accelerate_state").keep_ranks_apart()
 
 if TYPE_CHECKING:
     from flodl_py._client.agreement import Agreement

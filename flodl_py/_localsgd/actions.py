@@ -7,11 +7,15 @@ import msgspec
 import xxhash
 
 from flodl_py._localsgd.cursor import Cursor
+from flodl_py._localsgd.evaluation_part import Part
+from flodl_py._localsgd.inventory import Amendment
 from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
+from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread
 from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.snapshot import TrainingSnapshot
+from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._protocol.actions import Level
 from flodl_py._protocol.overview import Logged
 from flodl_py._protocol.records import Contribution, Outcome
@@ -103,7 +107,8 @@ class RunRound(GroupAction[Outcome]):
         """A lossy wire's errors are carried for as long as it sends the same tensors."""
         if self.wire == "f32":
             return None, ""
-        return self.key, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode((self.wire, self.names)))
+        layout = self.wire, self.names, [array.nbytes for array in self.arrays]
+        return self.key, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(layout))
 
     def contribution(self, rank: int) -> Contribution:
         sends = self.root == rank if self.op == "broadcast" else self.weight > 0
@@ -140,10 +145,14 @@ class OuterStep(WeightsAction[Spread]):
 
 class Share(WeightsAction[None]):
     names: tuple[str, ...]
+    written: tuple[str, ...] = ()
 
 
-class ReadWeights(WeightsAction[dict[str, Array]]):
-    pass
+class AmendWeights(WeightsAction[None]):
+    """To the run's new inventory, with the values of the tensors that are new."""
+
+    arrays: Mapping[str, Array]
+    shared: tuple[str, ...]
 
 
 class AdoptWeights(WeightsAction[None]):
@@ -159,6 +168,14 @@ class TakeBatch(ScriptAction[int | None]):
     """Gives the samples of the cursor's next batch, or None if it has none."""
 
     cursor: Cursor
+
+
+class ReadLoader(ScriptAction[tuple[int | None, RankProfile, int]]):
+    """As it opens: the samples in its epoch, how it batches them, and a digest of them."""
+
+
+class ReadStepShape(ScriptAction[StepShape]):
+    """Of the step that the script has just taken."""
 
 
 class ReadStream(ScriptAction[StreamReport | None]):
@@ -193,8 +210,17 @@ class Inspect(ScriptAction[bool]):
         "weights have changed",
         "gradients hold no work",
         "a weight has thawed",
+        "the model has other tensors",
         "the scheduler needs every epoch",
     ]
+
+
+class ProposeAmendment(ScriptAction[tuple[Amendment, list[Array]]]):
+    """What the script has made of the run's tensors, and the values of the new ones."""
+
+
+class FindOddTensors(ScriptAction[list[str]]):
+    """Those in which this rank's model is not the run's, by another rank's doing."""
 
 
 class DropWork(ScriptAction[None]):
@@ -225,6 +251,12 @@ class Observe(ScriptAction[tuple[int, Logged]]):
     unsent: Logged  # metrics of a window that did not get through
 
 
+class Overhear(ScriptAction[None]):
+    """An evaluation that only other ranks asked for."""
+
+    parts: list[Part]
+
+
 class ShowMetrics(ScriptAction[None]):
     by_rank: list[Logged]
     epoch: int
@@ -242,3 +274,9 @@ class Unpack(ScriptAction[None]):
     snapshot: TrainingSnapshot
     with_optimizer: bool
     with_settings: bool  # of the optimizer's groups, where no scheduler sets them
+
+
+class UnpackFinal(ScriptAction[None]):
+    """Load the objects in `extra_state`, so that a moving average ends the same on all ranks."""
+
+    snapshot: TrainingSnapshot

@@ -19,6 +19,7 @@ class StepCounter:
         self.samples = 0
         self.batches = 0
         self.steps = 0
+        self.all_steps = 0  # committed or not
         self.unstepped = 0  # batches since the optimizer's last step
         self.last_step_samples = 0
         self._unstepped_samples = 0
@@ -44,6 +45,25 @@ class StepCounter:
             pace = max(seconds / (sum(samples for _, samples in self._timings) or 1), _FASTEST_PACE)
         accumulation = self.accumulation or self._profile.accumulation
         return replace(self._profile, accumulation=accumulation, pace=pace, fixed=fixed)
+
+    def take_up(self, profile: RankProfile) -> None:
+        """How it is to take its batches from now on."""
+        if profile.batch != self.batch:
+            self._timings.clear()
+            self._this_step.clear()
+            self._step_times = self._step_times and StepTimes(profile.batch)
+        self.batch, self._profile = profile.batch, profile
+
+    def give_back(self) -> tuple[int, int]:
+        """The samples and batches since the last step, as if they had not been taken."""
+        held = self._unstepped_samples, self.unstepped
+        self.subtract(*held, 0)
+        self.rest()
+        return held
+
+    def take_again(self, samples: int, batches: int) -> None:
+        self.subtract(-samples, -batches, 0)
+        self._unstepped_samples, self.unstepped = samples, batches
 
     def begin_batch(self, samples: int, asked_at: float) -> None:
         self.samples += samples
@@ -75,6 +95,7 @@ class StepCounter:
 
     def step(self) -> None:
         self.steps += 1
+        self.all_steps += 1
         if self.unstepped:
             self._accumulations.append(self.unstepped)
             self.last_step_samples = self._unstepped_samples

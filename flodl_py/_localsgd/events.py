@@ -17,6 +17,12 @@ class EpochWanted(Event):
     count: int  # of the script's epochs
 
 
+class StepsWanted(Event):
+    """Before the first `EpochWanted` of a loop that counts steps, which is one epoch."""
+
+    count: int
+
+
 class LoaderOpened(Event):
     """Returns the epoch to which the loader belongs."""
 
@@ -41,6 +47,20 @@ class BackwardEnded(Event):
     """Returns once the gradients are the whole batch's, unless this rank has fallen behind."""
 
     is_stale: bool = False  # a gradient has grown since its bucket was ready
+
+
+class EvaluationWanted(Event):
+    """Returns, with the agreed weights in the model, the span of the batches for this rank."""
+
+
+class Evaluated(Event):
+    """Returns the parts of all the ranks that shared the evaluation."""
+
+    result: bytes
+
+
+class StopWanted(Event):
+    """The training is to end on all ranks."""
 
 
 class Busy(Event):

@@ -85,13 +85,19 @@ class GradientSync:
     def is_between_steps(self) -> bool:
         return not self._unstepped or self._behind is not None
 
+    @property
+    def backwards(self) -> int:
+        """In a batch, of which only the last ends in averaging."""
+        loop = self._local.replicated.steps
+        return loop.shape.backwards if loop and loop.shape else 1
+
     def open_window(self) -> None:
         local, strategy = self._local, self._local.strategy
         self.taken, self._behind = StepsTaken(), None
         self._averaged = self._before_step = GradientNote(0, 0)
         self.buckets = ()
         if strategy.mode == "exact":
-            sizes = {n: math.prod(local.spec.tensors[n].shape) for n in local.shared_weights}
+            sizes = {n: math.prod(local.tensors[n].shape) for n in local.shared_weights}
             self.buckets = _split(sizes, strategy.buckets)
         if not self.is_on:
             self.forget_gradients()
@@ -120,6 +126,11 @@ class GradientSync:
             is_last or self._is_first_step or self._unstepped >= state.planner.step_batches
         )
         self.is_pending = True
+
+    def take_again(self, batches: int) -> None:
+        """After a window that came between them and their step."""
+        self._unstepped = batches - 1
+        self.begin_batch()
 
     def weigh(self, weight: float) -> None:
         """In place of its samples, for a batch that is a whole step."""
@@ -207,7 +218,7 @@ class GradientSync:
         local, planner = self._local, self._local.replicated.planner
         assert planner
         has_news = 0 < self.step_batches < planner.step_batches or local.has_slowed
-        closes = local.drain is not None or has_news
+        closes = local.drain is not None or local.stops or has_news
         samples, batches = local.counter.samples, local.counter.batches
         return GradientNote(samples, batches, waits, closes, is_stale, self.remark, self._unstepped)
 

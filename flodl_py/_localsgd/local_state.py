@@ -11,9 +11,10 @@ from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.interval import Window
 from flodl_py._localsgd.outer_step import Automatic, Outer
 from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.pseudo_gradient import Selection
 from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.replicated import ReplicatedState
-from flodl_py._localsgd.spec import RunSpec, TrainingOptions
+from flodl_py._localsgd.spec import Description, RunSpec, TrainingOptions
 from flodl_py._localsgd.start import Launch
 from flodl_py._localsgd.strategy import Strategy
 from flodl_py._protocol.records import Outcome
@@ -81,12 +82,14 @@ class LocalState:
         self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
         self.counter = StepCounter(profile, divides=options.is_planned)
-        self.declared = frozenset(replicated.shared)  # what it last asked the windows to send
+        self.declared = self.selection  # what it last asked the windows to send
         self.lacks_optimizer = True
         self.lacks_schedule = False  # it has missed a step that only the script can make
         self.drain: Drain | None = None
         self.saving = Saving.UNTRIED
         self.checkpoint_was_due = False  # as of the last window
+        self.data = 0  # a digest of the epoch's, once its loader has opened
+        self.stops = False  # the script has asked to end the training
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
         self._weights = frozenset(weights)
         # These are of the open window.
@@ -146,7 +149,17 @@ class LocalState:
 
     @property
     def shared_weights(self) -> list[str]:
-        return [name for name in self.replicated.shared if name in self._weights]
+        inventory = self.replicated.inventory
+        weights = set(inventory.weights) if inventory else self._weights
+        return [name for name in self.replicated.shared if name in weights]
+
+    @property
+    def tensors(self) -> dict[str, Description]:
+        return (self.replicated.inventory or self.spec).tensors
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(frozenset(self.replicated.shared), frozenset(self.replicated.written))
 
     @property
     def has_slowed(self) -> bool:
@@ -179,5 +192,5 @@ class LocalState:
     async def drop_work(self) -> None:
         await DropWork()
         self.counter.reset()
-        self.declared = frozenset(self.replicated.shared)
+        self.declared = self.selection
         self.lacks_optimizer |= await ScrubOptimizer()

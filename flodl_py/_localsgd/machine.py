@@ -8,14 +8,16 @@ import sys
 from typing import Any, Literal
 
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd import evaluation
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
+from flodl_py._localsgd.evaluation_part import Part, Span
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import leave_drained, leave_loop, others_carry_on
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.meter import SpeedMeter
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
-from flodl_py._localsgd.ranges import length
+from flodl_py._localsgd.ranges import Ranges, length, part
 from flodl_py._localsgd.recovery import recover
 from flodl_py._localsgd.resuming import note_length
 from flodl_py._localsgd.saving import Saver
@@ -37,6 +39,10 @@ class TrainingMachine:
         self._loader: Literal["unused", "open", "used up"] = "unused"  # in the script's epoch
         self._gave_up: e.GaveUp | None = None
         self._busy_since: list[float] = []  # of each block that the script is in
+        self._counts_steps = False
+        self._is_step_void = False  # an evaluation within it has cost the rank its batch
+        self._held: tuple[int, int, Ranges] = (0, 0, ())  # samples, batches and their positions
+        self._evaluating_since = 0.0
         self._exit_code = 0
         self._has_raised = False
 
@@ -108,10 +114,19 @@ class TrainingMachine:
                 case e.JoinWanted():
                     await self._catch_up(local.deadlines.grace_s)
                 case e.EpochWanted(count):
-                    await note_length(local, "epochs", count)
+                    if not self._counts_steps:
+                        await self._begin_epochs(count)
                     return await self._next_epoch(count)
+                case e.StepsWanted(count):
+                    await self._begin_steps(count)
                 case e.LoaderOpened():
                     return await self._open_loader()
+                case e.EvaluationWanted():
+                    return await self._begin_evaluation()
+                case e.Evaluated(result):
+                    return await self._end_evaluation(result)
+                case e.StopWanted():
+                    local.stops = True
                 case e.Busy(begins):
                     await (self._begin_busy() if begins else self._end_busy())
                 case e.Signalled():
@@ -119,6 +134,7 @@ class TrainingMachine:
                 case e.GaveUp():
                     self._gave_up = event
                 case e.LoopLeft():
+                    await self._finish_if_stopped()
                     await self._stop_resting_ranks()
                     await leave_loop(local, self._saver)
         except a.Interrupted:
@@ -132,6 +148,40 @@ class TrainingMachine:
         return None
 
     # Epochs
+
+    async def _begin_epochs(self, count: int) -> None:
+        if self.local.replicated.steps:
+            raise _other_loop("run.epochs", "run.steps")
+        await note_length(self.local, "epochs", count)
+
+    async def _begin_steps(self, count: int) -> None:
+        local, self._counts_steps, self.sync.epochs = self.local, True, 1
+        if (
+            local.replicated.windows
+            and local.replicated.ledger.batches
+            and not local.replicated.steps
+        ):
+            raise _other_loop("run.steps", "run.epochs")
+        await note_length(local, "steps", count)
+        while not local.replicated.finished:
+            if (loop := local.replicated.steps) and loop.count == count:
+                return
+            if await self._attend_to_duties():
+                continue
+            await self._close_window(SyncReason(steps=count))
+            state = local.replicated
+            if state.steps and state.steps.count != count and not state.recovery_due:
+                raise ConfigError(
+                    f"This rank asks for {count} steps, but the run has {state.steps.count}. "
+                    "Start every rank with one script."
+                )
+
+    async def _finish_if_stopped(self) -> None:
+        """For a script that follows `run.stop()` with a `break`."""
+        local = self.local
+        is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
+        if is_sound and (local.stops or local.replicated.stopped):
+            await self._next_epoch(self.sync.epochs)
 
     async def _next_epoch(self, count: int) -> int | None:
         local, self.sync.epochs = self.local, min(count, sys.maxsize)
@@ -153,11 +203,14 @@ class TrainingMachine:
             await a.SeekSchedule("epoch")
             if await self._attend_to_duties():
                 continue
-            if local.replicated.ledger.epoch >= count:
+            if local.stops and not local.replicated.stopped:
+                await self._close_window(SyncReason())
+            elif local.replicated.stopped or local.replicated.ledger.epoch >= count:
                 if await self._close_last_window():
                     return None
             elif await self._get_ready_for_epoch():
                 local.epoch, self._loader = local.replicated.ledger.epoch, "unused"
+                local.data = 0
                 local.counter.rest()
                 return local.epoch
         await a.SeekSchedule("epoch")
@@ -206,7 +259,8 @@ class TrainingMachine:
         """Does all that is owed before the next batch, unless the epoch is over."""
         while True:
             state = self.local.replicated
-            if state.finished or state.ledger.epoch != self.local.epoch or self.sync.is_broken_off:
+            is_over = state.finished or state.stopped or self.sync.is_broken_off
+            if is_over or state.ledger.epoch != self.local.epoch:
                 return False
             if self.sync.pending or not await self._attend_to_duties():
                 return True
@@ -238,10 +292,35 @@ class TrainingMachine:
         await self._end_batch(None)
         return self.local.epoch
 
+    async def _follow_the_loader(self) -> None:
+        """The script may have changed its dataset, sampler or batch size since the last epoch."""
+        local = self.local
+        size, profile, local.data = await a.ReadLoader()
+        is_rebatched = profile.batch != local.counter.batch
+        local.counter.take_up(profile)
+        while size is not None and await self._is_in_epoch():
+            ledger = local.replicated.ledger
+            if size == ledger.size and not is_rebatched:
+                return
+            is_rebatched = False
+            await self._close_window(SyncReason(size=size))
+            ledger, is_unsure = local.replicated.ledger, local.replicated.recovery_due
+            if ledger.size != size and ledger.epoch == local.epoch and not is_unsure:
+                raise ConfigError(
+                    f"This rank's loader has {size} samples in epoch {local.epoch}, but the run's "
+                    f"has {ledger.size}. Change the dataset or sampler alike on all ranks, and by "
+                    "the epoch's number: a rank that joins late or resumes does not run every one."
+                )
+
     async def _end_batch(self, at: float | None) -> None:
         await self.gradients.end_batch(self.timer.slack_s)
         if self.local.counter.end_batch(at):
             await a.SeekSchedule("batch's end")
+        if self._is_step_void:
+            self._is_step_void = False
+            await a.DropWork()
+            self.local.counter.reset()
+            self.local.lacks_optimizer |= self.local.replicated.is_exact
 
     async def _next_batch(self, epoch: int) -> bool:
         local, counter = self.local, self.local.counter
@@ -249,9 +328,14 @@ class TrainingMachine:
         if local.epoch != epoch:
             return False
         if self._loader == "unused":
-            await a.SeekSchedule("loader")
             self._loader = "open"
+            if not self._counts_steps:
+                await self._follow_the_loader()
+            await a.SeekSchedule("loader")
             self.timer.must_check_in = self._must_check_in()
+            # Before any work, which would be on each rank's own first values.
+            if await a.Inspect("the model has other tensors") and await self._is_in_epoch():
+                await self._close_window(SyncReason())
             self.gradients.open_loader()
             self._meter.start()
         while await self._is_in_epoch():
@@ -294,7 +378,7 @@ class TrainingMachine:
     async def _must_finish(self, pending: PendingSync) -> bool:
         if self.local.counter.samples >= pending.report.samples + pending.report.reserve:
             return True
-        return bool(self.local.drain or await a.Poll(pending.task)) and (
+        return bool(self.local.drain or self.local.stops or await a.Poll(pending.task)) and (
             await self._is_between_steps()
         )
 
@@ -302,7 +386,7 @@ class TrainingMachine:
         local, state, counter = self.local, self.local.replicated, self.local.counter
         if self.gradients.is_on:  # so every rank must come to the same answer
             taken = self.gradients.taken
-            taken.must_close |= await a.Inspect("a weight has thawed")
+            taken.must_close |= await a.Inspect("a weight has thawed") or local.stops
             is_due = taken.must_close or self.timer.is_due(counter, local.now)
             return SyncReason() if is_due and self.gradients.is_between_steps else None
         if local.drain and not (counter.samples or counter.steps) and others_carry_on(local):
@@ -310,7 +394,8 @@ class TrainingMachine:
         stepped = counter.samples and not counter.unstepped
         if state.wary and stepped and not await a.Inspect("weights are finite"):
             return SyncReason(culprit=min(counter.last_step_samples, counter.samples))
-        is_urgent = local.drain is not None or self.timer.must_check_in
+        is_urgent = local.drain is not None or local.stops or self.timer.must_check_in
+        is_urgent |= self._counts_steps and state.ledger.lacks_lease(local.rank)
         is_due = is_urgent or self.timer.is_due(counter, local.now)
         if not (is_due and await self._is_between_steps()):
             return None
@@ -334,16 +419,22 @@ class TrainingMachine:
             await a.Sleep(local.deadlines.heartbeat_s)  # it has nothing to do but ask again
         self.timer.must_check_in = False
         await self._saver.note_window()
-        await self.sync.start(reason, self._grace_s(), gave_up=bool(self._gave_up))
-        return not reason.reserve and await self._finish_window()
+        # Every rank is on its way to these, though perhaps after long work of its own.
+        is_patient = reason.evaluates or reason.steps is not None
+        grace_s = self._grace_s(is_patient=is_patient)
+        await self.sync.start(reason, grace_s, gave_up=bool(self._gave_up))
+        return not reason.trains_on and await self._finish_window()
 
-    def _grace_s(self) -> float | None:
-        """A rank that rests cannot tell how long the others should take."""
-        return None if self.local.rests else self.timer.grace_s(self.local.now)
+    def _grace_s(self, *, is_patient: bool) -> float | None:
+        """A rank that rests cannot tell how long the others take, and none can of a first step."""
+        is_blind = self.local.rests or self.local.replicated.awaits_first_step
+        return None if is_blind or is_patient else self.timer.grace_s(self.local.now)
 
     async def _finish_window(self) -> bool:
         try:
             report, decision = await self.sync.finish()
+            if self.sync.spans and not (report.evaluates or report.leaving):
+                await a.Overhear(await evaluation.gather(self.local, self.sync.spans, b""))
         except BEHIND as error:
             await fall_behind(self.local, error)
             await self._catch_up(0.0)
@@ -357,6 +448,8 @@ class TrainingMachine:
 
     async def _open_window(self) -> None:
         local = self.local
+        if local.replicated.steps:
+            local.counter.take_up(local.replicated.fitted(local.counter.profile()))
         window, profile = local.replicated.window(local.options.policy), local.counter.profile()
         self.timer = WindowTimer(window, local.rank, profile, local.deadlines.grace_s, local.now)
         local.take_up(window)
@@ -381,6 +474,61 @@ class TrainingMachine:
                     "the final weights, so a script that catches this error can still save them."
                 )
 
+    # Evaluating, and other work of the script's own
+
+    async def _begin_evaluation(self) -> Span:
+        local, counter = self.local, self.local.counter
+        self.sync.spans = {}
+        if self._busy_since or local.phase not in (Phase.TRAINING, Phase.SYNCING):
+            return 0.0, 1.0
+        self._evaluating_since = local.now
+        await self.gradients.end_batch(self.timer.slack_s)
+        samples, batches = counter.give_back()
+        self._held = samples, batches, part(local.queue, counter.samples, samples)
+        self.gradients.forget_gradients()
+        if self.sync.pending:
+            await self._finish_window()
+        while local.phase is Phase.TRAINING and local.rank not in self.sync.spans:
+            if not await self._attend_to_duties():
+                reserve = samples * self._still_holds()
+                await self._close_window(SyncReason(reserve=reserve, evaluates=True))
+        return self.sync.spans.get(local.rank, (0.0, 1.0))
+
+    async def _end_evaluation(self, result: bytes) -> list[Part]:
+        local, spans = self.local, self.sync.spans
+        if local.rank not in spans:
+            return [Part((0.0, 1.0), result)]
+        parts = [Part(s, result * (r == local.rank)) for r, s in spans.items()]
+        try:
+            parts = await evaluation.gather(local, spans, result)
+        except BEHIND as error:
+            await fall_behind(local, error)
+            await self._catch_up(0.0)
+        self.sync.spans = {}
+        if local.phase is Phase.TRAINING:
+            await self._open_window()
+            self._take_again()
+        local.counter.excuse(local.now - self._evaluating_since)
+        return parts
+
+    def _still_holds(self) -> bool:
+        local, (samples, _, places) = self.local, self._held
+        ledger = local.replicated.ledger
+        is_in_epoch = ledger.epoch == local.epoch and local.rank in ledger.workers
+        return is_in_epoch and part(local.queue, local.counter.samples, samples) == places
+
+    def _take_again(self) -> None:
+        """The batches that the script held as it began to evaluate, if they are still its own."""
+        local, (samples, batches, _) = self.local, self._held
+        if not batches:
+            return
+        if not self._still_holds():
+            self._is_step_void = True
+            return
+        local.counter.take_again(samples, batches)
+        if self.gradients.is_on:
+            self.gradients.take_again(batches)
+
     async def _begin_busy(self) -> None:
         if self.sync.pending:  # the connection is the task's until it is over
             with contextlib.suppress(FlodlError):  # finishing the window raises it again
@@ -394,3 +542,10 @@ class TrainingMachine:
         if not self._busy_since:
             await a.SitOut(False)
             self.local.counter.excuse(self.local.now - began)
+
+
+def _other_loop(ours: str, theirs: str) -> ConfigError:
+    return ConfigError(
+        f"This rank calls {ours}, but the run counts by {theirs}. Run the same script as the other "
+        "ranks and as before, or start another run from this one with --from."
+    )

@@ -115,6 +115,14 @@ class Planner(Struct):
             batches = wanted.steps * self._accumulation(ledger)
             ledger.deal_slices(wanted.shares, batches, in_step=wanted.mode == "exact")
 
+    def plan_one_step(self, ledger: Ledger) -> None:
+        """For one rank, while nothing is known of how a step may be divided."""
+        self.stage, self.candidates = _CALIBRATED, ()
+        holders = [rank for rank, worker in ledger.workers.items() if worker.pinned]
+        shares = dict.fromkeys([*holders, *ledger.takers()][:1], 1)
+        self.strategy = Strategy("whole", shares, 1, self.wire or "f32")
+        ledger.deal(shares, shares)
+
     def window(self, ledger: Ledger) -> Window:
         strategy, workers = self.strategy, ledger.workers
         takers = {r: workers[r].profile for r in strategy.shares if r in workers}

@@ -16,7 +16,7 @@ from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.resuming import load, resume_from_checkpoint
-from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, TrainingSnapshot
+from flodl_py._localsgd.snapshot import EXTRA, MODEL, OPTIMIZER, RANDOM, UNLISTED, TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
 from flodl_py._protocol.records import Outcome
 from flodl_py.errors import PeerFailedError, SchemaMismatchError
@@ -127,7 +127,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.lacks_schedule,
         local.lacks_optimizer or (takes_one and not state.finished),
         local.saving,
-        transfer.digest_of_model(await a.ReadWeights()) if state.finished else 0,
+        transfer.digest_of_result(await a.Pack(with_optimizer=False)) if state.finished else 0,
         has_rested,
         local.rank in state.ledger.workers and state.ledger.workers[local.rank].spent,
     )
@@ -158,6 +158,7 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
             needs = _Needs(local.rank in behind, local.rank in restarting, local.rank in wanting)
             present = await _receive(local, donor, needs)
     if local.rank in restarting:
+        await a.Share(local.replicated.shared, local.replicated.written)
         await local.drop_work()
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
     if local.options.is_planned and not state.planner:
@@ -176,13 +177,16 @@ async def _receive(local: LocalState, donor: int, needs: _Needs) -> tuple[int, .
     contents = await transfer.hear_contents(local, donor)
     header, wanted = contents.header, []
     if needs.restart:
-        check_spec(local.spec, header.spec, "the run", "Start every rank with one script.")
+        check_spec(
+            local.spec, header.spec_for(local.spec), "the run", "Start every rank with one script."
+        )
         if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
             raise RunOverError("This rank's training is over, and another has taken its place.")
-        wanted = [n for n in contents.entries if needs.optimizer or not n.startswith(OPTIMIZER)]
+        needless = (OPTIMIZER,) * (not needs.optimizer) + (RANDOM, UNLISTED) * (not local.is_fresh)
+        wanted = [name for name in contents.entries if not name.startswith(needless)]
     elif header.replicated.finished:  # a frozen tensor may have been written to in place
-        wanted = [name for name in contents.entries if name.startswith(MODEL)]
-    held = await a.ReadWeights() if wanted else {}
+        wanted = [name for name in contents.entries if name.startswith((MODEL, EXTRA))]
+    held = (await a.Pack(with_optimizer=False)).arrays if wanted else {}
     arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
     if needs.restart:
         if header.replicated.windows and needs.weights:
@@ -192,4 +196,5 @@ async def _receive(local: LocalState, donor: int, needs: _Needs) -> tuple[int, .
         await load(local, TrainingSnapshot(header, arrays), with_optimizer=needs.optimizer)
     elif wanted:
         await a.AdoptWeights(held | arrays, local.replicated.shared)
+        await a.UnpackFinal(TrainingSnapshot(header, arrays))
     return present

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from flodl_py._localsgd.interval import Policy, SyncInterval, Window
+from flodl_py._localsgd.inventory import Inventory
 from flodl_py._localsgd.ledger import Assignment, Ledger
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
@@ -17,6 +18,7 @@ from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._localsgd.shards import Shards
 from flodl_py._localsgd.start import Start
+from flodl_py._localsgd.step_loop import StepLoop, StepShape
 
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
@@ -47,6 +49,11 @@ class ReplicatedState(Struct):
     wary: bool = False  # this epoch has seen NaN, so ranks check after every step
     strikes: dict[int, tuple[int, ...]] = {}  # the ranks that a position gave NaN
     planner: Planner | None = None  # under "exact" and "auto"
+    inventory: Inventory | None = None  # unless it is still the spec's
+    written: tuple[str, ...] = ()  # the shared weights that scripts write to between steps
+    once_shared: tuple[str, ...] = ()  # and not now
+    steps: StepLoop | None = None  # if the script counts those, and not epochs
+    stopped: bool = False  # by a script, so only the closing window is left
 
     @staticmethod
     def initial(
@@ -63,6 +70,17 @@ class ReplicatedState(Struct):
     @property
     def is_exact(self) -> bool:
         return self.planner is not None and self.planner.strategy.mode == "exact"
+
+    def share(self, names: tuple[str, ...]) -> None:
+        dropped = {*self.once_shared, *self.shared}.difference(names)
+        self.shared, self.once_shared = names, tuple(sorted(dropped))
+
+    @property
+    def awaits_first_step(self) -> bool:
+        return self.steps is not None and self.steps.shape is None
+
+    def fitted(self, profile: RankProfile) -> RankProfile:
+        return self.steps.fitted(profile) if self.steps else profile
 
     def window(self, policy: Policy) -> Window:
         if self.planner:
@@ -90,6 +108,7 @@ class ReplicatedState(Struct):
         """After a recovery of the ranks in `profiles`. Those `restarting` have no work in hand."""
         ledger = self.ledger
         ledger.keep_only(profiles.keys())
+        profiles = {rank: self.fitted(profile) for rank, profile in profiles.items()}
         for rank, profile in profiles.items():
             ledger.workers.setdefault(rank, Assignment(profile)).profile = profile
             if rank in restarting:
@@ -123,11 +142,15 @@ class ReplicatedState(Struct):
             return WindowDecision("drop" if self.is_exact else "carry on")
         accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
         reshapes = any(report.reshapes for report in accepted.values())
+        if self._lay_out_anew(policy, reports):
+            return WindowDecision("calibrate")
         if self.is_exact and reshapes:
             return WindowDecision("reshape")
         for rank, report in reports.items():
             worker = ledger.workers[rank]
-            worker.profile, worker.spent, worker.benched = report.profile, report.spent, False
+            worker.profile = self.fitted(report.profile)
+            worker.spent, worker.benched = report.spent, False
+            ledger.hear(rank, report.stream)
             worker.pinned = report.samples + report.reserve
             self.period = report.period or self.period
         if self.is_exact:
@@ -149,6 +172,31 @@ class ReplicatedState(Struct):
         self._go_on(policy, reports, members)
         return WindowDecision("apply", poisonous)
 
+    def _lay_out_anew(self, policy: Policy, reports: Mapping[int, WindowReport]) -> bool:
+        """For a loop that counts steps, or a loader that has changed, before any work on it."""
+        ledger, notes = self.ledger, reports.values()
+        counts = [note.steps for note in notes if note.steps is not None]
+        sizes = [note.size for note in notes if note.size is not None and not ledger.done]
+        if not (counts or sizes) or any(note.samples or note.reserve for note in notes):
+            return False
+        if counts and self.steps and len(counts) < len(reports):
+            return False  # the others are in their loop already
+        ledger.keep_only(reports.keys())
+        has_other_batches = False
+        for rank, report in reports.items():
+            has_other_batches |= ledger.workers[rank].profile.batch != report.profile.batch
+            ledger.workers[rank].profile = report.profile
+        if counts:
+            self.steps = StepLoop(counts[0], self.steps.shape if self.steps else None)
+            self.steps.lay_out(ledger)
+        else:
+            ledger.size = sizes[0]
+            ledger.begin_epoch(ledger.epoch)
+        if self.planner and has_other_batches:
+            self.planner.recalibrate()
+        self._deal(policy, reports)
+        return True
+
     def _settle_steps(
         self,
         policy: Policy,
@@ -169,7 +217,7 @@ class ReplicatedState(Struct):
         ledger.keep_only(reports.keys())
         poisonous: list[int] = []
         for rank, report in reports.items():
-            ledger.workers[rank].pinned = 0
+            ledger.workers[rank].pinned = report.reserve
             if report.culprit or rank not in accepted:
                 # What is left of its queue begins with the step that was left out.
                 suspects = report.culprit if is_whole or not report.samples else 0
@@ -185,6 +233,8 @@ class ReplicatedState(Struct):
         staying = {rank: r for rank, r in reports.items() if not r.leaving}
         # Ranks that gave up end nothing for a member that is away. They keep the state for it.
         waits = len(reports) < len(members) and all(r.gave_up for r in staying.values())
+        waits |= any(r.evaluates for r in staying.values())
+        self.stopped |= any(r.stops for r in reports.values())
         self.finished = bool(staying) and not waits and all(r.closing for r in staying.values())
         going_on = [rank for rank, r in staying.items() if self.finished or waits or not r.closing]
         if self.planner:
@@ -194,6 +244,11 @@ class ReplicatedState(Struct):
                 for worker in ledger.workers.values():  # the script ends its epochs early
                     worker.spent = True
         ledger.keep_only(going_on)
+        if self.steps and self.awaits_first_step and ledger.done:
+            shapes = (report.shape for report in reports.values() if report.shape)
+            self.steps.take_shape(next(shapes, StepShape()), ledger)
+            if self.planner:
+                self.planner.recalibrate()
         is_over = ledger.remaining == 0 if waits else ledger.is_exhausted()
         ends_epoch = is_over and not any(report.closing for report in reports.values())
         if ends_epoch:
@@ -273,6 +328,8 @@ class ReplicatedState(Struct):
         if not self.planner:
             window = self.window(policy)
             self.ledger.deal(window.quotas, window.speeds, first)
+        elif self.awaits_first_step:
+            self.planner.plan_one_step(self.ledger)
         elif not self.finished:
             self.planner.plan(self.ledger, first, in_recovery=in_recovery)
             is_stale = any(report.lacks_optimizer for report in self._of_takers(reports))

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.shards import StreamReport
+from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._protocol.overview import Telemetry
 from flodl_py._reduce.wires import Wire
 
@@ -34,6 +35,8 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     closing: bool = False  # its epochs are over
     gave_up: bool = False  # by a decision of its own, which the others need not share
     reshapes: bool = False  # it trains other tensors than the shared ones
+    amends: bool = False  # its script has added, resized or removed a tensor
+    replaces: bytes = b""  # a bit for each shared buffer, if it has one that cannot be blended
     culprit: int = 0  # how many of its last samples were in a step that gave NaN
     weight: float = 0.0
     moved: float = 0.0  # the square of the length of its change
@@ -49,3 +52,9 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     rates: tuple[float, ...] = ()  # for ranks that rest to take over, and for exact ones to compare
     breaks_off: bool = False  # its script has left the loop between two steps
     awaits_epoch: bool = False  # and its scheduler cannot make up for one that it misses
+    data: int = 0  # a digest of this epoch's
+    size: int | None = None  # of the epoch, if its loader has changed
+    steps: int | None = None  # that its script asks for, until the run has taken that up
+    shape: StepShape | None = None  # of the run's first step, which it took
+    evaluates: bool = False
+    stops: bool = False  # the training, on all ranks

@@ -8,8 +8,11 @@ import msgspec
 import numpy as np
 
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd.connection import BEHIND, noticing_loss, run_round, take_note
+from flodl_py._localsgd import buffers, evaluation, reshaping
+from flodl_py._localsgd.connection import BEHIND, noticing_loss, take_note
+from flodl_py._localsgd.differences import Differences
 from flodl_py._localsgd.estimates import breadth
+from flodl_py._localsgd.evaluation_part import Span
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.local_state import LocalState, Phase
 from flodl_py._localsgd.meter import SpeedMeter
@@ -44,6 +47,14 @@ class SyncReason:
     culprit: int = 0
     awaits_epoch: bool = False
     breaks_off: bool = False
+    evaluates: bool = False
+    size: int | None = None
+    steps: int | None = None
+
+    @property
+    def trains_on(self) -> bool:
+        """During the round. A rank that evaluates only holds on to its batch."""
+        return self.reserve > 0 and not self.evaluates
 
 
 @dataclass
@@ -65,7 +76,7 @@ class PendingSync:
 
 class Exchanged(NamedTuple):
     first: Outcome
-    last: Outcome  # integer buffers need a second round
+    last: Outcome  # buffers that are not averaged need a second round
     round_s: float  # of the first
 
 
@@ -76,8 +87,9 @@ class WindowSync:
         self.epochs = 0  # that the script asked for
         self.is_abandoned = False  # this rank rested, and all that trained have given up
         self.is_broken_off = False  # or they have all left the loop
+        self.spans: dict[int, Span] = {}  # of an evaluation after the last window
         self._given_up: set[int] = set()
-        self._has_told_of_rates = False
+        self._differences = Differences(local)
         self._local = local
         self._gradients = gradients
         self._meter = meter
@@ -92,25 +104,26 @@ class WindowSync:
         """With a reserve, the rounds begin now, in the background. Otherwise `finish` runs them."""
         local, counter, began = self._local, self._local.counter, self._local.now
         planner, change, part = local.replicated.planner, None, 1.0
+        amends = await a.Inspect("the model has other tensors")
         if planner and planner.defers_commit:
             part = planner.probed_part
         else:
-            change = await a.Capture(trains_on=reason.reserve > 0)
+            change = await a.Capture(trains_on=reason.trains_on)
             await a.SeekSchedule("capture")
-        report = await self._report(reason, change, gave_up=gave_up)
-        wire = local.strategy.window_wire
+        report = await self._report(reason, change, gave_up=gave_up, amends=amends)
+        wire = "f32" if change and change.needs_f32 else local.strategy.window_wire
         self.pending = pending = PendingSync(report, change, counter.steps, grace_s, wire, part)
         local.enter(Phase.SYNCING)
-        if reason.reserve:
+        if reason.trains_on:
             pending.task = await a.Spawn(self._exchange_in_background(pending))
         pending.work_s = local.now - began
 
     async def _report(
-        self, reason: SyncReason, change: PseudoGradient | None, *, gave_up: bool
+        self, reason: SyncReason, change: PseudoGradient | None, *, gave_up: bool, amends: bool
     ) -> WindowReport:
         local, counter, state = self._local, self._local.counter, self._local.replicated
         # It asks for less only once, since another rank may still train what this one froze.
-        reshapes = bool(change and not local.declared <= change.wanted <= set(state.shared))
+        reshapes = bool(change and not local.declared <= change.wanted <= local.selection)
         if change and not reshapes:
             local.declared = change.wanted
         # A step may follow the loader's end, and a script may change the model after its last.
@@ -125,9 +138,12 @@ class WindowSync:
             counter.samples,
             counter.batches,
             await a.ReadStream(counter.batches),
-            leaving=local.drain is not None and not (reason.closing or reason.reserve),
+            leaving=local.drain is not None
+            and not (reason.closing or reason.reserve or reason.evaluates),
             gave_up=gave_up,
             reshapes=reshapes,
+            amends=amends,
+            replaces=buffers.to_bits(change.replaced, change.buffers) if change else b"",
             weight=weight if change and not reshapes else 0.0,  # else it will be held again
             moved=change.moved if change else 0.0,
             cost_s=self._cost_s,
@@ -145,6 +161,9 @@ class WindowSync:
             rests=local.rests,
             lacks_optimizer=local.lacks_optimizer or local.rests,
             rates=await a.ReadRates() if tells_rates else (),
+            data=local.data,
+            shape=await a.ReadStepShape() if state.awaits_first_step and counter.samples else None,
+            stops=local.stops,
             **vars(reason),
         )
 
@@ -195,13 +214,20 @@ class WindowSync:
         local.enter(Phase.TRAINING)
         await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
         if decision.kind == "reshape":
-            await self._reshape(pending)
+            assert pending.change
+            wanted = pending.change.wanted
+            await reshaping.select(local, wanted, pending.grace_s, follows=pending.follows)
         elif decision.kind == "apply" and first.mass:
             await self._meter.add_window(reports, strategy)
+        proposers = [r for r, each in reports.items() if each.amends and r not in first.rejected]
+        if proposers and decision.kind in ("apply", "calibrate"):
+            await reshaping.amend(local, proposers[0], pending.grace_s, follows=pending.follows)
         if report.rests and (rates := [each.rates for each in reports.values() if each.rates]):
             await a.AdoptRates(rates[0])
-        if was_exact:
-            await self._compare_rates(reports)
+        self.spans = evaluation.spans_of(reports) if decision.kind == "apply" else {}
+        await self._differences.compare(reports, was_exact=was_exact)
+        if state.finished or (state.ledger.epoch > epoch and local.epoch is not None):
+            await self._differences.note_tensors()
         if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
         return report, decision
@@ -214,19 +240,6 @@ class WindowSync:
         self._given_up = given_up
         if rests and (left := {rank for rank, each in reports.items() if each.breaks_off}):
             self.is_broken_off |= takers <= left
-
-    async def _compare_rates(self, reports: dict[int, WindowReport]) -> None:
-        batches = max(each.batches for each in reports.values())
-        rates = {r: each.rates for r, each in reports.items() if each.batches == batches}
-        rates = {rank: each for rank, each in rates.items() if each}
-        if len(set(rates.values())) > 1 and self._local.is_leader and not self._has_told_of_rates:
-            self._has_told_of_rates = True
-            await a.Log(
-                "warning",
-                "the ranks' learning rates differ, so the result is not one process's; "
-                "set the rate from what all ranks see alike, and not from a slice's loss",
-                {"rates": str(rates)},
-            )
 
     def _timed(
         self, pending: PendingSync, outcome: Outcome, round_s: float, applying_s: float
@@ -249,7 +262,7 @@ class WindowSync:
         change, report, grace_s = pending.change, pending.report, pending.grace_s
         note, wire = msgspec.msgpack.encode(report), pending.wire
         if change:
-            arrays, weight, names = change.floats(), report.weight, tuple(change.means)
+            arrays, weight, names = change.floats, report.weight, tuple(change.means)
         else:
             arrays, weight, names = self._zeros(pending.part), float(pending.part > 0), ()
         key, began = "window" if change else "probe", await a.ReadClock()
@@ -257,16 +270,30 @@ class WindowSync:
             "average", arrays, weight, note, grace_s, pending.follows, wire, names=names, key=key
         )
         round_s = await a.ReadClock() - began
-        if not (change and change.maxima and first.mass):
+        if not (change and change.buffers and first.mass):
             return Exchanged(first, first, round_s)
-        if not report.weight or self._local.rank in first.rejected:
+        return Exchanged(first, await self._exchange_buffers(change, first, grace_s), round_s)
+
+    async def _exchange_buffers(
+        self, change: PseudoGradient, first: Outcome, grace_s: float | None
+    ) -> Outcome:
+        reports = {r: _read_report(n) for r, n in first.notes.items() if r not in first.rejected}
+        counted = sorted((-each.weight, rank) for rank, each in reports.items() if each.weight)
+        sources = buffers.sources({r: reports[r].replaces for _, r in counted}, change.buffers)
+        if self._local.rank not in (rank for _, rank in counted):
             change.withdraw_maxima()
-        last = await a.RunRound("max", list(change.maxima.values()), grace_s=grace_s)
-        return Exchanged(first, last, round_s)
+        arrays = [*change.maxima.values(), *change.offer_copies(sources, self._local.rank)]
+        if not arrays:
+            return first
+        last = await a.RunRound("max", arrays, grace_s=grace_s)
+        for name, source in sources.items():
+            if source not in last.ranks:
+                change.copies[name] = change.buffers[name]
+        return last
 
     def _zeros(self, part: float) -> list[Array]:
         local = self._local
-        values = sum(math.prod(local.spec.tensors[n].shape) for n in local.replicated.shared)
+        values = sum(math.prod(local.tensors[n].shape) for n in local.replicated.shared)
         return [np.zeros(math.ceil(values * part), F32)]
 
     async def _apply(
@@ -287,6 +314,8 @@ class WindowSync:
             is_apart = len(counted) > 1 and local.strategy.mode != "exact"
             retains = _RETAINED if is_apart and isinstance(local.options.outer, Automatic) else 0.0
             outer = None if closing else local.outer
+            if len(counted) > 1:
+                await self._differences.note_counters(change)
             spread = await a.OuterStep(change, moved, outer, not is_dropped, retains)
             self._divergence = spread.divergence
             ranks = breadth([each.weight for each in counted])
@@ -297,18 +326,6 @@ class WindowSync:
             self._trained += report.samples
             samples = report.samples + self._gradients.taken.dropped
             local.counter.subtract(samples, report.batches, pending.steps)
-
-    async def _reshape(self, pending: PendingSync) -> None:
-        """Agree which tensors the windows send, after some rank froze or thawed one."""
-        assert pending.change
-        local, wanted = self._local, pending.change.wanted
-        names = [name for name, tensor in local.spec.tensors.items() if not tensor.tied_to]
-        flags = np.array([name in wanted for name in names], bool)
-        round_ = a.RunRound("or", [flags], grace_s=pending.grace_s, follows=pending.follows)
-        await run_round(local, round_)
-        shared = tuple(name for name, flag in zip(names, flags, strict=True) if flag)
-        await a.Share(shared)
-        local.replicated.shared, local.declared = shared, wanted
 
     async def _judge_nan(
         self, decision: WindowDecision, report: WindowReport, rejected: bool, suspects: list[int]

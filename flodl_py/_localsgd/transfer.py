@@ -15,7 +15,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._localsgd.actions import RunRound
 from flodl_py._localsgd.connection import run_round
 from flodl_py._localsgd.local_state import LocalState
-from flodl_py._localsgd.snapshot import MODEL, Header, TrainingSnapshot
+from flodl_py._localsgd.snapshot import EXTRA, MODEL, Header, TrainingSnapshot
 from flodl_py._reduce.dtypes import BY_NAME, U8, Array, Bytes
 
 PIECE_BYTES = 64 * MIB  # in one round, which bounds what a bystander must hold
@@ -44,9 +44,12 @@ def _bytes(array: Array) -> Bytes:
     return array.reshape(-1).view(U8)
 
 
-def digest_of_model(arrays: Mapping[str, Array]) -> int:
-    entries = [Entry.of(array) for name, array in arrays.items() if name.startswith(MODEL)]
-    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(entries))
+def digest_of_result(snapshot: TrainingSnapshot) -> int:
+    """Of what all ranks must end with."""
+    entries = [
+        Entry.of(x) for name, x in snapshot.arrays.items() if name.startswith((MODEL, EXTRA))
+    ]
+    return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((entries, snapshot.header.extra)))
 
 
 async def send(local: LocalState, snapshot: TrainingSnapshot) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from flodl_py._training.batches import Place
 from flodl_py.errors import ConfigError, ConnectionLostError
 
 _FRAME_WORDS = 512  # holds most directives, so that one collective carries them and the answers
-_HEAD_WORDS = 3  # the directive's length, and the two counts of `Answers`
+_HEAD_WORDS = 4  # the directive's length, and the counts of `Answers`
 _PATIENCE = timedelta(days=20)  # with the primary. One that has died is noticed by its socket.
 
 _made: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # channels, by the user's group
@@ -32,6 +32,7 @@ class Answers(NamedTuple):
 
     signalled: bool = False
     dry: bool = False  # its stream has ended
+    stops: bool = False
 
 
 def _as_bytes(array: Array) -> torch.Tensor:

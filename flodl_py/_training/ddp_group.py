@@ -7,20 +7,19 @@ tells the followers what it decided and what it changed. So they need no clock a
 import contextlib
 from collections.abc import Generator, Iterator
 from itertools import islice
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from flodl_py._client.connecting import find_replica_destination
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.events import Signalled
 from flodl_py._localsgd.gains import UNSCALED, InnerScale
+from flodl_py._localsgd.inventory import Inventory
 from flodl_py._localsgd.spec import Description, TrainingOptions
 from flodl_py._protocol.records import Failure
 from flodl_py._reduce.dtypes import BY_NAME, Array
@@ -30,7 +29,9 @@ from flodl_py._training.ddp_channel import Answers, DdpChannel
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import extra_state, load_extra
 from flodl_py._training.metrics import Metrics
+from flodl_py._training.optimizer_hooks import around_steps
 from flodl_py._training.optimizer_settings import load_settings, settings_of
+from flodl_py._training.random_state import RandomState
 from flodl_py._training.signals import Sigterm
 from flodl_py._training.step_scaling import Arguments, StepScaling
 from flodl_py._training.user_objects import Given, UserObjects
@@ -52,6 +53,7 @@ class Directive(msgspec.Struct, array_like=True):
     written: tuple[str, ...] = ()  # the model's tensors that follow the directive
     changes: Any = None  # a tree, whose arrays follow too
     arrays: dict[str, Description] = {}
+    inventory: Inventory | None = None  # with all of the tensors, if the run has amended it
 
 
 def join_as_ddp_group(
@@ -72,7 +74,20 @@ def join_as_ddp_group(
     return Follower(channel, objects)
 
 
-class Primary:
+class _Member:
+    """Every member takes every step, so they all count epochs."""
+
+    def steps(self, count: int) -> NoReturn:
+        raise ConfigError("run.steps does not work with an inner_group. Loop over run.epochs.")
+
+    def next_batch(self) -> NoReturn:
+        self.steps(0)
+
+    def share(self, batch_size: int) -> int:
+        return batch_size
+
+
+class Primary(_Member):
     def __init__(
         self, channel: DdpChannel, objects: UserObjects, options: TrainingOptions, metrics: Metrics
     ) -> None:
@@ -101,6 +116,9 @@ class Primary:
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
         return self._driver.busy()
+
+    def stop(self) -> None:
+        self._driver.stop()
 
     def _announced(self, values: Generator[T, None, None]) -> Iterator[T]:
         with contextlib.closing(values):
@@ -136,19 +154,21 @@ class Primary:
         self._channel.share_tensors(self._objects.tensors.named(directive.written))
         if answers.signalled:
             self._driver.send(Signalled())
+        if answers.stops:
+            self.stop()
         return answers
 
     def _write_directive(self, kind: _Kind, arrays: dict[str, Array]) -> Directive:
         replica, objects, state = self._driver.replica, self._objects, self._driver.local.replicated
-        moves = objects.schedule.moves if objects.schedule else 0
+        moves = objects.schedules.moves if objects.schedules else 0
         counts = (replica.resets, replica.weights.writes, moves)
         was_reset, was_written, has_moved = (
             a != b for a, b in zip(counts, self._told, strict=True)
         )
         self._told = counts
-        local: dict[str, object] = {"settings": settings_of(objects.optimizer)}
-        if objects.schedule and has_moved:
-            local["schedule"] = objects.schedule.snapshot()
+        local: dict[str, object] = {"settings": settings_of(objects.inner)}
+        if objects.schedules and has_moved:
+            local["schedule"] = objects.schedules.snapshot()
         changes = [state_codec.flatten(local, "local", arrays, lenient=True), None]
         if was_reset:
             whole = objects.inner.state(), extra_state(objects.extra)
@@ -157,43 +177,59 @@ class Primary:
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
         own = self._driver.local
         where = state.seed, own.epoch, objects.batches.cursor, own.inner_scale
-        return Directive(kind, None, 0, self.rank, *where, written, changes, described)
+        inventory = state.inventory if was_reset else None
+        return Directive(kind, None, 0, self.rank, *where, written, changes, described, inventory)
 
 
-class Follower:
+class Follower(_Member):
     is_leader = False
 
     def __init__(self, channel: DdpChannel, objects: UserObjects) -> None:
         self._channel = channel
         self._objects = objects
         self._sigterm = Sigterm()
+        self._random = RandomState()
+        self._stops = False
+        self._epoch: int | None = None
+        self._batches: int | None = None  # that it has given, while the script is in one
         find_replica_destination(connects=False)  # it may be needed to start the daemons
         self._follow()
 
     def epochs(self, count: int) -> Iterator[int]:
-        epoch, inner, scaling = None, self._objects.inner, StepScaling()
+        inner, scaling = self._objects.inner, StepScaling()
 
         def before_step(
             optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
         ) -> Arguments | None:
+            inner.survey(optimizer, self._batches)
             if not inner.steps_the_model(optimizer):
                 return None
-            inner.before_step(optimizer, epoch)
+            inner.before_step(optimizer, self._epoch)
             return scaling.begin((positional, keywords), self._scale)
 
         with (
-            register_optimizer_step_pre_hook(before_step),
-            register_optimizer_step_post_hook(lambda optimizer, *_: scaling.end(optimizer)),
+            around_steps(before_step, scaling.end),
             self._sigterm.listening(),
             contextlib.closing(self._objects.batches),
         ):
             while directive := self._follow():
                 assert directive.epoch is not None
-                epoch = directive.epoch
+                self._epoch = epoch = directive.epoch
+                self._random.begin_epoch()
                 self._objects.batches.begin_epoch(directive.seed, epoch)
                 yield epoch
 
     def batches(self) -> Iterator[Any]:
+        self._objects.follow_loader(self._epoch or 0)
+        with self._random.own(self.rank, self._epoch or 0, *self._channel.place):
+            for self._batches, batch in enumerate(self._take_all()):  # noqa: B020
+                yield batch
+        self._batches = None
+
+    def stop(self) -> None:
+        self._stops = True
+
+    def _take_all(self) -> Iterator[Any]:
         batches = self._objects.batches
         if isinstance(batches, IterableBatches):  # the group's streams end with its shortest
             while self._follow(dry=(batch := batches.take(Cursor())) is None) and batch:
@@ -207,7 +243,9 @@ class Follower:
 
     def _follow(self, *, dry: bool = False) -> Directive | None:
         """None if the loop that asked is over."""
-        encoded, answers = self._channel.exchange(b"", Answers(self._sigterm.has_come, dry))
+        encoded, answers = self._channel.exchange(
+            b"", Answers(self._sigterm.has_come, dry, self._stops)
+        )
         directive = msgspec.msgpack.decode(encoded, type=Directive)
         if directive.failure:
             raise directive.failure.error()
@@ -221,12 +259,17 @@ class Follower:
         objects = self._objects
         arrays = {name: np.empty(d.shape, BY_NAME[d.dtype]) for name, d in directive.arrays.items()}
         self._channel.share_arrays(arrays.values())
-        self._channel.share_tensors(objects.tensors.named(directive.written))
+        if directive.written:
+            objects.tensors.look_again()
+        if directive.inventory:
+            objects.tensors.adopt(directive.inventory)
+        with objects.inner.following_the_model():
+            self._channel.share_tensors(objects.tensors.named(directive.written))
         local, whole = (state_codec.rebuild(each, arrays) for each in directive.changes)
         if whole:
             objects.inner.load(whole[0])
             objects.inner.drop_gradients()
             load_extra(objects.extra, whole[1])
-        if objects.schedule and "schedule" in local:
-            objects.schedule.load(local["schedule"])
-        load_settings(objects.optimizer, local["settings"])
+        if objects.schedules and "schedule" in local:
+            objects.schedules.load(local["schedule"])
+        load_settings(objects.inner, local["settings"])

@@ -10,12 +10,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
 
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_origin, find_run_name
@@ -23,6 +17,7 @@ from flodl_py._client.connecting import Destination
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd import events as e
+from flodl_py._localsgd.evaluation_part import Part, Span
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
@@ -31,11 +26,14 @@ from flodl_py._localsgd.spec import TrainingOptions
 from flodl_py._training.checkpoint_client import CheckpointClient
 from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.metrics import Metrics
+from flodl_py._training.peeks import Peeks
 from flodl_py._training.reconnecting_group import ReconnectingGroup
 from flodl_py._training.replica import Replica
 from flodl_py._training.signals import Sigterm
-from flodl_py._training.step_scaling import Arguments, StepScaling, closure_of
+from flodl_py._training.step_feed import StepFeed
+from flodl_py._training.step_hooks import StepHooks
 from flodl_py._training.user_objects import UserObjects
+from flodl_py.errors import ConfigError
 
 
 class TrainingDriver:
@@ -52,12 +50,15 @@ class TrainingDriver:
         state = ReplicatedState.initial(
             lineage, batches.seed, spec.sampling.size, objects.trained(options), batches.shards()
         )
-        self.local = LocalState(spec, options, deadlines, batches.profile, state, objects.weights())
+        self.local = LocalState(
+            spec, options, deadlines, batches.profile, state, objects.tensors.as_joined.weights
+        )
         self.local.launch.origin = find_origin(spec.run)
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)
         self.hooks = GradientHooks(objects.tensors, self.machine.gradients, self.send)
-        self._scaling = StepScaling()
+        self._step_hooks = StepHooks(objects, self.machine, self.replica, self.hooks, self.send)
+        self._peeks = Peeks(objects.inner, self.local.counter)
         self._sigterm = Sigterm()
         self._objects = objects
         self._log = get_logger("training")
@@ -80,22 +81,53 @@ class TrainingDriver:
         return self.local.is_leader
 
     def epochs(self, count: int) -> Generator[int, None, None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._sigterm.listening())
-            stack.callback(self._leave)
-            # On every optimizer, since a script may wrap or replace the one that it joined with.
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            while (epoch := self.send(e.EpochWanted(count))) is not None:
-                self._objects.batches.begin_epoch(self.local.replicated.seed, epoch)
-                yield epoch
+        with self._in_the_loop():
+            yield from self._epochs(count)
+
+    def steps(
+        self, count: int, at_end: Callable[[], None] = lambda: None
+    ) -> Generator[int, None, None]:
+        self.replica.feed = feed = StepFeed(self._objects, self.local)
+        with self._in_the_loop(), contextlib.closing(feed):
+            self.send(e.StepsWanted(count))
+            self._objects.inner.add_missing_groups()
+            for _ in self._epochs(1):
+                yield from self.batches()
+                at_end()
 
     def batches(self) -> Generator[Any, None, None]:
-        wanted = e.BatchWanted(self.send(e.LoaderOpened()))
-        while self.send(wanted):
-            self.hooks.begin_batch()
-            yield self.replica.pop_batch()
-            self._scaling.end()
+        self._check_the_thread()
+        local, ledger = self.local, self.local.replicated.ledger
+        place = local.rank, ledger.epoch, ledger.done, local.counter.batches
+        with self.replica.script.random.own(*place):
+            yield from self._peeks.again()
+            wanted = e.BatchWanted(self.send(e.LoaderOpened()))
+            self._peeks.begin()
+            while self.send(wanted):
+                self.hooks.begin_batch()
+                self._step_hooks.begin_batch()
+                yield self._peeks.keep(self.replica.pop_batch())
+                self._check_the_thread()
+                self._step_hooks.end_batch()
+
+    def next_batch(self) -> Any:
+        assert self.replica.feed
+        return self.replica.feed.next_batch()
+
+    def share(self, batch_size: int) -> int:
+        return self.replica.feed.share(batch_size) if self.replica.feed else batch_size
+
+    def begin_evaluation(self) -> Span:
+        span: Span = self.send(e.EvaluationWanted())
+        return span
+
+    def end_evaluation(self, result: bytes) -> list[Part]:
+        parts: list[Part] = self.send(e.Evaluated(result))
+        self.hooks.begin_batch()
+        return parts
+
+    def stop(self) -> None:
+        self.send(e.StopWanted())
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -131,7 +163,7 @@ class TrainingDriver:
             case a.ScriptAction():
                 return self.replica.perform(action)
             case a.WeightsAction():
-                return self.replica.weights.perform(action)
+                return self.replica.perform_on_weights(action)
             case a.GroupAction():
                 return self._group.perform(action)
             case c.CheckpointAction():
@@ -165,29 +197,36 @@ class TrainingDriver:
         threading.Thread(target=run, name="flodl", daemon=True).start()
         return task
 
-    def _before_step(
-        self, optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Arguments | None:
-        if not self._objects.inner.steps_the_model(optimizer):
-            return None
-        self._objects.inner.before_step(optimizer, self.local.epoch)
-        self.replica.watch_for_thaws()
-        check_gradients = partial(self.hooks.before_step, optimizer)
-        if closure_of((positional, keywords)):
-            self.machine.gradients.expect_step()
-        else:
-            check_gradients()
-        return self._scaling.begin((positional, keywords), self.local.inner_scale, check_gradients)
+    def _epochs(self, count: int) -> Iterator[int]:
+        while (epoch := self.send(e.EpochWanted(count))) is not None:
+            self._objects.batches.begin_epoch(self.local.replicated.seed, epoch)
+            self.replica.script.random.begin_epoch()
+            self._step_hooks.begin_epoch()
+            self._peeks.forget()
+            yield epoch
+            self.replica.script.random.end_own()
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._objects.inner.steps_the_model(optimizer):
-            self._scaling.end(optimizer)
-            self.send(e.Stepped())
+    def _check_the_thread(self) -> None:
+        if self.local.epoch is not None and threading.get_ident() != self._step_hooks.thread:
+            raise ConfigError(
+                "run.loader is read by another thread than the loop's, but asking for a batch is "
+                "what syncs the weights, so they would change in mid-step. To fetch ahead, give "
+                "the DataLoader num_workers and prefetch_factor."
+            )
+
+    @contextlib.contextmanager
+    def _in_the_loop(self) -> Iterator[None]:
+        with self._sigterm.listening():
+            try:
+                with self._step_hooks.listening():
+                    yield
+            finally:
+                self._leave()
 
     def _leave(self) -> None:
-        self._scaling.close()
         self.hooks.close()
         self._objects.batches.close()
         with contextlib.closing(self._group):
             if not sys.is_finalizing():
+                self.replica.script.random.end_own()
                 self.send(e.LoopLeft())

@@ -30,6 +30,18 @@ def extra_state(extra: Any) -> Any:
     return [extra_state(value) for value in extra] if isinstance(extra, list) else extra
 
 
+def load_objects(extra: Any, state: Any) -> None:
+    """Only those with a `state_dict`. Plain values stay this rank's own."""
+    if _is_stateful(extra):
+        load_extra(extra, state)
+    elif isinstance(extra, Mapping) and isinstance(state, Mapping):
+        for key in extra.keys() & state.keys():
+            load_objects(extra[key], state[key])
+    elif isinstance(extra, list) and isinstance(state, list):
+        for pair in zip(extra, state, strict=False):
+            load_objects(*pair)
+
+
 def load_extra(extra: Any, state: Any) -> Any:
     """In place wherever it can be. Returns what takes the place of `extra`."""
     if _is_stateful(extra):

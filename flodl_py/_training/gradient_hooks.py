@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.gradient_sync import Bucket, GradientSync
+from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.tensor_index import TensorIndex
 
 
@@ -26,6 +28,9 @@ class GradientHooks:
         self._lock = threading.Lock()  # each device has a thread of its own in backward
         self._buckets: tuple[Bucket, ...] = ()
         self._weights: list[list[torch.Tensor]] = []  # of each bucket
+        self._generation = tensors.generation
+        self._added = Counter[int]()  # gradients to each weight's, in this batch
+        self._backwards = 0  # the most of those
         self._hooks: list[RemovableHandle] = []
         self._factor_hooks: list[RemovableHandle] = []
         self._is_accumulating = self._has_warned = False
@@ -37,8 +42,11 @@ class GradientHooks:
     def begin_batch(self) -> None:
         sync, self._awaited = self._sync, None
         _remove(self._factor_hooks)
-        if (buckets := sync.buckets if sync.is_on else ()) != self._buckets:
+        self._added.clear()
+        self._backwards, buckets = 0, sync.buckets if sync.is_on else ()
+        if (buckets, self._tensors.generation) != (self._buckets, self._generation):
             self.close()
+            self._generation = self._tensors.generation
             self._buckets, self._weights = buckets, list(map(self._tensors.named, buckets))
             self._hooks = [
                 weight.register_post_accumulate_grad_hook(partial(self._accumulated, index))
@@ -79,7 +87,7 @@ class GradientHooks:
         # A GradScaler sets `found_inf` on an optimizer that leaves such a step out by itself.
         if sync.is_spoiled and not hasattr(optimizer, "found_inf"):
             sync.drop_step()
-            optimizer.zero_grad()
+            drop_gradients(optimizer)
 
     def _each_weight(self) -> Iterator[tuple[int, Any]]:
         """Thawed for the moment, since a frozen one takes no hook, and may thaw within a batch."""
@@ -93,6 +101,11 @@ class GradientHooks:
         if self._is_accumulating or not self._sync.is_due:
             return
         with self._lock:
+            if self._backwards < self._sync.backwards:
+                self._added[id(weight)] += 1
+                self._backwards = max(self._backwards, self._added[id(weight)])
+                if self._backwards < self._sync.backwards:
+                    return
             if self._awaited is None:
                 early = self._weights[:-1]
                 self._awaited = [{id(w) for w in each if w.requires_grad} for each in early]

@@ -15,6 +15,7 @@ class Gradients:
     def __init__(self, tensors: TensorIndex) -> None:
         self._tensors = tensors
         self._buffers: dict[Bucket, GradientBuffer] = {}
+        self._generation = tensors.generation
 
     def read(self, names: Bucket, *, fetch: bool) -> list[Array]:
         if names not in self._buffers:
@@ -33,6 +34,11 @@ class Gradients:
 
     def keep_only(self, buckets: tuple[Bucket, ...]) -> None:
         self._buffers = {names: each for names, each in self._buffers.items() if names in buckets}
+
+    def follow_the_model(self) -> None:
+        """Call while no round of gradients is under way."""
+        if self._generation != self._tensors.generation:
+            self._generation, self._buffers = self._tensors.generation, {}
 
     def _loss_scale(self) -> float:
         """Gradients cross without it, since a newcomer's scaler has not come to the others' yet."""

@@ -24,7 +24,7 @@ def _text(text: str) -> str:
     return text[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
-def _summable(name: str, value: object) -> Any:
+def as_number(name: str, value: object) -> Any:
     """A tensor stays on its device, since reading it would stall the step."""
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
         return value.detach().reshape(()).float()
@@ -50,7 +50,7 @@ class Metrics:
             if isinstance(value, str):
                 self._sums[name] = (_text(value), 0)
             else:
-                self._sums[name] = ((total if count else 0.0) + _summable(name, value), count + 1)
+                self._sums[name] = ((total if count else 0.0) + as_number(name, value), count + 1)
 
     def drain(self) -> Logged:
         """Each number's mean since the last call, and each string's last value."""

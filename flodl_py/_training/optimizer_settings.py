@@ -1,6 +1,6 @@
 """The rate and other settings of an optimizer's groups."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -8,7 +8,12 @@ import torch
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
 
 
-def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+class Grouped(Protocol):
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+
+def settings_of(optimizer: Grouped) -> list[dict[str, Any]]:
     return [
         {
             key: value.clone() if isinstance(value, torch.Tensor) else value
@@ -19,7 +24,7 @@ def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def load_settings(optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
+def load_settings(optimizer: Grouped, settings: list[dict[str, Any]]) -> None:
     for group, theirs in zip(optimizer.param_groups, settings, strict=False):
         for key, value in theirs.items():
             if isinstance(group.get(key), torch.Tensor):

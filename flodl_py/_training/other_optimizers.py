@@ -1,7 +1,7 @@
 """The state of optimizers that `join` was not given."""
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -15,22 +15,22 @@ from flodl_py._training.optimizer_settings import settings_of
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
 
-_IN_EXTRA_STATE = "pass it to join() in extra_state, with any scheduler of its own"
+_GIVE_IT = "pass join() a list of the optimizers, and one of their schedulers"
 
 
 class OtherOptimizers:
     """Those that step the model beside the one given to `join`, around it, or in its place.
 
-    Each shows itself only at its first step, so a state that arrives sooner is held until then.
+    One may be built as late as its first step, so a state that arrives sooner is held until then.
     Across ranks it is known by a key made of its class and the tensors of its first group.
     """
 
-    def __init__(self, joined: Optimizer, tensors: TensorIndex, extra: object) -> None:
+    def __init__(self, joined: Sequence[Optimizer], tensors: TensorIndex, extra: object) -> None:
         self.live: WeakValueDictionary[str, Optimizer] = WeakValueDictionary()  # a key's latest
         self._joined = joined
         self._tensors = tensors
         self._extra = extra
-        self._keys: WeakKeyDictionary[Optimizer, str | None] = WeakKeyDictionary()
+        self._keys: WeakKeyDictionary[Optimizer, str] = WeakKeyDictionary()
         self._stepped_in: dict[str, int | None] = {}  # which epoch, last
         self._held: dict[str, Any] = {}
         self._older: WeakSet[Optimizer] = WeakSet()  # than the states that are held
@@ -42,7 +42,7 @@ class OtherOptimizers:
             self._discover(optimizer, epoch)
         elif key := self._keys[optimizer]:
             if self.live.get(key) is not optimizer:
-                self._leave_out(key, "two of one class step the same tensors", _IN_EXTRA_STATE)
+                self._leave_out(key, "two of one class step the same tensors", _GIVE_IT)
             self._stepped_in[key] = epoch
 
     def state(self) -> dict[str, Any]:
@@ -66,43 +66,56 @@ class OtherOptimizers:
         self._held = {key: each for key, each in records.items() if key not in self._stepped_in}
         if self._held:  # torch lists optimizers nowhere
             self._older = WeakSet(x for x in gc.get_objects() if issubclass(type(x), Optimizer))
+            for optimizer in self._older:
+                if optimizer not in self._keys and (key := self._key_of(optimizer)) in self._held:
+                    self._load_state(optimizer, self._held[key])
         for key, optimizer in self.live.items():
             if key in records and key not in self._left_out:
                 self._restore(key, optimizer, records[key])
 
     def _discover(self, optimizer: Optimizer, epoch: int | None) -> None:
-        if optimizer.state is self._joined.state or _contains(self._extra, optimizer):
-            self._keys[optimizer] = None  # its state travels already
+        key = self._keys[optimizer] = self._key_of(optimizer)
+        if not key:
             return
-        found = self._parameters(optimizer)
-        names = sorted(name for name, _, group in found if group is found[0][2])
-        digest = xxhash.xxh32_hexdigest(" ".join(names).encode())
-        key = self._keys[optimizer] = f"{type(optimizer).__name__} of {names[0]} ({digest})"
         self.live[key], self._stepped_in[key] = optimizer, epoch
         held = self._held.pop(key, None)
         # One that the script built for a later epoch starts empty, as it would in one process.
         if held and (optimizer in self._older or held["epoch"] == epoch):
             self._restore(key, optimizer, held)
 
-    def _restore(self, key: str, optimizer: Optimizer, record: Mapping[str, Any]) -> None:
+    def _key_of(self, optimizer: Optimizer) -> str:
+        """Empty if its state travels already, or is of no tensor of the run's."""
+        found = self._parameters(optimizer)
+        if not found or _contains(self._extra, optimizer):
+            return ""
+        if any(optimizer.state is each.state for each in self._joined):
+            return ""
+        names = sorted(name for name, _, group in found if group is found[0][2])
+        digest = xxhash.xxh32_hexdigest(" ".join(names).encode())
+        return f"{type(optimizer).__name__} of {names[0]} ({digest})"
+
+    def _load_state(self, optimizer: Optimizer, record: Mapping[str, Any]) -> None:
         """In place, since a wrapper may share the containers that `load_state_dict` replaces."""
         for name, parameter, group in self._parameters(optimizer):
             if name in record["state"]:
                 on_host = () if group.get("fused") or group.get("capturable") else ("step",)
                 optimizer.state[parameter] = _moved(record["state"][name], parameter, on_host)
+
+    def _restore(self, key: str, optimizer: Optimizer, record: Mapping[str, Any]) -> None:
+        self._load_state(optimizer, record)
         # They are not loaded, because the script may have set them for this very step.
         if record["settings"] != self._settings(optimizer):
             event = "an optimizer was given the run's state, but its rate or other settings differ"
-            self._warn(event, key, fix=_IN_EXTRA_STATE)
+            self._warn(event, key, fix=_GIVE_IT)
 
     def _parameters(self, optimizer: Optimizer) -> list[tuple[str, torch.Tensor, dict[str, Any]]]:
-        tensors = self._tensors
-        pairs = ((p, group) for group in optimizer.param_groups for p in group["params"])
-        return [(tensors.name_of(p), p, group) for p, group in pairs if tensors.holds(p)]
+        groups = getattr(optimizer, "param_groups", ())  # one may be under construction
+        pairs = ((p, group) for group in groups for p in group["params"])
+        return [(name, p, group) for p, group in pairs if (name := self._tensors.name_of(p))]
 
     def _settings(self, optimizer: Optimizer) -> list[dict[str, float]]:
         """The numbers in the groups that it does not share with the joined optimizer."""
-        shared = set(map(id, self._joined.param_groups))
+        shared = {id(group) for each in self._joined for group in each.param_groups}
         return [
             {name: float(value) for name, value in settings.items() if type(value) in (int, float)}
             for settings, group in zip(settings_of(optimizer), optimizer.param_groups, strict=True)

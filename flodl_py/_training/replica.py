@@ -1,18 +1,22 @@
 """Carries out the machine's actions on the script's model, optimizer, scheduler and loader."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.cursor import Cursor
+from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.machine import TrainingMachine
-from flodl_py._localsgd.snapshot import OPTIMIZER, Header, TrainingSnapshot
+from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
-from flodl_py._reduce.dtypes import Array
-from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.extra_state import load_objects
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
-from flodl_py._training.optimizer_settings import load_settings, settings_of
-from flodl_py._training.schedule import seek
-from flodl_py._training.state_codec import flatten, rebuild
+from flodl_py._training.optimizer_settings import load_settings
+from flodl_py._training.script_state import ScriptState
+from flodl_py._training.state_codec import rebuild
+from flodl_py._training.step_feed import StepFeed
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.worker._values import are_finite
 
@@ -22,6 +26,9 @@ class Replica:
         self._local = local = machine.local
         lossy = local.options.wire != "f32"
         self.weights = Weights(objects.tensors, local.replicated.shared, lossy=lossy)
+        self.script = ScriptState(objects, local)
+        self.feed: StepFeed | None = None  # in a loop that counts steps
+        self.overhear: Callable[[list[Part]], None] = lambda _: None
         self.resets = 0  # times that more than a window's result was written
         self._gradients = Gradients(objects.tensors)
         self._objects = objects
@@ -29,8 +36,6 @@ class Replica:
         self._metrics = metrics
         self._batch: Any = None
         self._has_thawed = False  # a weight, since the machine last asked
-        self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
-        self._header({}, with_optimizer=False)  # so that what cannot be sent is refused now
 
     def pop_batch(self) -> Any:
         batch, self._batch = self._batch, None
@@ -39,100 +44,123 @@ class Replica:
     def watch_for_thaws(self) -> None:
         self._has_thawed |= self.weights.watch_for_thaws()
 
+    def perform_on_weights(self, action: a.WeightsAction[Any]) -> object:
+        tensors = self._objects.tensors
+        match action:
+            case a.Capture():
+                tensors.writes.look()
+            case a.OuterStep() | a.AmendWeights() | a.AdoptWeights():
+                if (
+                    inventory := self._local.replicated.inventory or tensors.as_joined
+                ) is not tensors.inventory:
+                    tensors.adopt(inventory)
+                    self.resets += 1
+                with self._writing():
+                    return self.weights.perform(action)
+        return self.weights.perform(action)
+
     def perform(self, action: a.ScriptAction[Any]) -> object:
-        objects = self._objects
+        objects, schedules = self._objects, self._objects.schedules
         match action:
             case a.SeekSchedule(moment):
-                self._seek(moment)
+                if moment in ("epoch", "loader"):
+                    self.script.take_up_settings()
+                if schedules:
+                    schedules.seek(moment, self._machine)
             case a.TakeBatch(cursor):
-                self._batch, samples = objects.batches.take(cursor) or (None, None)
-                self._gradients.keep_only(self._machine.gradients.buckets)
-                self.watch_for_thaws()
-                return samples
+                return self._take(cursor)
+            case a.ReadLoader():
+                objects.follow_loader(self._local.replicated.ledger.epoch)
+                return (
+                    objects.batches.sampling.size,
+                    objects.batches.profile,
+                    objects.batches.digest,
+                )
+            case a.ReadStepShape() if self.feed:
+                return self.feed.shape()
             case a.ReadStream(batches):
-                return objects.batches.stream_report(batches)
+                return objects.batches.stream_report(
+                    self.feed.draws_in(batches) if self.feed else batches
+                )
             case a.ReadGradients(names, fetch):
                 return self._gradients.read(names, fetch=fetch)
             case a.WriteGradients(buckets, is_spoiled):
                 self._gradients.write(buckets, is_spoiled=is_spoiled)
-            case a.Inspect("a weight has thawed"):
-                self.watch_for_thaws()
-                has_thawed, self._has_thawed = self._has_thawed, False
-                return has_thawed
-            case a.Inspect("the scheduler needs every epoch"):
-                return objects.schedule is not None and objects.schedule.needs_every_epoch
+            case a.Inspect():
+                return self._inspect(action)
             case a.NameSamples(positions):
-                return objects.batches.indices(positions)
-            case a.Inspect("weights are finite"):
-                averaged = (item.name for item in self.weights.shared if item.is_averaged)
-                return are_finite(objects.tensors.named(averaged))
-            case a.Inspect("weights have changed"):
-                return self.weights.has_changed()
-            case a.Inspect("gradients hold no work"):
-                return objects.inner.holds_no_work()
+                return positions if self.feed else objects.batches.indices(positions)
+            case a.ProposeAmendment():
+                return objects.tensors.propose()
+            case a.FindOddTensors():
+                return objects.tensors.odd_names()
             case a.DropWork():
                 self.resets += 1
-                self.weights.drop_work()
+                with self._writing():
+                    self.weights.drop_work()
                 objects.inner.drop_gradients()
-                if objects.schedule:
-                    objects.schedule.drop_work(self._local.replicated.period)
+                if schedules:
+                    schedules.drop_work(self._local.replicated.period)
             case a.ScrubOptimizer():
                 return objects.inner.cleanse()
             case a.ReadRates():
-                own: list[Any] = [group.get("lr") for group in objects.optimizer.param_groups]
-                is_replayed = objects.schedule and not objects.schedule.needs_every_epoch
+                own: list[Any] = [group.get("lr") for group in objects.inner.param_groups]
+                is_replayed = schedules and not schedules.needs_every_epoch
                 return () if is_replayed or None in own else tuple(map(float, own))
             case a.AdoptRates(rates):
-                load_settings(objects.optimizer, [{"lr": rate} for rate in rates])
+                load_settings(objects.inner, [{"lr": rate} for rate in rates])
             case a.Observe(unsent):
                 self._metrics.put_back(unsent)
-                return objects.schedule.period if objects.schedule else 0, self._metrics.drain()
+                return schedules.period if schedules else 0, self._metrics.drain()
+            case a.Overhear(parts):
+                self.overhear(parts)
             case a.ShowMetrics(by_rank, epoch) if self._metrics.is_due():
                 self._metrics.show(by_rank, epoch=epoch, ranks=len(by_rank))
             case a.Pack(with_optimizer):
                 arrays = self.weights.arrays()
-                return TrainingSnapshot(self._header(arrays, with_optimizer=with_optimizer), arrays)
+                return TrainingSnapshot(
+                    self.script.header(arrays, with_optimizer=with_optimizer), arrays
+                )
             case a.Unpack():
-                self._unpack(action)
+                self.resets += 1
+                self.script.unpack(action)
+            case a.UnpackFinal(snapshot):
+                self.resets += 1
+                load_objects(objects.extra, rebuild(snapshot.header.extra, snapshot.arrays))
         return None
 
-    def _seek(self, moment: a.Moment) -> None:
-        if self._objects.schedule:
-            seek(self._objects.schedule, moment, self._machine)
-        elif self._settings and moment in ("epoch", "loader"):
-            self._take_up_settings(*self._settings)
+    def _take(self, cursor: Cursor) -> int | None:
+        taken = (self.feed or self._objects.batches).take(cursor)
+        self._batch, samples = taken or (None, None)
+        self._gradients.keep_only(self._machine.gradients.buckets)
+        self._gradients.follow_the_model()
+        self.watch_for_thaws()
+        return samples
 
-    def _take_up_settings(self, settings: list[dict[str, Any]], in_epoch: bool) -> None:
-        """A script may set its rate by hand as an epoch starts, and a donor's may include that."""
-        load_settings(self._objects.optimizer, settings)
-        if self._local.epoch is not None or not in_epoch:
-            self._settings = None
+    def _inspect(self, action: a.Inspect) -> bool:
+        objects = self._objects
+        match action.question:
+            case "a weight has thawed":
+                self.watch_for_thaws()
+                has_thawed, self._has_thawed = self._has_thawed, False
+                return has_thawed or objects.tensors.is_amended
+            case "the model has other tensors":
+                return objects.tensors.look_again()
+            case "the scheduler needs every epoch":
+                return objects.schedules is not None and objects.schedules.needs_every_epoch
+            case "weights are finite":
+                return are_finite(objects.tensors.named(self.weights.must_be_finite))
+            case "weights have changed":
+                return self.weights.has_changed()
+            case "gradients hold no work":
+                return objects.inner.holds_no_work()
 
-    def _header(self, arrays: dict[str, Array], *, with_optimizer: bool) -> Header:
-        objects, local, state = self._objects, self._local, self._local.replicated
-        schedule = objects.schedule.state(state.period) if objects.schedule else None
-        return Header(
-            local.spec,
-            state,
-            flatten(settings_of(objects.optimizer), "param_groups", arrays, lenient=True),
-            flatten(schedule, "scheduler", arrays, lenient=True),
-            flatten(extra_state(objects.extra), "extra_state", arrays),
-            flatten(objects.inner.state(), OPTIMIZER, arrays) if with_optimizer else None,
-            local.epoch == state.ledger.epoch,
-        )
-
-    def _unpack(self, action: a.Unpack) -> None:
-        objects, header, arrays = self._objects, action.snapshot.header, action.snapshot.arrays
-        self.resets += 1
-        if objects.extra is not None:
-            load_extra(objects.extra, rebuild(header.extra, arrays))
-        # Before the first window each rank's own are as good, unless ranks are to step as one.
-        has_begun = header.replicated.windows > 0
-        wants_optimizer = action.with_optimizer and (has_begun or self._local.options.is_planned)
-        if wants_optimizer and header.optimizer is not None:
-            objects.inner.load(rebuild(header.optimizer, arrays))
-        if has_begun:
-            if objects.schedule:
-                objects.schedule.load_later(rebuild(header.schedule, arrays))
-            elif action.with_settings:
-                self._settings = rebuild(header.settings, arrays), header.in_epoch
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """To the model, which no optimizer must undo, and which is not the script's doing."""
+        writes, local = self._objects.tensors.writes, self._local
+        writes.look()
+        with self._objects.inner.following_the_model():
+            yield
+        writes.mark(with_sums=local.epoch != local.replicated.ledger.epoch)
+        self._gradients.follow_the_model()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args
 
 from flodl_py._base.arguments import check_choice, checked_number, checked_whole
 from flodl_py._base.logs import get_logger
@@ -12,6 +14,9 @@ from flodl_py._client.connecting import find_training_destination
 from flodl_py._localsgd.interval import Policy
 from flodl_py._localsgd.outer_step import UNNAMED, Nesterov, SlowMo, checked_outer
 from flodl_py._reduce.wires import Wire
+from flodl_py._training import accelerate
+from flodl_py._training.alone import Alone
+from flodl_py._training.loader_view import LoaderView, stoppable
 from flodl_py.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -23,6 +28,8 @@ if TYPE_CHECKING:
     from flodl_py._training.metrics import Metrics
 
     _Role: TypeAlias = TrainingDriver | Primary | Follower
+    _T = TypeVar("_T")
+    _OneOrMore: TypeAlias = _T | Sequence[_T] | Mapping[str, _T]
 
 DEFAULT_WIRE: Wire = "int8"
 # Whoever syncs every step wants one process's result, and "auto" picks a wire by the link.
@@ -31,9 +38,9 @@ _LARGEST_GAMMA = 8.0  # keeps samples^gamma finite
 
 
 def join(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
-    loader: DataLoader[Any],
+    model: _OneOrMore[torch.nn.Module],
+    optimizer: _OneOrMore[torch.optim.Optimizer],
+    loader: DataLoader[Any] | None = None,
     scheduler: Any = None,
     *,
     policy: Policy = "cadence",
@@ -46,6 +53,8 @@ def join(
     min_batch: int | None = None,
 ) -> Run:
     """Join a training. On return the model, optimizer and scheduler hold the run's state.
+
+    Each of those may be a list or a dict of them. A loop over `Run.steps` needs no loader.
 
     `policy` says how the ranks share the work: "auto" measures them and chooses, and "exact" gives
     one process's result. Both may divide a batch, into parts of at least `min_batch` samples.
@@ -63,19 +72,18 @@ def join(
     import torch
 
     from flodl_py._localsgd.spec import TrainingOptions
-    from flodl_py._training.batches import batches_of
+    from flodl_py._training import user_objects
     from flodl_py._training.driver import TrainingDriver
     from flodl_py._training.extra_state import check_extra
     from flodl_py._training.metrics import Metrics
     from flodl_py._training.schedule import checked_period
-    from flodl_py._training.user_objects import Accumulated, Given, UserObjects, least_share
+    from flodl_py._training.user_objects import Accumulated, Given, UserObjects, listed
 
-    for name, value, kind in (
-        ("model", model, torch.nn.Module),
-        ("optimizer", optimizer, torch.optim.Optimizer),
-    ):
-        if not isinstance(value, kind):
-            raise ConfigError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
+    whole = loader.loader if isinstance(loader, Accumulated) else loader
+    optimizer, scheduler, loader = accelerate.unwrapped(optimizer, scheduler, loader, policy)
+    model = user_objects.as_one_model(model)
+    optimizers = listed("optimizer", optimizer, torch.optim.Optimizer)
+    schedulers = listed("scheduler", scheduler)
     check_choice("policy", policy, get_args(Policy))
     if wire is None:
         wire = _WIRES.get(policy, DEFAULT_WIRE)
@@ -88,20 +96,26 @@ def join(
     options = TrainingOptions(policy, checked_outer(outer), wire, gamma)
     if policy == "exact" and isinstance(options.outer, Nesterov | SlowMo):
         get_logger("training").warning('outer= has no effect under policy="exact"')
-    period = checked_period(scheduler_period, scheduler)
-    loader, accumulation = loader if isinstance(loader, Accumulated) else (loader, 1)
-    given = Given(model, optimizer, loader, scheduler, period, extra_state, min_batch, accumulation)
+    period = checked_period(scheduler_period, schedulers or None)
+    loader, accumulation = loader if isinstance(loader, Accumulated) else (loader, None)
+    given = Given(
+        model, optimizers, loader, schedulers, period, extra_state, min_batch, accumulation
+    )
     metrics = Metrics()
+    driver: _Role
     if inner_group is not None:
         from flodl_py._training.ddp_group import join_as_ddp_group
 
-        return Run(join_as_ddp_group(inner_group, given, options, metrics), loader, metrics)
-    if (destination := find_training_destination()) is None:
+        driver = join_as_ddp_group(inner_group, given, options, metrics)
+    elif (destination := find_training_destination()) is None:
         # So that what would be refused on many machines is refused on one.
-        least_share(given, options, batches_of(loader).profile.batch, None)
-        return Run(None, loader, metrics)
-    driver = TrainingDriver(destination, UserObjects(given, options, None), options, metrics)
-    return Run(driver, loader, metrics)
+        batches = user_objects.batches_for(given, None)
+        user_objects.least_share(given, options, batches, batches.profile.batch, None)
+        return Run(None, model, whole, metrics)
+    else:
+        driver = TrainingDriver(destination, UserObjects(given, options, None), options, metrics)
+    accelerate.follow_leader(whole, driver)
+    return Run(driver, model, whole, metrics)
 
 
 def checked_min_batch(min_batch: int | None) -> int | None:
@@ -110,47 +124,35 @@ def checked_min_batch(min_batch: int | None) -> int | None:
     return min_batch
 
 
-class _Loader:
-    """This rank's share of the epoch. Its length and attributes are those of the whole loader."""
-
-    def __init__(self, driver: _Role, whole: DataLoader[Any]) -> None:
-        self._driver = driver
-        self._whole = whole
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._driver.batches()
-
-    def __len__(self) -> int:
-        return len(self._whole)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._whole, name)
-
-
 class Run:
     """This rank's part in a training. Get one from `flodl_py.join()`."""
 
-    def __init__(self, _driver: _Role | None, _loader: DataLoader[Any], _metrics: Metrics) -> None:
+    def __init__(
+        self, _driver: _Role | None, _model: torch.nn.Module, _loader: Any, _metrics: Metrics
+    ) -> None:
         self._driver = _driver
-        self._loader = _Loader(_driver, _loader) if _driver else _loader
+        self._role = _driver or Alone(_loader)
+        self._model = _model
+        self._whole = _loader
         self._metrics = _metrics
-        self._started = False
+        self._loop: Literal["epochs", "steps"] | None = None
+        self._is_inside = False
+        self._view = LoaderView(_loader, self._batches)
 
-    @property
-    def loader(self) -> DataLoader[Any] | _Loader:
+    @cached_property
+    def loader(self) -> DataLoader[Any] | LoaderView:
         """Iterate over it once in each epoch, for this rank's batches."""
-        return self._loader
+        self._need_a_loader("run.loader")
+        return self._view if self._driver else stoppable(self._whole, self._role.batches)
 
     @property
     def rank(self) -> int:
-        return self._driver.rank if self._driver else 0
+        return self._role.rank
 
     @property
     def is_leader(self) -> bool:
         """True on one live rank, as of the last window."""
-        return self._driver.is_leader if self._driver else True
+        return self._role.is_leader
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs from the run's current one to `count` - 1, less any that this rank misses.
@@ -158,12 +160,52 @@ class Run:
         When they end, every rank holds the same weights and buffers. Leaving the loop early takes
         this rank out of the run.
         """
-        if (count := checked_whole(count, "The number of epochs")) < 0:
-            raise ConfigError(f"The number of epochs must be 0 or more, but is {count}.")
-        if self._started:
-            raise ConfigError("run.epochs() was called before. One call covers the whole training.")
-        self._started = True
-        return self._driver.epochs(count) if self._driver else iter(range(count))
+        self._need_a_loader("run.epochs()")
+        return self._tracked(self._role.epochs(self._begin("epochs", count)))
+
+    def steps(self, count: int) -> Iterator[int]:
+        """The numbers of the steps that this rank takes, of the run's 0 to `count` - 1.
+
+        With whole batches each goes to one rank. Where they are divided, every rank takes each.
+        """
+        return self._tracked(self._role.steps(self._begin("steps", count)))
+
+    def next_batch(self) -> Any:
+        """Inside `steps`: this rank's next batch from the loader, across its epochs."""
+        self._need_a_loader("run.next_batch()")
+        if not (self._loop == "steps" and self._is_inside):
+            raise ConfigError("Call run.next_batch() inside `for step in run.steps(N)`.")
+        batch = self._role.next_batch()
+        return accelerate.placed(self._whole, batch) if self._driver else batch
+
+    def share(self, batch_size: int) -> int:
+        """Inside `steps`: how many samples this rank should draw, where one process draws these.
+
+        Anywhere else it is all of them.
+        """
+        if (batch_size := checked_whole(batch_size, "The batch size")) < 1:
+            raise ConfigError(f"The batch size must be 1 or more, but is {batch_size}.")
+        return self._role.share(batch_size) if self._is_inside else batch_size
+
+    def evaluate(self, loader: Iterable[Any], function: Callable[[Any], Any]) -> Any:
+        """The mean over the samples of `function(batch)`, which gives a number or a dict of them.
+
+        It runs on the agreed weights, in eval mode and without gradients. The ranks that call it
+        at the same point share the batches, and get the same result.
+        """
+        from flodl_py._training.driver import TrainingDriver
+        from flodl_py._training.evaluation import evaluate
+
+        if loader is self._view:
+            raise ConfigError("Give run.evaluate() a loader of its own, and not run.loader.")
+        sharer = (
+            self._driver if self._is_inside and isinstance(self._driver, TrainingDriver) else None
+        )
+        return evaluate(self._model, loader, function, sharer)
+
+    def stop(self) -> None:
+        """End the loop on all ranks, with the same weights. The run then counts as finished."""
+        self._role.stop()
 
     def log(self, /, **metrics: Any) -> None:
         """Record numbers, one-element tensors or strings. It waits for no device and no peer."""
@@ -173,7 +215,41 @@ class Run:
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the other ranks do not wait for this one. It catches up afterwards."""
-        return self._driver.busy() if self._driver else contextlib.nullcontext()
+        return self._role.busy()
 
     def __repr__(self) -> str:
         return f"<flodl_py.Run rank={self.rank} is_leader={self.is_leader}>"
+
+    def _begin(self, loop: Literal["epochs", "steps"], count: int) -> int:
+        if (count := checked_whole(count, f"The number of {loop}")) < 0:
+            raise ConfigError(f"The number of {loop} must be 0 or more, but is {count}.")
+        if self._loop:
+            raise ConfigError(
+                f"run.{self._loop}() was called before. One call covers the whole training."
+            )
+        self._loop = loop
+        return count
+
+    def _tracked(self, numbers: Iterator[int]) -> Iterator[int]:
+        self._is_inside = True
+        try:
+            for number in numbers:
+                self._view._begin_epoch()
+                yield number
+        finally:
+            self._is_inside = False
+            if isinstance(numbers, Generator):
+                numbers.close()
+
+    def _need_a_loader(self, what: str) -> None:
+        if self._whole is None:
+            raise ConfigError(f"{what} needs a loader, but join() was given none.")
+
+    def _batches(self) -> Iterator[Any]:
+        if self._loop == "steps":
+            raise ConfigError("Inside run.steps, take a batch with run.next_batch().")
+        if self._is_inside:
+            yield from accelerate.fed(self._whole, self._role.batches(), self._driver)
+            return
+        yield from islice(self._whole, 1)  # for a script that looks at one before its loop
+        raise ConfigError("Iterate over run.loader inside `for epoch in run.epochs(N)`.")

@@ -62,15 +62,21 @@ class Schedule:
         batch: int,
         batches: int | None,
         period: int | None = None,
+        *,
+        rounds_up: bool = False,
     ) -> None:
         """`batches` is the length of the user's loader, if it has one.
 
         `period` is the batches between the script's steps: 0 if it steps by the epoch, and None
-        if that is to be guessed.
+        if that is to be guessed. If `rounds_up`, an epoch's last batches make a step, however few.
         """
         self.moves = 0  # that the script did not make
         self._scheduler = scheduler
-        self._optimizer = optimizer
+        self.optimizer = optimizer
+        self.was_stepped = False  # by the script, in its last batch
+        self._peers: list[Schedule] = []  # of the same optimizer, whose rate they change in turn
+        self._rounds_up = rounds_up
+        self._earlier: list[tuple[int, int]] = []  # epochs that were of other lengths, and those
         self._batch = batch
         self._batches = batches
         self._given_period = period
@@ -104,6 +110,38 @@ class Schedule:
         """`skip_epoch` cannot make its step."""
         return not self._replays
 
+    def keep_with(self, schedules: list["Schedule"]) -> None:
+        """Before any has been stepped."""
+        self._peers = [each for each in schedules if each is not self]
+        self._mark = self._start = self.snapshot()
+
+    def leave_alone(self) -> None:
+        self._replays = False
+
+    def follow_loader(self, epoch: int, batch: int, batches: int | None) -> None:
+        if self._batches not in (None, batches) and (since := epoch - self._first_epoch) > 0:
+            self._earlier = [*self._earlier, (since, self._batches)]
+        self._batch, self._batches = batch, batches
+
+    @property
+    def _first_epoch(self) -> int:
+        """Of the present length."""
+        return sum(epochs for epochs, _ in self._earlier)
+
+    def _steps_in(self, batches: int, period: int) -> int:
+        return -(-batches // period) if self._rounds_up else batches // period
+
+    def _counts_on(self, period: int) -> bool:
+        """Across epochs, as a script that steps so seldom must."""
+        return self._batches is None or (2 * period > self._batches and not self._rounds_up)
+
+    def _lengths(self, epoch: int) -> list[tuple[int, int]]:
+        """Of the epochs before this one."""
+        return [*self._earlier, (epoch - self._first_epoch, self._batches or 0)]
+
+    def _steps_before(self, epoch: int, period: int) -> int:
+        return sum(count * self._steps_in(each, period) for count, each in self._lengths(epoch))
+
     def _given_or(self, guess: int) -> int:
         if self._given_period is None:
             return guess
@@ -121,6 +159,8 @@ class Schedule:
         """Also the first moment at which the script has made its step for the epoch before."""
         period = self._given_or(period)
         state, self._deferred = self._deferred, None
+        if state and state.get("earlier"):
+            self._earlier, self._batches = state["earlier"], state["batches"]
         if state and period and state["batches"] != self._batches:
             self._seek(ledger, period)
         elif state:
@@ -158,6 +198,7 @@ class Schedule:
 
     def after_batch(self) -> None:
         self._gap += 1
+        self.was_stepped = self.position > self._seen
         if getattr(self._clock, "T_cur", 0) % 1:  # as in `step(epoch + i / len(loader))`
             self._replays = False
         if self.position > self._seen and self._replays:
@@ -193,7 +234,11 @@ class Schedule:
     def state(self, period: int) -> dict[str, Any]:
         """As of the last commit."""
         ours = self._mark if self._given_or(period) else self.snapshot()
-        return self._deferred or ours | {"epoch_began": self._epoch_began}
+        return self._deferred or ours | {
+            "epoch_began": self._epoch_began,
+            "earlier": self._earlier,
+            "batches": self._batches,
+        }
 
     def load_later(self, state: dict[str, Any]) -> None:
         """At the next `begin_epoch`, so that a step for an epoch that was missed does not count."""
@@ -204,25 +249,26 @@ class Schedule:
             return (ledger.batches + ahead // self._batch) // period
         batches = min(int((ledger.done + ahead) * ledger.worth) // self._batch, self._batches)
         batches -= ledger.uncounted // self._batch
-        if 2 * period > self._batches:  # such a script counts on across epochs
-            return (ledger.epoch * self._batches + batches) // period
-        target = ledger.epoch * (self._batches // period) + batches // period
+        if self._counts_on(period):
+            before = sum(count * each for count, each in self._lengths(ledger.epoch))
+            return (before + batches) // period
+        target = self._steps_before(ledger.epoch, period) + batches // period
         return min(target, self._last_in_epoch(ledger, period))
 
     def _last_in_epoch(self, ledger: Ledger, period: int) -> int:
         """Any batch may end in a step, and some schedulers raise on one step too many."""
-        if self._batches is None or 2 * period > self._batches:
+        if self._counts_on(period):
             return sys.maxsize
-        return (
-            (ledger.epoch + 1) * (self._batches // period)
-            - 1
-            - ledger.uncounted // self._batch // period
-        )
+        uncounted = ledger.uncounted // self._batch // period
+        return self._steps_before(ledger.epoch + 1, period) - 1 - uncounted
 
     def _go_back_to(self, target: int) -> None:
         """Or further, since a scheduler only steps forward."""
         if self._replays and self.position > target:
+            positions = [peer.position for peer in self._peers]
             self.load(self._mark if self._marked <= target else self._start)
+            for peer, position in zip(self._peers, positions, strict=True):
+                peer._advance(position)
 
     def _advance(self, target: int) -> None:
         target = min(target, getattr(self._scheduler, "total_steps", target))
@@ -234,22 +280,30 @@ class Schedule:
                     self._scheduler.step()
 
     def snapshot(self) -> dict[str, Any]:
-        state = self._scheduler.state_dict()
         return {
-            "scheduler": copy.deepcopy({k: v for k, v in state.items() if not callable(v)}),
-            "settings": settings_of(self._optimizer),
+            "scheduler": self._own_state(),
+            "peers": [peer._own_state() for peer in self._peers],
+            "settings": settings_of(self.optimizer),
             "batches": self._batches,
         }
+
+    def _own_state(self) -> dict[str, Any]:
+        state = self._scheduler.state_dict()
+        return copy.deepcopy({k: v for k, v in state.items() if not callable(v)})
 
     def load(self, state: dict[str, Any]) -> None:
         self.moves += 1
         self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
-        load_settings(self._optimizer, state["settings"])
+        for peer, theirs in zip(self._peers, state.get("peers", ()), strict=False):
+            peer._scheduler.load_state_dict(copy.deepcopy(theirs))
+        load_settings(self.optimizer, state["settings"])
 
 
-def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine) -> None:
+def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: int) -> None:
     local = machine.local
-    ledger, period = local.replicated.ledger, local.replicated.period
+    ledger = local.replicated.ledger
+    if loop := local.replicated.steps:
+        schedule.follow_loader(0, loop.batch, loop.count)
     has_work = local.counter.batches > 0
     if moment != "commit":  # which is of the window before, and may have ended the epoch
         batch = local.counter.batch if local.share else 0

@@ -24,6 +24,10 @@ class StepScaling:
         self._own: dict[int, tuple[Optimizer, _Group, _Group]] = {}  # settings, by the group's id
         self._hooks: dict[int, RemovableHandle] = {}  # by the optimizer's id
 
+    @property
+    def is_active(self) -> bool:
+        return bool(self._own)
+
     def begin(
         self,
         arguments: Arguments,

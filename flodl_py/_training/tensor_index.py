@@ -1,39 +1,54 @@
-"""The tensors of a model, each once, however many names it has."""
+"""The run's tensors, each bound to the one that the script has under its name.
 
-from collections.abc import Hashable, Iterable, Sequence
+A script may add, replace or remove tensors, and ranks come to that at different times. Until this
+rank's has, a copy stands in for a tensor that it lacks, and gives it its values when it appears.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import nn
 
-from flodl_py._base.logs import get_logger
+from flodl_py._localsgd.inventory import Amendment, Inventory
+from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
-from flodl_py._localsgd.weights import ModelTensor
 from flodl_py._reduce.dtypes import BY_NAME, Array
-from flodl_py.errors import ConfigError
+from flodl_py._training.model_survey import Place, outline, survey
+from flodl_py._training.write_watch import WriteWatch
 from flodl_py.worker._staging import Staging
 from flodl_py.worker._values import overwrite, to_host
 
 
 @dataclass
 class Item(ModelTensor):
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    is_awaited: bool = False  # the stand-in has values that the script's tensor has yet to get
+
+    @cached_property
+    def stand_in(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.zeros(self.shape, dtype=getattr(torch, self.dtype.name), device="cpu")
+
+    @property
+    def live(self) -> torch.Tensor | None:
+        """Looked up each time, because a module may assign a new tensor to a buffer."""
+        tensor = self.places[0][0].get(self.places[0][1]) if self.places else None
+        fits = tensor is not None and (tensor.shape, tensor.dtype) == self._kind
+        return tensor if fits else None
 
     @property
     def tensor(self) -> torch.Tensor:
-        """Looked up each time, because a module may assign a new tensor to a buffer."""
-        tensor = getattr(*self.places[0])
-        if not isinstance(tensor, torch.Tensor) or _kind(tensor) != (self.dtype.name, self.shape):
-            now = Description(*_kind(tensor)) if isinstance(tensor, torch.Tensor) else tensor
-            raise ConfigError(
-                f"The model's {self.name!r} was {Description(self.dtype.name, self.shape)} at "
-                f"join(), but is now {now}. Call join() after the model has its final form."
-            )
-        return tensor
+        return self.stand_in if (live := self.live) is None else live
+
+    @property
+    def is_present(self) -> bool:
+        return self.live is not None
 
     @property
     def is_trainable(self) -> bool:
-        return any(getattr(*place).requires_grad for place in self.places)
+        return any(getattr(holder.get(key), "requires_grad", False) for holder, key in self.places)
 
     def read(self) -> Array:
         return to_host(self.tensor)
@@ -41,37 +56,79 @@ class Item(ModelTensor):
     def overwrite(self, values: Array) -> None:
         overwrite(self.tensor, values)
 
-
-def _kind(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
-    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+    @cached_property
+    def _kind(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return self.shape, getattr(torch, self.dtype.name)
 
 
 class TensorIndex:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
+        """What is `trained` need not be in the model."""
+        self.model = model
         self.items: dict[str, Item] = {}
-        self.descriptions: dict[str, Description] = {}  # under every name
-        self._names: dict[int, str] = {}  # by the tensor's id
+        self.writes = WriteWatch()
+        self.generation = 0  # of the binding
+        self._outside: dict[str, torch.Tensor] = {}
         self._staging = Staging()
-        by_memory: dict[Hashable, Item] = {}
-        for prefix, module in model.named_modules(remove_duplicate=False):
-            # torch.compile's wrapper is no part of the model's own names.
-            path = [part for part in prefix.split(".") if part not in ("", "_orig_mod")]
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                get_logger("training").warning(
-                    "a module's get_extra_state() is not shared, stored or exported",
-                    module=".".join(path),
-                )
-            # Non-persistent buffers are caches, and no part of a state_dict.
-            skipped = module._non_persistent_buffers_set
-            buffers = {key: value for key, value in module._buffers.items() if key not in skipped}
-            for key, tensor in {**module._parameters, **buffers}.items():
-                if tensor is not None:
-                    name = ".".join([*path, key])
-                    item = by_memory.setdefault(_memory(name, tensor), _item(name, tensor))
-                    item.places.append((module, key))
-                    self.items[item.name], self._names[id(tensor)] = item, item.name
-                    tied_to = "" if item.name == name else item.name
-                    self.descriptions[name] = Description(*_kind(tensor), tied_to)
+        self._names: dict[int, str] = {}  # by the tensor's id
+        self._touched: set[str] = set()  # by this script, since the run last had a say
+        self._survey = survey(model, {})
+        self._outline = outline(model)
+        self.descriptions = self._survey.descriptions  # the run's, under every name
+        self.include(trained)
+        self.descriptions = self._survey.descriptions
+        self._touched.clear()
+        self.as_joined = self.inventory = Inventory(self.descriptions, tuple(self._survey.weights))
+        self.adopt(self.inventory)
+
+    @property
+    def written(self) -> set[str]:
+        return self.writes.recent
+
+    def look_again(self) -> bool:
+        """Returns whether the script has made its tensors other than the run's."""
+        if outline(self.model) != self._outline:
+            self._take_survey()
+        return self.is_amended
+
+    @property
+    def is_amended(self) -> bool:
+        """As far as it has looked."""
+        return bool(self._touched and self._proposed())
+
+    def include(self, trained: Iterable[torch.Tensor]) -> None:
+        """Tensors that an optimizer steps, whether the model has them or not."""
+        self.look_again()
+        self._name_all()
+        strangers = {id(tensor): tensor for tensor in trained if not self.holds(tensor)}
+        for tensor in strangers.values():
+            self._outside[f".outside.{len(self._outside)}"] = tensor
+        if strangers:
+            self._take_survey()
+
+    def propose(self) -> tuple[Amendment, list[Array]]:
+        ours, proposed = self._survey, self._proposed()
+        tensors = self.descriptions | {n: d for n, d in ours.descriptions.items() if n in proposed}
+        tensors = {n: d for n, d in tensors.items() if n not in proposed or n in ours.descriptions}
+        new = {n: self._find(n) for n in tensors if n in proposed and not tensors[n].tied_to}
+        weights = {n for n, item in self.items.items() if item.is_weight and n not in proposed}
+        weights |= ours.weights & new.keys()
+        inventory = Inventory(tensors, tuple(name for name in tensors if name in weights))
+        trained = tuple(name for name, tensor in new.items() if tensor.requires_grad)
+        values = [to_host(tensor, copy=True) for tensor in new.values()]
+        return Amendment(inventory, tuple(new), trained), values
+
+    def adopt(self, inventory: Inventory) -> None:
+        """The values of the tensors that are new to this rank must follow."""
+        before, self.descriptions, self.inventory = self.descriptions, inventory.tensors, inventory
+        self._touched = {n for n in self._touched if before.get(n) == inventory.tensors.get(n)}
+        self._make_items(inventory.tensors, set(inventory.weights))
+        self._bind()
+
+    def odd_names(self) -> list[str]:
+        ours, theirs = self._survey.descriptions, self.descriptions
+        names = (name for name in theirs | ours if name not in self._touched)
+        return [name for name in names if ours.get(name) != theirs.get(name)]
 
     def named(self, names: Iterable[str]) -> list[torch.Tensor]:
         return [self.items[name].tensor for name in names]
@@ -85,30 +142,53 @@ class TensorIndex:
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names
 
-    def name_of(self, parameter: torch.Tensor) -> str:
-        if id(parameter) not in self._names:
-            raise ConfigError(
-                f"The optimizer steps a {Description(*_kind(parameter))} that is not in the model, "
-                "so it would differ from rank to rank. Register it with the model, or pass join() "
-                "an nn.ModuleList of all that is trained."
-            )
-        return self._names[id(parameter)]
+    def name_of(self, parameter: torch.Tensor) -> str | None:
+        return self._names.get(id(parameter))
 
+    def _proposed(self) -> set[str]:
+        ours = self._survey.descriptions
+        return {name for name in self._touched if ours.get(name) != self.descriptions.get(name)}
 
-def _memory(name: str, tensor: torch.Tensor) -> Hashable:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ConfigError(f"The model's {name!r} has no values yet. Initialise it before join().")
-    if hasattr(tensor, "device_mesh"):  # its class is slow to import
-        raise ConfigError(
-            f"The model's {name!r} is a DTensor, but a rank must hold the whole model. Leave out "
-            "fully_shard and tensor parallelism, or use the torch.distributed backend."
-        )
-    if tensor.layout is not torch.strided or _kind(tensor)[0] not in BY_NAME:
-        raise ConfigError(f"The model's {name!r} is {tensor.type()}, which a round cannot carry.")
-    return (tensor.device, tensor.data_ptr() or id(tensor), _kind(tensor), tensor.stride())
+    def _find(self, name: str) -> torch.Tensor:
+        holder, key = self._survey.places[name][0]
+        tensor = holder[key]
+        assert tensor is not None
+        return tensor
 
+    def _take_survey(self) -> None:
+        before = self._survey.descriptions
+        self._survey, self._outline = survey(self.model, self._outside), outline(self.model)
+        now = self._survey.descriptions
+        self._touched |= {name for name in before | now if before.get(name) != now.get(name)}
+        self._bind()
 
-def _item(name: str, tensor: torch.Tensor) -> Item:
-    dtype, shape = _kind(tensor)
-    continuous = tensor.is_floating_point() or tensor.is_complex()
-    return Item(name, BY_NAME[dtype], shape, isinstance(tensor, nn.Parameter) and continuous)
+    def _make_items(self, tensors: dict[str, Description], weights: set[str]) -> None:
+        """In place, since the weights hold this very dict."""
+        before = dict(self.items)
+        self.items.clear()
+        for name, tensor in tensors.items():
+            if not tensor.tied_to:
+                kind = BY_NAME[tensor.dtype], tensor.shape, name in weights
+                item = before.get(name)
+                is_same = item and (item.dtype, item.shape, item.is_weight) == kind
+                self.items[name] = item if item and is_same else Item(name, *kind)
+                if not is_same and self._survey.descriptions.get(name) != tensor:
+                    self.items[name].is_awaited = True
+
+    def _bind(self) -> None:
+        self.generation += 1
+        for name, item in self.items.items():
+            fits = self._survey.descriptions.get(name) == self.descriptions[name]
+            item.places = self._survey.places[name] if fits else []
+            if fits and item.is_awaited:
+                item.is_awaited = False
+                item.overwrite(to_host(item.stand_in))
+                del item.stand_in
+        self._name_all()
+        present = (item for item in self.items.values() if item.is_weight and item.is_present)
+        self.writes.watch({item.name: item.tensor for item in present})
+
+    def _name_all(self) -> None:
+        places = self._survey.places.items()
+        self._held = [(name, holder.get(key)) for name, each in places for holder, key in each]
+        self._names = {id(tensor): name for name, tensor in self._held}  # held, so no id is reused

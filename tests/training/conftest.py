@@ -1,8 +1,11 @@
 import contextlib
+import itertools
+import threading
 
 import pytest
 import torch
 
+from flodl_py._client.connecting import find_destination
 from tests.harness.cluster import Cluster
 from tests.harness.forkserver import TORCH
 from tests.harness.remote import Remote
@@ -81,3 +84,25 @@ def group_of_one():
 @pytest.fixture
 def gate(tmp_path):
     return Gate(tmp_path / "gate")
+
+
+@pytest.fixture(scope="module")
+def _standing_hosts():
+    with contextlib.closing(Cluster([1, 1]).start()) as hosts:
+        yield hosts
+    hosts.assert_no_internal_errors()
+
+
+@pytest.fixture
+def two_hosts(_standing_hosts, monkeypatch):
+    """For two ranks that are threads, whose changes then cross the wire."""
+    hosts, ranks, lock = _standing_hosts, itertools.count(), threading.Lock()
+
+    def destination():
+        with lock:
+            rank = next(ranks) % 2
+        return find_destination(hosts.relay_of(rank), rank, hosts.salt, trains=True)
+
+    monkeypatch.setattr("flodl_py._training.run.find_training_destination", destination)
+    yield hosts
+    hosts.controller.wait_for("run ended", len(hosts.controller.events("run formed")))

@@ -40,7 +40,7 @@ def test_a_script_alone_trains_exactly_as_it_would_without_join():
 
 def join(**changes):
     model = changes.pop("model", None) or mlp()
-    optimizer = torch.optim.SGD(changes.pop("stepped", None) or model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     return flodl_py.join(model, optimizer, **{"loader": DataLoader(range(8))} | changes)
 
 
@@ -71,7 +71,6 @@ def test_bad_arguments_are_refused_even_alone(changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"stepped": [nn.Parameter(torch.ones(2))]}, r"float32\[2\] that is not in the model"),
         ({"model": nn.Sequential(nn.LazyLinear(2))}, "'0.weight' has no values yet"),
         ({"scheduler": object()}, "scheduler must be one of"),
         ({"extra_state": {"file": [object()]}}, "extra_state/file/0 is a object"),
@@ -106,7 +105,7 @@ def test_the_loader_needs_an_epoch(world):
     run = join()
     assert (len(run.loader), run.loader.dataset) == (8, EIGHT)
     with pytest.raises(flodl_py.ConfigError, match=r"inside `for epoch in run.epochs"):
-        next(iter(run.loader))
+        list(run.loader)
     assert list(run.epochs(0)) == []
 
 

@@ -161,6 +161,7 @@ class Scaling(Script):
     def __init__(self, pause_s=0.0):
         super().__init__(pause_s)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        self.scaler.scale(torch.ones(()))  # or a rank might find only its own among the threads'
 
     def use(self, x, y, epoch, steps):
         overflows = epoch == 1 and bool((y == self.loader.dataset[40][1]).any())

@@ -175,7 +175,7 @@ def test_a_compiled_model_is_exported_under_its_own_names(host, tmp_path):
     for _ in run.epochs(1):
         for batch in run.loader:
             fit(model, optimizer, batch)
-    export_weights(tmp_path / "state", None, tmp_path / "out")
+    export_weights(tmp_path / "state", None, tmp_path / "out", trainable=False, part=None)
     torch.testing.assert_close(load_file(tmp_path / "out"), dict(model.state_dict()))
 
 

@@ -157,8 +157,8 @@ def test_a_resumed_training_ends_as_if_it_had_never_stopped(resumed, capsys, kin
 @pytest.mark.parametrize(
     ("kind", "count", "words"),
     [
-        (Decaying, 1, ["RMSprop of 2.bias", "settings differ", "in extra_state"]),
-        (TakingTurns, 2, ["RMSprop of 2.bias", "not copied or stored", "in extra_state"]),
+        (Decaying, 1, ["RMSprop of 2.bias", "settings differ", "a list of the optimizers"]),
+        (TakingTurns, 2, ["RMSprop of 2.bias", "not copied or stored", "a list of the optimizers"]),
         (Unsendable, 2, ["SGD of 2.bias", "not copied or stored", "2.bias/projector is a object"]),
     ],
 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
-from flodl_py._localsgd.weights import ModelTensor
 
 WEIGHTS = ("tally", "dense", "thawed")
 
@@ -27,6 +27,8 @@ class NumpyTensor(ModelTensor):
 
 
 class TallyModel:
+    written = ()
+
     def __init__(self, rows, *, has_counter, start):
         """Ranks differ in `start`, as they do in their seeds."""
         self.tally = np.zeros((rows, 3))

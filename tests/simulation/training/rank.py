@@ -58,7 +58,7 @@ class TrainingRank(Process):
         steps = job.epochs * -(-batches // job.accumulation)
         self.scheduler = Plateau() if job.has_plateau else OneCycle(steps)
         self._schedule = Schedule(self.scheduler, self.optimizer, self._batch_size, batches)
-        profile = RankProfile(self._batch_size, job.drops_last, least=job.least)
+        self._profile = profile = RankProfile(self._batch_size, job.drops_last, least=job.least)
         self.local = LocalState(spec, job.options, DEADLINES, profile, state, WEIGHTS)
         self.machine = TrainingMachine(self.local)
         self._session = None
@@ -246,13 +246,17 @@ class TrainingRank(Process):
     async def _perform(self, action):
         match action:
             case a.SeekSchedule(moment):
-                seek(self._schedule, moment, self.machine)
+                seek(self._schedule, moment, self.machine, self.local.replicated.period)
                 if moment == "commit":
                     self._note_window()
                 elif moment == "skipped epoch" and self.world.job.has_plateau:
                     self.world.reach("a scheduler missed an epoch")
-            case a.ShowMetrics() | a.ReadStream():
+            case a.ShowMetrics() | a.ReadStream() | a.UnpackFinal() | a.FindOddTensors():
                 pass
+            case a.Inspect("the model has other tensors"):
+                return False
+            case a.ReadLoader():
+                return self.world.job.size, self._profile, 0
             case a.TakeBatch(cursor):
                 self._has_thawed |= self.weights.watch_for_thaws()
                 if (places := cursor.batch(0, self._batch_size)) is not None:

@@ -1,0 +1,82 @@
+"""Warns, once each, of ways in which the ranks differ that would silently change the model."""
+
+from collections.abc import Mapping
+
+from flodl_py._base.text import name_ranks
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.buffers import is_running_statistic
+from flodl_py._localsgd.local_state import LocalState
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient
+from flodl_py._localsgd.report import WindowReport
+
+_NAMED_TENSORS = 8
+
+
+class Differences:
+    def __init__(self, local: LocalState) -> None:
+        self._local = local
+        self._told: set[str] = set()
+        self._leader: int | None = None  # one that says it will go is replaced at once
+
+    async def compare(self, reports: Mapping[int, WindowReport], *, was_exact: bool) -> None:
+        local = self._local
+        if self._leader not in (None, *(local.last_round.members if local.last_round else ())):
+            await self._warn(
+                "the leader has left, and the other ranks train on",
+                fix="If its script stopped early, have it call run.stop(), which ends them all.",
+            )
+        self._leader = local.replicated.leader
+        if notice := local.replicated.ledger.notice:
+            await self._warn_if_leader(notice)
+        if len(set((epochs := {r: each.epochs for r, each in reports.items()}).values())) > 1:
+            await self._warn_if_leader(
+                "the ranks ask for different numbers of epochs, so some leave before the end",
+                epochs=str(epochs),
+            )
+        digests = {r: each.data for r, each in reports.items() if each.samples and each.data}
+        if odd := [rank for rank in digests if digests[rank] != digests[min(digests)]]:
+            await self._warn_if_leader(
+                "the ranks' data differ, so samples are repeated or missed, and one rank may train "
+                "on what another holds out",
+                odd=name_ranks(odd),
+                fix="Seed any random_split, and change the dataset or sampler alike on all ranks.",
+            )
+        batches = max(each.batches for each in reports.values())
+        rates = {r: x.rates for r, x in reports.items() if x.rates and x.batches == batches}
+        if was_exact and len(set(rates.values())) > 1:
+            await self._warn_if_leader(
+                "the ranks' learning rates differ, so the result is not one process's; "
+                "set the rate from what all ranks see alike, and not from a slice's loss",
+                rates=str(rates),
+            )
+
+    async def note_counters(self, change: PseudoGradient) -> None:
+        """Before the outer step of a window that several ranks have trained."""
+        for name, value in change.maxima.items():
+            is_count = value.size == 1 and value.dtype != bool and name not in change.copies
+            if is_count and value[0] > change.buffers[name][0] and not is_running_statistic(name):
+                await self._warn_if_leader(
+                    "a buffer that counts takes the ranks' largest value, and not their sum",
+                    buffer=name,
+                    fix="For a total, work it out from the epoch or the step.",
+                )
+
+    async def note_tensors(self) -> None:
+        """At an epoch's end, by which all scripts should have made the same changes."""
+        if names := await a.FindOddTensors():
+            await self._warn(
+                "another rank's script has added, resized or removed tensors, but not this one's",
+                tensors=", ".join(names[:_NAMED_TENSORS]),
+                fix="Make the change before join(), or whenever it is missing: a rank that rests, "
+                "joins late or resumes does not run every epoch.",
+            )
+
+    async def _warn(self, event: str, **fields: str) -> None:
+        if event not in self._told:
+            self._told.add(event)
+            await a.Log("warning", event, fields)
+
+    async def _warn_if_leader(self, event: str, **fields: str) -> None:
+        if self._local.is_leader:
+            await self._warn(event, **fields)
+        self._told.add(event)

@@ -1,0 +1,46 @@
+"""Keeps an optimizer's own copy of the weights, such as an f32 one, in step with the model."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+
+from flodl_py.worker._values import is_copy_of, update_copy
+
+
+def may_hold_copies(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("torch.optim.")
+
+
+class MasterWeights:
+    def __init__(self) -> None:
+        self._keys: WeakKeyDictionary[Optimizer, set[Hashable]] = WeakKeyDictionary()  # in a state
+
+    @contextlib.contextmanager
+    def following(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Around a write to the model, which the optimizer's next step would otherwise undo."""
+        copies = [pair for optimizer in optimizers for pair in self._copies(optimizer)]
+        yield
+        for copy, weight in copies:
+            update_copy(copy, weight)
+
+    def _copies(self, optimizer: Optimizer) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if not may_hold_copies(optimizer):
+            return []
+        known = self._keys.setdefault(optimizer, set())
+        entries = [
+            (key, value, weight)
+            for weight, state in optimizer.state.items()
+            if isinstance(weight, torch.Tensor) and isinstance(state, Mapping)
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor) and value.shape == weight.shape
+        ]
+        # By the largest trained weight, since a small or idle one may match by chance.
+        moving = [entry for entry in entries if entry[2].requires_grad]
+        largest = {entry[0]: entry for entry in sorted(moving, key=lambda entry: entry[1].numel())}
+        known.update(
+            key for key, *pair in largest.values() if key not in known and is_copy_of(*pair)
+        )
+        return [(value, weight) for key, value, weight in entries if key in known]

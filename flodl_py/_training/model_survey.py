@@ -1,0 +1,115 @@
+"""Finds the tensors of a script's models, each once, however many names it has."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+from torch import nn
+
+from flodl_py._localsgd.spec import Description
+from flodl_py._reduce.dtypes import BY_NAME
+from flodl_py.errors import ConfigError
+
+Place: TypeAlias = tuple[Mapping[str, torch.Tensor | None], str]  # a module's dict, and a key
+
+
+@dataclass
+class Survey:
+    descriptions: dict[str, Description] = field(default_factory=dict)  # under every name
+    places: dict[str, list[Place]] = field(default_factory=dict)  # under a tensor's first
+    weights: set[str] = field(default_factory=set)  # that can have a gradient
+
+
+def kind_of(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+
+
+def own_name(name: str) -> str:
+    """torch.compile's wrapper is no part of the model's own names."""
+    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
+
+
+def outline(model: nn.Module) -> list[object]:
+    """Quick to take, and different whenever a survey would be."""
+    found: list[object] = []
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for key, weight in module._parameters.items():
+            found.append(weight is not None and (key, id(weight), weight.shape, weight.dtype))
+        for key, buffer in module._buffers.items():
+            if buffer is not None and key not in module._non_persistent_buffers_set:
+                found.append((key, buffer.shape, buffer.dtype))
+        for key, child in module._modules.items():
+            found.append((key, id(child)))
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return found
+
+
+def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> Survey:
+    found = Survey()
+    first_names: dict[Hashable, str] = {}
+    places = [*_places(model, are_listed=True), *((name, (outside, name)) for name in outside)]
+    for name, (holder, key) in places:
+        tensor = holder[key]
+        assert tensor is not None
+        first = first_names.setdefault(_memory(name, tensor), name)
+        found.descriptions[name] = Description(*kind_of(tensor), "" if first == name else first)
+        found.places.setdefault(first, []).append((holder, key))
+        is_continuous = tensor.is_floating_point() or tensor.is_complex()
+        if (
+            is_continuous
+            and first == name
+            and (holder is outside or isinstance(tensor, nn.Parameter))
+        ):
+            found.weights.add(name)
+    return found
+
+
+def unlisted_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that are no part of the `state_dict`, if a round can carry them."""
+    found = {name: holder[key] for name, (holder, key) in _places(model, are_listed=False)}
+    return {name: each for name, each in found.items() if each is not None and _is_plain(each)}
+
+
+def state_dict_keys(model: nn.Module) -> dict[str, str]:
+    """Where a wrapper, such as activation checkpointing's, keeps its own name out of them."""
+    keys: dict[int, list[str]] = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        keys.setdefault(id(value), []).append(own_name(key))
+    found = {}
+    for name, (holder, key) in _places(model, are_listed=True):
+        if (theirs := keys.get(id(holder[key]))) and (their_name := theirs.pop(0)) != name:
+            found[name] = their_name
+    return found
+
+
+def _places(model: nn.Module, *, are_listed: bool) -> Iterator[tuple[str, Place]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for holder in (module._parameters, module._buffers):
+            for key, tensor in holder.items():
+                is_listed = (
+                    holder is module._parameters or key not in module._non_persistent_buffers_set
+                )
+                if tensor is not None and is_listed == are_listed:
+                    yield own_name(f"{prefix}.{key}"), (holder, key)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    has_values = not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    return has_values and tensor.layout is torch.strided and kind_of(tensor)[0] in BY_NAME
+
+
+def _memory(name: str, tensor: torch.Tensor) -> Hashable:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ConfigError(f"The model's {name!r} has no values yet. Initialise it before join().")
+    if hasattr(tensor, "device_mesh"):  # its class is slow to import
+        raise ConfigError(
+            f"The model's {name!r} is a DTensor, but a rank must hold the whole model. Leave out "
+            "fully_shard and tensor parallelism, or use the torch.distributed backend."
+        )
+    if not _is_plain(tensor):
+        raise ConfigError(f"The model's {name!r} is {tensor.type()}, which a round cannot carry.")
+    return (tensor.device, tensor.data_ptr() or id(tensor), kind_of(tensor), tensor.stride())
