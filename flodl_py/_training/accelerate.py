@@ -16,24 +16,20 @@ def unwrapped(optimizer: Any, scheduler: Any, loader: Any, policy: Policy) -> tu
     optimizer = _inside(optimizer, "optimizer", "AcceleratedOptimizer")
     scheduler = _inside(scheduler, "scheduler", "AcceleratedScheduler")
     if not _is_prepared(loader):
+        _refuse_if_sharded(loader)
         return optimizer, scheduler, loader
     plain, batches = plain_loader(loader), loader.gradient_state.num_steps
-    is_told = policy in ("exact", "auto") and batches > 1  # whose first window must hold a step
+    # A plan's first window must hold a step, and a schedule must count an epoch's short last one.
+    is_told = batches > 1 and (policy in ("exact", "auto") or not _is_stream(loader))
     return optimizer, scheduler, Accumulated(plain, batches) if is_told else plain
 
 
 def plain_loader(loader: Any) -> Any:
     if not _is_prepared(loader):
         return loader
-    if (size := _accelerate().PartialState().num_processes) > 1:
-        raise ConfigError(
-            f"accelerate has started DDP among {size} processes, and has sharded this loader, but "
-            "join() shares the samples out itself. Start the script with `flodl run`, with no "
-            "MASTER_ADDR and no init_process_group."
-        )
     if loader.skip_batches:
         raise ConfigError(
-            "The loader comes from skip_first_batches(), but a run keeps its own place in the "
+            "This loader comes from skip_first_batches(), but a run keeps its own place in the "
             "data. Pass the whole loader, and resume with `flodl run --state`."
         )
     return loader.base_dataloader
@@ -63,12 +59,12 @@ def follow_leader(loader: Any, driver: Any) -> None:
 
 
 def _fed(loader: Any, batches: Iterator[Any], local: Any) -> Iterator[Any]:
+    has_length = not _is_stream(loader)
     loader.begin()
     loader.remainder = -1  # no sample is repeated, so `gather_for_metrics` must drop none
     try:
         for batch in batches:
             # `accumulate` steps on a last batch, so no window commits a gradient that is unspent.
-            has_length = local.spec.sampling.size is not None
             loader.end_of_dataloader = has_length and local.batches_left <= 0
             yield placed(loader, batch)
     finally:
@@ -85,8 +81,30 @@ def _inside(value: Any, attribute: str, wrapper: str) -> Any:
     return value
 
 
+def _refuse_if_sharded(loader: Any) -> None:
+    """A stream may be, for the members of an `inner_group`."""
+    if _processes_of(loader) > 1 and not _is_stream(loader):
+        raise ConfigError(
+            f"accelerate has started DDP among {_processes_of(loader)} processes, and has sharded "
+            "this loader, but join() shares the samples out itself. Start the script with "
+            "`flodl run`, with no MASTER_ADDR and no init_process_group."
+        )
+
+
+def _is_stream(loader: Any) -> bool:
+    from torch.utils.data import IterableDataset
+
+    return isinstance(loader.dataset, IterableDataset)
+
+
 def _is_prepared(loader: object) -> bool:
-    return _is_a(loader, "data_loader", "DataLoaderAdapter")
+    return _processes_of(loader) == 1
+
+
+def _processes_of(loader: object) -> int:
+    """That accelerate has prepared it for, or 0."""
+    is_its = _is_a(loader, "data_loader", "DataLoaderAdapter")
+    return int(_accelerate().PartialState._shared_state.get("num_processes", 1)) if is_its else 0
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

@@ -1,18 +1,22 @@
 """All that a callback may use of training beyond the public names. `make lint` holds them to it."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
+from typing import Any
 
+from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.events import BackwardEnded, GaveUp
 from flodl_py._localsgd.interval import Policy
 from flodl_py._localsgd.outer_step import UNNAMED
 from flodl_py._localsgd.ranges import positions
+from flodl_py._reduce.dtypes import Array
 from flodl_py._training.accelerate_state import launcher_hidden
 from flodl_py._training.batches import batches_of as check_loader
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import check_extra
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.order import order_of as check_sampler
+from flodl_py._training.resized_sampler import ResizedSampler
 from flodl_py._training.run import Run, checked_min_batch
 from flodl_py._training.user_objects import Accumulated
 
@@ -20,6 +24,7 @@ __all__ = [
     "UNNAMED",
     "Accumulated",
     "Policy",
+    "ResizedSampler",
     "RunControl",
     "check_extra",
     "check_loader",
@@ -103,6 +108,44 @@ class RunControl:
         """By all ranks, as far as this one can tell. `in_hand` of its own are not trained yet."""
         return self._driver.machine.batches_done(in_hand)
 
+    def steps(self, count: int, at_end: Callable[[], None]) -> Iterator[Any]:
+        """This rank's batches, one for each of its steps. The run is still on in `at_end`."""
+        with closing(self._driver.steps(count, at_end)) as steps:
+            for _ in steps:
+                yield self._driver.next_batch()
+
+    def begin_evaluation(self) -> bool:
+        """Agrees the weights. True on one of the ranks that call it together: the leader if any."""
+        self._driver.begin_evaluation()
+        callers, local = self._driver.machine.sync.spans, self._driver.local
+        leader = local.replicated.leader
+        return local.rank == (leader if leader in callers else min(callers, default=None))
+
+    def end_evaluation(self, result: bytes) -> list[bytes]:
+        """All ranks wait until then. Gives the results that are not empty."""
+        return _results(self._driver.end_evaluation(result))
+
+    def overhear(self, hear: Callable[[list[bytes]], None]) -> None:
+        """It gets the results of each evaluation that this rank did not ask for."""
+        self._driver.replica.overhear = lambda parts: hear(_results(parts))
+
+    def agreed_weights(self) -> dict[str, Array]:
+        """A copy of all that the windows send, without this rank's work since the last one."""
+        weights = self._driver.replica.weights
+        return {item.name: weights._agreed(item).copy() for item in weights.shared}
+
+    def load_weights(self, weights: Mapping[str, Array]) -> None:
+        for name, values in weights.items():
+            self._driver._objects.tensors.items[name].overwrite(values)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Some rank has ended the training for all."""
+        return self._driver.local.stops or self._driver.local.replicated.stopped
+
+    def stop(self) -> None:
+        self._driver.stop()
+
     def give_up(self) -> None:
         """Call before skipping the epochs that are left. Other ranks may go on with them."""
         self._driver.send(GaveUp(ends_epochs=False))
@@ -111,3 +154,7 @@ class RunControl:
         """End the training after this epoch. Only leaving the loop would count as a departure."""
         self._driver.send(GaveUp(ends_epochs=True))
         next(epochs, None)
+
+
+def _results(parts: list[Part]) -> list[bytes]:
+    return [part.result for part in parts if part.result]

@@ -14,6 +14,7 @@ from flodl_py._reduce.wires import Wire
 from flodl_py._training.integration import UNNAMED, Policy, check_extra, checked_min_batch
 from flodl_py.huggingface._best import Best
 from flodl_py.huggingface._loop import TrainerLoop, cast_as
+from flodl_py.huggingface._monitor import Monitor, StepCount, has_plateau, needs_monitor
 from flodl_py.huggingface._patching import trainer_of
 from flodl_py.huggingface._refusals import check_trainer, check_training
 from flodl_py.huggingface._steps import layout_of
@@ -89,14 +90,18 @@ class FlodlCallback(TrainerCallback):
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        loop = TrainerLoop(trainer, layout, arguments)
-        extra = {"script": self._extra_state, "best": Best(trainer.state)}
+        monitor = Monitor(trainer, optimizer) if needs_monitor(trainer) else None
+        scheduler = StepCount() if has_plateau(trainer) else trainer.lr_scheduler
+        loop = TrainerLoop(trainer, layout, arguments, scheduler, monitor)
+        extra = {"script": self._extra_state}
+        extra |= {"monitor": monitor} if monitor else {"best": Best(trainer.state)}
         self._run = self._join(
             trainer.model,
             optimizer,
             layout.loader,
-            trainer.lr_scheduler,
+            scheduler,
             extra_state=extra,
+            scheduler_period=1,
             min_batch=min_batch,
         )
         try:

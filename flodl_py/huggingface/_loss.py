@@ -40,13 +40,14 @@ def _items(trainer: Any, batches: list[Any]) -> Any:
 
 @torch.no_grad()
 def _loss(trainer: Any, batch: Any, items: Any) -> float:
-    """With no trace in the model's statistics, or in the random numbers to come."""
+    """With no trace in the model's statistics, the logs or in the random numbers to come."""
     model, device = trainer.model_wrapped, trainer.args.device
     modes = {module: module.training for module in model.modules()}
     model.eval()
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         trainer.compute_loss_context_manager(),
+        replaced(trainer, _metrics=copy.deepcopy(getattr(trainer, "_metrics", None))),  # TRL's
     ):
         inputs = trainer._prepare_inputs(copy.copy(batch))
         loss = trainer.compute_loss(model, inputs, num_items_in_batch=items)

@@ -2,21 +2,17 @@
 
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import IterableDataset
-from transformers import EarlyStoppingCallback, TrainingArguments, optimization
+from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
 from flodl_py._rendezvous.detection import default_group
 from flodl_py.errors import ConfigError
 
 _WHOLE_MODEL = "Every rank holds the whole model."
-_LEADER_EVALUATES = "Only the leader evaluates, so the other ranks could not follow."
 _USE_STATE = "Start the run with `--state`, and the same command resumes it."
 _FLAGS = {
     "auto_find_batch_size": "It starts the training over. Give each rank a batch size that fits.",
     "enable_jit_checkpoint": f"SIGTERM already makes a rank finish its window. {_USE_STATE}",
-    "load_best_model_at_end": "Only the leader has the checkpoints. Load the best one afterwards.",
     "save_on_each_node": "Only the leader saves.",
 }
 _ODD_OPTIMIZERS = {
@@ -60,13 +56,12 @@ def check_trainer(trainer: Any) -> None:
     for word, why in _ODD_OPTIMIZERS.items():
         if word in args.optim:
             raise refusal(f"optim={args.optim.value!r}", why)
-    if (strategy := args.train_sampling_strategy) not in ("random", "sequential"):
+    if args.train_sampling_strategy == "batch_rebalance":
+        raise refusal('train_sampling_strategy="batch_rebalance"', 'Use "group_by_length".')
+    if hasattr(trainer, "num_generations"):  # as TRL's online trainers have
         raise refusal(
-            f"train_sampling_strategy={strategy!r}",
-            'Only "random" and "sequential" are shared out.',
+            f"a {type(trainer).__name__}", "It keeps its generations from one step for the next."
         )
-    if any(isinstance(each, EarlyStoppingCallback) for each in trainer.callback_handler.callbacks):
-        raise refusal("EarlyStoppingCallback", _LEADER_EVALUATES)
 
 
 def check_training(trainer: Any) -> None:
@@ -76,11 +71,3 @@ def check_training(trainer: Any) -> None:
         raise refusal("resume_from_checkpoint", _USE_STATE)
     if trainer.state.is_hyper_param_search:
         raise refusal("hyperparameter_search", "Start a run for each trial.")
-    if isinstance(trainer.lr_scheduler, ReduceLROnPlateau | optimization.GreedyLR):
-        raise refusal(f"the scheduler {type(trainer.lr_scheduler).__name__}", _LEADER_EVALUATES)
-    if isinstance(
-        getattr(trainer.callback_handler.train_dataloader, "dataset", 0), IterableDataset
-    ):
-        raise refusal(
-            "an IterableDataset", "Every rank would read the same stream. Use an indexable dataset."
-        )

@@ -5,7 +5,7 @@ this loader, so none can close on a batch that is fetched and not yet trained on
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,8 +14,10 @@ import torch
 from accelerate.data_loader import SeedableRandomSampler  # type: ignore[import-untyped]
 from torch.utils import data
 from transformers import TrainingArguments
+from transformers.trainer_utils import has_length
 
-from flodl_py._training.integration import check_sampler
+from flodl_py._base.logs import get_logger
+from flodl_py._training.integration import ResizedSampler, check_sampler
 from flodl_py.huggingface._refusals import refusal
 
 _KEPT_OPTIONS = (
@@ -59,20 +61,32 @@ class EpochLayout:
     # The training ends within an epoch, so the run has one long epoch of just the right length.
     is_unbroken: bool
 
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.loader.dataset, data.IterableDataset)
+
 
 def layout_of(prepared: Any, args: TrainingArguments, max_steps: int, least: int) -> EpochLayout:
     """`least` is the fewest samples that a forward pass needs, or 0 if no step will be divided."""
     theirs = getattr(prepared, "base_dataloader", prepared)
     if type(theirs).__iter__ is not data.DataLoader.__iter__:
         raise refusal(f"a {type(theirs).__name__}", "get_train_dataloader must give a DataLoader.")
+    if isinstance(theirs.dataset, data.IterableDataset):
+        raise refusal("an IterableDataset", "Every rank would read the same stream.")
     if type(batcher := theirs.batch_sampler) is not data.BatchSampler:
         raise refusal(
             f"the batch sampler {type(batcher).__name__}", "Its batches cannot be shared out."
         )
+    if not isinstance(batcher.sampler, Sized):
+        raise refusal(f"the sampler {type(batcher.sampler).__name__}", "Give it a __len__.")
     if not len(batcher):
         raise refusal("a training set that gives no batch", "Check it, and dataloader_drop_last.")
     sampler = _plain(batcher.sampler, args.seed if args.data_seed is None else args.data_seed)
-    check_sampler(sampler)  # which refuses, by name, any that ranks cannot share
+    if check_sampler(sampler).replicas > 1:
+        raise refusal(
+            f"a {type(sampler).__name__} of one rank's part",
+            "The Trainer would count too few steps. Remove it: the run shares the samples out.",
+        )
 
     stride = batcher.batch_size * args.gradient_accumulation_steps
     size = len(batcher) * batcher.batch_size if batcher.drop_last else len(sampler)
@@ -93,6 +107,30 @@ def layout_of(prepared: Any, args: TrainingArguments, max_steps: int, least: int
     return EpochLayout(loader, micro_batches, size, epochs, steps, is_unbroken=bool(rest))
 
 
+def _of_a_stream(theirs: Any, args: TrainingArguments, max_steps: int) -> EpochLayout:
+    """It is read pass after pass, in whole steps."""
+    if not theirs.batch_size:
+        raise refusal("a stream that makes its own batches", "Let it give single samples.")
+    stride = theirs.batch_size * args.gradient_accumulation_steps
+    micro_batches = MicroBatches(theirs.collate_fn, theirs.batch_size, 0)
+    loader = data.DataLoader(
+        theirs.dataset,
+        stride,
+        collate_fn=micro_batches,
+        drop_last=theirs.drop_last,
+        **{name: getattr(theirs, name) for name in _KEPT_OPTIONS},
+    )
+    steps = max_steps
+    if has_length(theirs):
+        steps = -(-len(theirs) // args.gradient_accumulation_steps)
+    elif "epoch" in (args.eval_strategy, args.save_strategy):
+        get_logger("training").warning(
+            "a stream without a length is one epoch, so it is evaluated or saved only at the end",
+            fix='Set eval_strategy and save_strategy to "steps".',
+        )
+    return EpochLayout(loader, micro_batches, max_steps * stride, 1, steps, is_unbroken=True)
+
+
 def _plain(sampler: Any, seed: int) -> Any:
     """Accelerate puts a sampler of its own in the place of torch's."""
     if type(sampler) is not SeedableRandomSampler:
@@ -109,10 +147,7 @@ def _resized(sampler: Any, size: int) -> Any:
         resized = copy.copy(sampler)
         resized.num_samples = size
         return resized
-    if isinstance(sampler, data.SequentialSampler | list | tuple | range):
+    if type(sampler) in (data.SequentialSampler, list, tuple, range):
         indices = list(sampler)
         return (indices * -(-size // len(indices)))[:size]
-    raise refusal(
-        f"a {type(sampler).__name__} that is cut short",
-        "Train for whole epochs, without dataloader_drop_last.",
-    )
+    return ResizedSampler(sampler, size)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from flodl_py.lightning._refusals import refusal
+from flodl_py._training.integration import ResizedSampler
 
 
 def limited(loader: data.DataLoader[Any], batches: int) -> data.DataLoader[Any]:
@@ -17,6 +17,8 @@ def limited(loader: data.DataLoader[Any], batches: int) -> data.DataLoader[Any]:
     # Through vars(), since a DataLoader refuses a new sampler once it is built.
     if batcher is None:
         vars(loader)["sampler"] = _first(loader.sampler, batches)
+    elif type(batcher) is not data.BatchSampler:
+        vars(loader)["batch_sampler"] = ResizedSampler(batcher, batches)
     else:
         batcher.sampler = _first(batcher.sampler, batches * batcher.batch_size)
         vars(loader)["batch_sampler"] = batcher
@@ -24,17 +26,15 @@ def limited(loader: data.DataLoader[Any], batches: int) -> data.DataLoader[Any]:
 
 
 def _first(sampler: Any, samples: int) -> Any:
-    if isinstance(sampler, data.SequentialSampler):
+    if type(sampler) is data.SequentialSampler:
         return range(samples)
-    if isinstance(sampler, data.RandomSampler):
+    if type(sampler) is data.RandomSampler:
         source, generator = sampler.data_source, sampler.generator
         return data.RandomSampler(source, sampler.replacement, samples, generator)
-    if isinstance(sampler, data.WeightedRandomSampler):
+    if type(sampler) is data.WeightedRandomSampler:
         sampler = copy.copy(sampler)
         sampler.num_samples = samples
         return sampler
-    if isinstance(sampler, data.SubsetRandomSampler):
-        raise refusal(
-            "limit_train_batches on a SubsetRandomSampler", "Use a Subset with shuffle=True."
-        )
-    return sampler[:samples]
+    if isinstance(sampler, list | tuple | range):
+        return sampler[:samples]
+    return ResizedSampler(sampler, samples)

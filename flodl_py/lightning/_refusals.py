@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader, IterableDataset
 
-from flodl_py._training.integration import check_loader
+from flodl_py._training.integration import check_loader, check_sampler
 from flodl_py.errors import ConfigError
 
 _OWN_LOOP = "Write the loop yourself, with flodl_py.join()."
@@ -75,4 +75,10 @@ def checked_loader(loaders: list[Any]) -> DataLoader[Any]:
     check_loader(loader)
     if isinstance(loader.dataset, IterableDataset):
         raise refusal("an IterableDataset", f"Its samples cannot be shared out. {_OWN_LOOP}")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if check_sampler(sampler).replicas > 1:
+        raise refusal(
+            f"a {type(sampler).__name__} of one rank's part",
+            "The Trainer would count too few steps. Remove it: the run shares the samples out.",
+        )
     return loader

@@ -5,8 +5,9 @@ from unittest import mock
 
 import torch
 from accelerate import Accelerator, skip_first_batches
+from accelerate.state import AcceleratorState
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
 
 import flodl_py
 from flodl_py._training.accelerate_state import keep_ranks_apart
@@ -18,15 +19,16 @@ EPOCHS = 3
 
 def accelerator_of(**options):
     keep_ranks_apart()  # flodl_py was imported before this fork became a rank
+    AcceleratorState._reset_state(reset_partial_state=True)  # and a Trainer was built
     return Accelerator(**options)
 
 
-def fit(policy, plan=(), **options):
+def fit(policy, plan=(), steps=None, **options):
     """An epoch has 13 batches, so its last step is short."""
     follow(*plan)
     accelerator = accelerator_of(gradient_accumulation_steps=3, cpu=True, **options)
     torch.manual_seed(0)
-    model, dtypes, rates = mlp(), set(), []
+    model, dtypes, rates, losses = mlp(), set(), [], []
     model[0].register_forward_hook(lambda _, __, output: dtypes.add(str(output.dtype)))
     start = parameters_to_vector(model.parameters()).detach()
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
@@ -34,20 +36,27 @@ def fit(policy, plan=(), **options):
     model, optimizer, loader, scheduler = accelerator.prepare(
         model, optimizer, DataLoader(regression(101), 8), scheduler
     )
+    held_out = accelerator.prepare(DataLoader(regression(30, seed=1), 8))
     run = flodl_py.join(model, optimizer, loader, scheduler, policy=policy)
-    for _ in run.epochs(EPOCHS):
-        for x, y, _ in run.loader:
+
+    def loss_of(batch):
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    for _ in run.steps(steps) if steps else run.epochs(EPOCHS):
+        for batch in [run.next_batch() for _ in range(3)] if steps else run.loader:
             with accelerator.accumulate(model):
-                accelerator.backward((model(x) - y).square().mean())
+                accelerator.backward(loss_of(batch))
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), 0.1)
                     rates.append(scheduler.get_last_lr()[0])
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+        losses.append(run.evaluate(held_out, loss_of))
     return {
         "move": parameters_to_vector(model.parameters()).detach() - start,
         "rates": rates,
+        "losses": losses,
         "position": scheduler.scheduler.last_epoch,
         "dtypes": sorted(dtypes),
         "is_main": accelerator.is_main_process,
@@ -90,5 +99,5 @@ def device_among(gpus):
 
 def join_after_skipping():
     accelerator, model = accelerator_of(), mlp()
-    loader = skip_first_batches(accelerator.prepare(DataLoader(regression(), 8)), 2)
+    loader = skip_first_batches(accelerator.prepare(DataLoader(ChainDataset([]), 8)), 2)
     flodl_py.join(model, torch.optim.SGD(model.parameters(), 1.0), loader)

@@ -11,7 +11,11 @@ from tests.harness.forkserver import TORCH, ForkServer
 from tests.harness.processes import Process
 from tests.test_manual import blocks
 
-_SERVER = ForkServer("from tests.huggingface.kit import warm_up; warm_up()", TORCH)
+_SERVER = ForkServer(
+    "import os; os.environ['HF_HUB_OFFLINE'] = '1'\n"  # or TRL would report its use
+    "from tests.huggingface.kit import warm_up; warm_up()",
+    TORCH,
+)
 _names = itertools.count()
 
 

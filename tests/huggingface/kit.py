@@ -1,6 +1,7 @@
 """Trainers for the tests' ranks. Only they import this, which keeps pytest's own start quick."""
 
 import contextlib
+import importlib
 import io
 import os
 import runpy
@@ -16,7 +17,7 @@ from torch.utils import data
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from flodl_py.huggingface import FlodlCallback
-from tests.huggingface import accelerated
+from tests.huggingface import accelerated, monitored
 from tests.huggingface.models import fit
 from tests.training import kit
 from tests.training.kit import say
@@ -26,13 +27,19 @@ from tests.training.plans import follow
 def evaluate(code, result):
     error = None
     try:
-        names = {"transformers": transformers, "data": data, "fit": fit, "accelerated": accelerated}
+        names = {"transformers": transformers, "data": data, "fit": fit}
+        names |= {"accelerated": accelerated, "monitored": monitored}
         torch.save(eval(code, globals() | names), result)
     except BaseException as raised:
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"
     say("ended", error=error)
     os._exit(0)  # tearing down these many modules takes a second
+
+
+def adapted():
+    """Not at the top, since few tests need TRL, which takes seconds to import."""
+    return importlib.import_module("tests.huggingface.adapted")
 
 
 class Counting(torch.nn.Module):
@@ -155,8 +162,21 @@ def sampled_by(make):
 
 
 class Stream(data.IterableDataset):
+    def __init__(self, size):
+        self._size = size
+
     def __iter__(self):
-        yield {"index": 0}
+        return ({"index": index} for index in range(self._size))
+
+
+def sharded_stream(size):
+    from datasets import Dataset
+
+    return Dataset.from_dict({"index": range(size)}).to_iterable_dataset(num_shards=20)
+
+
+def by_length(size):
+    return [{"index": index, "input_ids": [0] * (1 + index * 7 % 50)} for index in range(size)]
 
 
 def device_among(gpus):

@@ -1,6 +1,7 @@
 """Trainers in real processes, with the variables that `flodl run` sets."""
 
 import signal
+import statistics
 from collections import Counter
 
 import pytest
@@ -8,6 +9,8 @@ import safetensors.torch
 import torch
 
 from tests.training.kit import counted_once
+
+BY_LENGTH = "dataset=by_length(103), train_sampling_strategy='group_by_length'"
 
 
 def results_of(ranks):
@@ -87,12 +90,20 @@ def test_ranks_may_differ_in_batch_size_and_accumulation(pair):
         ("max_steps=30, train_sampling_strategy='sequential'", 30, {2: 69, 3: 34}),
         ("num_train_epochs=1.5", 20, {1: 46, 2: 57}),
         ("dataloader_drop_last=True", 13, {1: 100}),
+        pytest.param(f"max_steps=20, {BY_LENGTH}", 20, {1: 46, 2: 57}, marks=pytest.mark.slow),
     ],
 )
 def test_a_training_that_stops_within_a_pass_has_its_steps_in_all(pair, options, steps, passes):
     results = results_of(pair(f"train(103, gradient_accumulation_steps=2, {options})"))
     assert Counter(Counter(samples_of(*results)).values()) == passes
     assert [result["global_step"] for result in results] == [steps, steps]
+
+
+def test_samples_are_grouped_by_length_and_count_once_in_each_epoch(pair):
+    results = results_of(pair(f"train(103, rows=2, {BY_LENGTH})"))
+    assert counted_once(results[0]["sums"]) == (list(range(206)), [])
+    lengths = [[index * 7 % 50 for index in batch] for x in results for batch in x["batches"]]
+    assert statistics.mean(max(each) - min(each) for each in lengths) < 12  # 30 at random
 
 
 def test_the_leader_alone_evaluates_and_saves_and_is_not_waited_for(pair, tmp_path):
@@ -149,16 +160,11 @@ REFUSED = {
     "fsdp": "fsdp=True",
     "auto_find_batch_size": "auto_find_batch_size=True",
     "enable_jit_checkpoint": "enable_jit_checkpoint=True",
-    "load_best_model_at_end": "load_best_model_at_end=True",
     "save_on_each_node": "save_on_each_node=True",
     "schedule_free_adamw": "optim='schedule_free_adamw'",
-    "group_by_length": "train_sampling_strategy='group_by_length'",
-    "EarlyStoppingCallback": "callbacks=[transformers.EarlyStoppingCallback()]",
-    "ReduceLROnPlateau": "lr_scheduler_type='reduce_lr_on_plateau', eval_strategy='epoch'",
-    "IterableDataset": "dataset=Stream(), max_steps=1",
-    "SubsetRandomSampler that is cut short": (
-        "max_steps=1, kind=sampled_by(lambda _: data.SubsetRandomSampler(range(32)))"
-    ),
+    "batch_rebalance": "train_sampling_strategy='batch_rebalance'",
+    "its generations": "kind=type('Online', (Trainer,), {'num_generations': 2})",
+    "DistributedSampler": "kind=sampled_by(lambda all: data.DistributedSampler(all, 2, 0))",
     "resume_from_checkpoint": "resume='output-None/checkpoint-8'",
 }
 

@@ -1,8 +1,10 @@
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.harness.processes import FLODL, ROOT, Process, wait_until
 
@@ -56,3 +58,43 @@ def test_distilgpt2_fine_tunes_on_two_ranks_through_a_kill(cluster, tmp_path):
     print(f"validation loss {first_loss} -> {last_loss}, weights {digest}")
     assert float(last_loss) < float(first_loss) - 0.1
     assert len(list(tmp_path.glob("*/model.safetensors"))) == 1
+
+
+@pytest.fixture
+def base_model(start, tmp_path):
+    start(f"adapted().save_base_model({str(tmp_path / 'base')!r})").result()
+    return str(tmp_path / "base")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"padding_free": True, "max_length": None}])
+def test_exact_gives_sft_trainer_the_adapter_of_one_process(pair, start, base_model, options):
+    code = f"adapted().fine_tune({base_model!r}, [('exact', [5, 3])], **{options})"
+    (leader, other), alone = (rank.result() for rank in pair(code)), start(code).result()
+    assert torch.equal(leader["adapter"], other["adapter"])
+    torch.testing.assert_close(leader["adapter"], alone["adapter"], rtol=0, atol=1e-4)
+    assert leader["entropies"] == pytest.approx(alone["entropies"], rel=1e-4)
+
+
+def losses_through_a_kill_and_a_resume(cluster, start, folder, arguments, steps):
+    """Alone, and on those of two ranks that print one."""
+    hosts = cluster([2], flags=["--state", folder / "state"])
+    code = f"adapted().run_example(*{list(map(str, arguments))}, steps_between_faults={steps})"
+    ranks = [start(code, hosts, rank) for rank in range(2)]
+    assert sorted(rank.wait(150) for rank in ranks) == [-signal.SIGKILL, 0]
+    assert [end["error"] for rank in ranks for end in rank.events("ended")] == ["SystemExit: 0"]
+    hosts.controller.wait_for("run ended")
+    code = f"adapted().run_example(*{list(map(str, arguments))})"
+    ranks = [start(code, hosts, rank) for rank in range(2)]
+    assert [rank.wait(150) for rank in ranks] == [0, 0]
+    assert any(rank.events("resumed from a checkpoint") for rank in ranks)
+    lines = [start(code).result(), *filter(None, (rank.result() for rank in ranks))]
+    print("alone, and on two ranks:", *lines, sep="\n")
+    return [float(line.split()[2]) for line in lines]
+
+
+@pytest.mark.slow
+def test_the_accelerate_loop_reaches_its_loss_through_a_kill_and_a_resume(cluster, start, tmp_path):
+    arguments = [ROOT / "examples/train_accelerate.py"]
+    alone, leader = losses_through_a_kill_and_a_resume(cluster, start, tmp_path, arguments, 300)
+    assert leader < 1.02 * alone

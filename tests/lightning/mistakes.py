@@ -93,10 +93,7 @@ MISTAKES = {
     "2 train loaders": {"loader": [data.DataLoader(ROWS), data.DataLoader(ROWS)]},
     "must be a torch.utils.data.DataLoader": {"loader": iter(ROWS)},
     "IterableDataset": {"loader": data.DataLoader(Stream())},
-    "limit_train_batches on a SubsetRandomSampler": {
-        "loader": sampled(data.SubsetRandomSampler(range(8))),
-        "limit_train_batches": 2,
-    },
+    "DistributedSampler": {"loader": sampled(data.DistributedSampler(ROWS, 2, 0))},
     "reload_dataloaders_every_n_epochs": {"reload_dataloaders_every_n_epochs": 1},
     "StochasticWeightAveraging": {"also": [callbacks.StochasticWeightAveraging(0.1)]},
     "LearningRateFinder": {"also": [callbacks.LearningRateFinder()]},

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch.nn.utils import parameters_to_vector
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from flodl_py import Run
 from flodl_py._localsgd.gradient_sync import GradientSync
@@ -60,8 +60,28 @@ class Tallying(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
+class Backwards(Sampler):
+    def __init__(self, size):
+        self._size = size
+
+    def __len__(self):
+        return self._size
+
+    def __iter__(self):
+        return reversed(range(self._size))
+
+
 def tally(
-    say, size, epochs, pause_s=0.0, gated=False, policy="cadence", workers=0, plan=(), **options
+    say,
+    size,
+    epochs,
+    pause_s=0.0,
+    gated=False,
+    policy="cadence",
+    workers=0,
+    plan=(),
+    sampled=None,
+    **options,
 ):
     follow(*plan)
     module, pace = Tallying(size, epochs), Pace(say, pause_s, gated)
@@ -69,7 +89,14 @@ def tally(
         callbacks=[FlodlCallback(outer="average", policy=policy), pace],
         **QUIET | {"max_epochs": epochs, "logger": False, "enable_checkpointing": False} | options,
     )
-    trainer.fit(module, DataLoader(range(size), 4, shuffle=True, num_workers=workers))
+    sampling = {
+        None: {"batch_size": 4, "shuffle": True},
+        "sampler": {"batch_size": 4, "sampler": Backwards(size)},
+        "batch_sampler": {
+            "batch_sampler": [list(range(i, min(i + 4, size))) for i in range(0, size, 4)]
+        },
+    }
+    trainer.fit(module, DataLoader(range(size), num_workers=workers, **sampling[sampled]))
     return {"sums": module.tally.sums.tolist(), "epochs": pace.epochs, "batches": pace.batches}
 
 

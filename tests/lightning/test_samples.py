@@ -68,3 +68,12 @@ def test_limit_train_batches_bounds_the_work_of_all_ranks_together(start, pair):
     assert (len(once), sum(sample < 200 for sample in once), more) == (120, 60, [])
     assert [sample + 200 for sample in once[:60]] != once[60:]  # drawn anew, as Lightning does
     assert ranks[0].result()["sums"] == ranks[1].result()["sums"]
+
+
+@slow
+@pytest.mark.parametrize(("sampled", "first"), [("sampler", 140), ("batch_sampler", 0)])
+def test_a_sampler_of_the_script_s_own_is_shared_out_up_to_the_limit(start, pair, sampled, first):
+    options = {"size": 200, "epochs": 2, "limit_train_batches": 15, "sampled": sampled}
+    results = [rank.result() for rank in [start("tally", pair, r, **options) for r in range(2)]]
+    expected = [200 * epoch + first + index for epoch in range(2) for index in range(60)]
+    assert counted_once(results[0]["sums"]) == (expected, [])
