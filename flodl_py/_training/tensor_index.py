@@ -51,7 +51,12 @@ class Item(ModelTensor):
         return any(getattr(holder.get(key), "requires_grad", False) for holder, key in self.places)
 
     def read(self) -> Array:
-        return to_host(self.tensor)
+        return to_host(self.tensor, copy=self.is_resizable)
+
+    @property
+    def is_resizable(self) -> bool:
+        """As quantization's observers need, and as a numpy view of it would end for good."""
+        return not self.is_weight and self.tensor.is_cpu
 
     def overwrite(self, values: Array) -> None:
         overwrite(self.tensor, values)
@@ -70,6 +75,7 @@ class TensorIndex:
         self.generation = 0  # of the binding
         self._outside: dict[str, torch.Tensor] = {}
         self._staging = Staging()
+        self._copies: dict[str, Array] = {}  # of the resizable tensors that are staged
         self._names: dict[int, str] = {}  # by the tensor's id
         self._touched: set[str] = set()  # by this script, since the run last had a say
         self._survey = survey(model, {})
@@ -134,10 +140,16 @@ class TensorIndex:
         return [self.items[name].tensor for name in names]
 
     def stage(self, items: Sequence[Item], *, fetch: bool) -> list[Array]:
-        return self._staging.arrays([item.tensor for item in items], fetch=fetch)
+        self._copies = {item.name: item.read() for item in items if item.is_resizable}
+        others = [item.tensor for item in items if item.name not in self._copies]
+        arrays = iter(self._staging.arrays(others, fetch=fetch))
+        return [self._copies[x.name] if x.name in self._copies else next(arrays) for x in items]
 
     def write_back(self, items: Sequence[Item]) -> None:
-        self._staging.write_back([item.tensor for item in items])
+        self._staging.write_back([item.tensor for item in items if item.name not in self._copies])
+        while self._copies:
+            name, values = self._copies.popitem()
+            self.items[name].overwrite(values)
 
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn.utils import prune
 from torch.optim import SGD, swa_utils
 
@@ -318,6 +319,24 @@ def test_only_buffers_that_are_running_means_are_blended(two_hosts, capsys, poli
     assert 1.1 < ours.centre.value[0] < 3.1
     assert torch.equal(ours.projection, theirs.projection)
     assert ours.bias[1] == -torch.inf
+    assert not warnings_in(capsys)
+
+
+@POLICIES
+@pytest.mark.filterwarnings("ignore")
+def test_observers_that_size_themselves_in_the_first_forward_are_shared(two_hosts, capsys, policy):
+    def script(_):
+        model = nn.Sequential(quantization.QuantStub(), *mlp(), quantization.DeQuantStub())
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        model, optimizer, loader = parts(lambda: quantization.prepare_qat(model))
+        run = flodl_py.join(model, optimizer, loader, policy=policy)
+        for _ in run.epochs(2):
+            fit_epoch(run, model, optimizer)
+        return model
+
+    models = on_two(script)
+    assert_identical(models)
+    assert models[0][1].weight_fake_quant.scale.shape == (8,)
     assert not warnings_in(capsys)
 
 
