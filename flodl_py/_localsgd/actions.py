@@ -26,7 +26,7 @@ from flodl_py._reduce.wires import Wire
 Task: TypeAlias = object  # the machine only hands it back to the driver
 
 Moment: TypeAlias = Literal[
-    "epoch", "skipped epoch", "loader", "batch", "batch's end", "capture", "commit"
+    "epoch", "skipped epoch", "loader", "batch", "pause", "batch's end", "capture", "commit"
 ]
 
 
@@ -208,6 +208,7 @@ class Inspect(ScriptAction[bool]):
     question: Literal[
         "weights are finite",
         "weights have changed",
+        "weights were written between epochs",
         "gradients hold no work",
         "a weight has thawed",
         "the model has other tensors",

@@ -35,6 +35,10 @@ class StepCounter:
         """0 until the optimizer has stepped."""
         return median_low(self._accumulations) if self._accumulations else 0
 
+    @property
+    def is_in_batch(self) -> bool:
+        return self._open is not None
+
     def profile(self) -> RankProfile:
         pace, fixed = 0.0, self._profile.fixed
         if self._step_times and (whole_s := self._step_times.whole_s):
@@ -56,7 +60,7 @@ class StepCounter:
 
     def give_back(self) -> tuple[int, int]:
         """The samples and batches since the last step, as if they had not been taken."""
-        held = self._unstepped_samples, self.unstepped
+        held = min(self._unstepped_samples, self.samples), min(self.unstepped, self.batches)
         self.subtract(*held, 0)
         self.rest()
         return held

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from flodl_py._base.text import name_ranks
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.buffers import is_running_statistic
@@ -50,11 +52,14 @@ class Differences:
                 rates=str(rates),
             )
 
-    async def note_counters(self, change: PseudoGradient) -> None:
+    async def note_counters(self, change: PseudoGradient, batches: int) -> None:
         """Before the outer step of a window that several ranks have trained."""
         for name, value in change.maxima.items():
-            is_count = value.size == 1 and value.dtype != bool and name not in change.copies
-            if is_count and value[0] > change.buffers[name][0] and not is_running_statistic(name):
+            is_count = value.size == 1 and value.dtype == np.int64 and name not in change.copies
+            growth = int(value[0]) - int(change.buffers[name][0]) if is_count else 0
+            # A count of steps is right where every rank takes them all.
+            least = batches + bool(self._local.share)
+            if batches and growth >= least and not is_running_statistic(name):
                 await self._warn_if_leader(
                     "a buffer that counts takes the ranks' largest value, and not their sum",
                     buffer=name,

@@ -140,11 +140,16 @@ class LocalState:
         return ledger.cursor(self.rank, counter.samples, counter.batches, is_divided=is_divided)
 
     @property
+    def samples_left(self) -> int:
+        """In this rank's queue."""
+        return length(self.queue) - self.counter.samples
+
+    @property
     def batches_left(self) -> int:
         """In this rank's queue."""
         worker, counter = self.replicated.ledger.workers[self.rank], self.counter
         if self.strategy.mode == "whole":
-            return -(-(length(worker.queue) - counter.samples) // counter.batch)
+            return -(-self.samples_left // counter.batch)
         return len(worker.slices) - counter.batches
 
     @property

@@ -41,6 +41,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     final_model: int  # a digest of its frozen tensors too, once the training has finished
     has_rested: bool  # until the end, so what its script writes to frozen tensors is stale
     spent: bool  # its script has left this epoch, and may have stepped a scheduler for it
+    lingers: bool  # its script has yet to do what follows the last epoch's batches
 
 
 class _Needs(NamedTuple):
@@ -58,7 +59,14 @@ def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
     votes = Counter(versions.values())
     needs = {
-        rank: (s.lacks_optimizer, s.lacks_schedule, s.wants_optimizer, s.has_rested, s.spent)
+        rank: (
+            s.lacks_optimizer,
+            s.lacks_schedule,
+            s.wants_optimizer,
+            s.has_rested,
+            s.spent,
+            s.lingers,
+        )
         for rank, s in able.items()
     }
     return min(able, key=lambda rank: (-votes[versions[rank]], needs[rank], rank))
@@ -130,6 +138,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         transfer.digest_of_result(await a.Pack(with_optimizer=False)) if state.finished else 0,
         has_rested,
         local.rank in state.ledger.workers and state.ledger.workers[local.rank].spent,
+        local.epoch is not None and local.epoch < state.ledger.epoch and not state.finished,
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
     return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
@@ -159,14 +168,17 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
             present = await _receive(local, donor, needs)
     if local.rank in restarting:
         await a.Share(local.replicated.shared, local.replicated.written)
-        await local.drop_work()
+        # With none in hand, a donor keeps what its script has written to the weights.
+        if local.rank != donor or local.counter.batches or local.counter.steps or donor in behind:
+            await local.drop_work()
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
     if local.options.is_planned and not state.planner:
         state.planner = Planner(local.options.policy == "exact", local.options.wire)
     newcomers = [rank for rank in present if not statuses[rank].current]
     state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent}, newcomers)
     local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
-    local.lacks_optimizer = local.lacks_schedule = False
+    local.lacks_optimizer = False
+    local.lacks_schedule = theirs.lingers and local.rank in restarting - {donor}
     if (best := max(status.saving for status in statuses.values())) > Saving.FAILED:
         local.saving = best
     return not (state.finished and (roll.absent or roll.knocking))

@@ -257,6 +257,7 @@ class ReplicatedState(Struct):
         self._deal(policy, reports)
         if ends_epoch:
             self.recovery_due |= any(r.awaits_epoch for r in self._of_takers(reports))
+        self.recovery_due |= any(r.lacks_schedule for r in self._of_takers(reports))
         trained = [rank for rank, report in reports.items() if not report.lacks_optimizer]
         self._appoint(
             going_on or reports.keys(), set(members) - (reports.keys() - going_on), trained

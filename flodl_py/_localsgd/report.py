@@ -49,6 +49,8 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     dropped_batches: int = 0  # its last, whose step was left out for NaN, in that mode too
     steps_apart: bool = False  # the scripts have stepped after different batches, in that mode too
     lacks_optimizer: bool = False  # as the others have it after this window
+    lacks_schedule: bool = False
+    has_written: bool = False  # to its weights, between the last epoch and this window
     rates: tuple[float, ...] = ()  # for ranks that rest to take over, and for exact ones to compare
     breaks_off: bool = False  # its script has left the loop between two steps
     awaits_epoch: bool = False  # and its scheduler cannot make up for one that it misses

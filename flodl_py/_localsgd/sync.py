@@ -97,6 +97,7 @@ class WindowSync:
         self._times = SyncTimes()
         self._divergence = 0.0
         self._unsent: Logged = {}
+        self._lacks_a_write = False  # that another script made before these exact steps
         self._rejections = 0
         self._trained = 0
 
@@ -124,11 +125,15 @@ class WindowSync:
         local, counter, state = self._local, self._local.counter, self._local.replicated
         # It asks for less only once, since another rank may still train what this one froze.
         reshapes = bool(change and not local.declared <= change.wanted <= local.selection)
+        has_written = bool(change) and await a.Inspect("weights were written between epochs")
+        reshapes |= has_written  # so that ranks whose scripts have not can hold their work back
         if change and not reshapes:
             local.declared = change.wanted
+        is_settling = reason.closing or reason.evaluates
         # A step may follow the loader's end, and a script may change the model after its last.
-        stepped = counter.steps or (reason.closing and await a.Inspect("weights have changed"))
+        stepped = counter.steps or (is_settling and await a.Inspect("weights have changed"))
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
+        weight *= not self._lacks_a_write
         profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
         tells_rates = (local.others_rest or state.is_exact) and not local.rests
@@ -160,6 +165,8 @@ class WindowSync:
             speed=self._meter.speed,
             rests=local.rests,
             lacks_optimizer=local.lacks_optimizer or local.rests,
+            lacks_schedule=local.lacks_schedule,
+            has_written=has_written,
             rates=await a.ReadRates() if tells_rates else (),
             data=local.data,
             shape=await a.ReadStepShape() if state.awaits_first_step and counter.samples else None,
@@ -200,6 +207,7 @@ class WindowSync:
             state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
+        self._lacks_a_write &= decision.kind == "reshape"
         if decision.kind == "apply":
             await self._apply(pending, first, reports, rejected or is_lost)
             if first.mass:
@@ -215,6 +223,8 @@ class WindowSync:
         await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
         if decision.kind == "reshape":
             assert pending.change
+            if any(each.has_written for each in reports.values()) and not report.has_written:
+                await self._give_way()
             wanted = pending.change.wanted
             await reshaping.select(local, wanted, pending.grace_s, follows=pending.follows)
         elif decision.kind == "apply" and first.mass:
@@ -231,6 +241,15 @@ class WindowSync:
         if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
         return report, decision
+
+    async def _give_way(self) -> None:
+        """Its work is on weights that another script has replaced, and a mean would blend them."""
+        local = self._local
+        if local.replicated.is_exact:  # whose samples are in the others' weights too
+            self._lacks_a_write = True
+        elif local.counter.batches:
+            await local.drop_work()
+            await a.SeekSchedule("commit")
 
     def _hear_of_stops(self, reports: dict[int, WindowReport], *, rests: bool) -> None:
         takers = self._local.strategy.shares.keys()
@@ -311,11 +330,12 @@ class WindowSync:
             # Momentum carries a trend on, and what follows the last epoch is none.
             closing = all(each.closing or each.leaving for each in reports.values())
             closing &= any(each.closing for each in reports.values())
+            closing |= all(each.evaluates and not each.samples for each in counted)
             is_apart = len(counted) > 1 and local.strategy.mode != "exact"
             retains = _RETAINED if is_apart and isinstance(local.options.outer, Automatic) else 0.0
             outer = None if closing else local.outer
             if len(counted) > 1:
-                await self._differences.note_counters(change)
+                await self._differences.note_counters(change, report.batches)
             spread = await a.OuterStep(change, moved, outer, not is_dropped, retains)
             self._divergence = spread.divergence
             ranks = breadth([each.weight for each in counted])

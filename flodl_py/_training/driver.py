@@ -98,7 +98,7 @@ class TrainingDriver:
     def batches(self) -> Generator[Any, None, None]:
         self._check_the_thread()
         local, ledger = self.local, self.local.replicated.ledger
-        place = local.rank, ledger.epoch, ledger.done, local.counter.batches
+        place = local.replicated.seed, local.rank, ledger.epoch, ledger.done, local.counter.batches
         with self.replica.script.random.own(*place):
             yield from self._peeks.again()
             wanted = e.BatchWanted(self.send(e.LoaderOpened()))

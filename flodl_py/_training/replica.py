@@ -152,6 +152,8 @@ class Replica:
                 return are_finite(objects.tensors.named(self.weights.must_be_finite))
             case "weights have changed":
                 return self.weights.has_changed()
+            case "weights were written between epochs":
+                return objects.tensors.writes.pop_between_epochs()
             case "gradients hold no work":
                 return objects.inner.holds_no_work()
 
@@ -162,5 +164,5 @@ class Replica:
         writes.look()
         with self._objects.inner.following_the_model():
             yield
-        writes.mark(with_sums=local.epoch != local.replicated.ledger.epoch)
+        writes.after_window(is_between_epochs=local.epoch != local.replicated.ledger.epoch)
         self._gradients.follow_the_model()

@@ -88,6 +88,7 @@ class Schedule:
         self._gap = 0
         self._doubts_gap = False
         self._seen = 0
+        self._is_stepped = False  # in the batch in hand
         self._epoch_began = (0, 0)  # which, and at what position
         self._start = self.snapshot()
         self._mark, self._marked = self._start, 0  # and its position, as of the last commit
@@ -196,12 +197,17 @@ class Schedule:
             self._advance(total - 1)
         self._seen = self.position
 
+    def pause(self) -> None:
+        """Within a batch, before anything but the script may move it."""
+        self._is_stepped |= self.position > self._seen
+
     def after_batch(self) -> None:
         self._gap += 1
-        self.was_stepped = self.position > self._seen
+        self.pause()
+        self.was_stepped, self._is_stepped = self._is_stepped, False
         if getattr(self._clock, "T_cur", 0) % 1:  # as in `step(epoch + i / len(loader))`
             self._replays = False
-        if self.position > self._seen and self._replays:
+        if self.was_stepped and self._replays:
             if self._gap == 1 and not (self._gaps or self._stepped_at_once):
                 self._stepped_at_once = True
             elif not self._doubts_gap:
@@ -312,7 +318,9 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
         case "capture":
             schedule.capture()
         case "batch":
-            schedule.before_batch(ledger, period, machine.samples_ahead, machine.samples_left)
+            schedule.before_batch(ledger, period, machine.samples_ahead, local.samples_left)
+        case "pause" if local.counter.is_in_batch:
+            schedule.pause()
         case "batch's end":
             schedule.after_batch()
         case "commit":

@@ -71,7 +71,7 @@ class ScriptState:
             return
         if objects.schedules:
             objects.schedules.load_later(rebuild(header.schedule, arrays))
-        if action.with_settings:
+        if action.with_settings or self._local.lacks_schedule:
             self._settings = settings, header.in_epoch
             for name, is_trainable in header.trainable.items():
                 if (item := objects.tensors.items[name]).is_present:

@@ -14,6 +14,7 @@ from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._training.gradient_hooks import GradientHooks
+from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.optimizer_hooks import around_steps
 from flodl_py._training.replica import Replica
 from flodl_py._training.step_scaling import Arguments, StepScaling, closure_of
@@ -73,6 +74,8 @@ class StepHooks:
         self._objects.tensors.writes.before_step()
         self._replica.watch_for_thaws()
         self._watch_the_rate()
+        if self._machine.evaluator.is_step_void:
+            drop_gradients(optimizer)
         check_gradients = partial(self._gradients.before_step, optimizer)
         if closure_of((positional, keywords)):
             self._machine.gradients.expect_step()

@@ -20,6 +20,8 @@ class WriteWatch:
         self._undone: set[str] = set()  # whose version has moved and whose values have not
         self._last_written: dict[str, int] = {}  # in which step
         self._steps = 0
+        self._is_between_epochs = True
+        self._was_written_between = False
 
     @property
     def recent(self) -> set[str]:
@@ -32,11 +34,22 @@ class WriteWatch:
         for name, weight in weights.items():
             if self._weights.get(name, weight) is not weight:
                 self._last_written[name] = self._steps
+                self._was_written_between |= self._is_between_epochs
         self._weights = {name: each for name, each in weights.items() if not each.is_inference()}
         self.mark(with_sums=True)
 
+    def pop_between_epochs(self) -> bool:
+        """Whether a write was made there, since the last call."""
+        was_written, self._was_written_between = self._was_written_between, False
+        return was_written
+
+    def after_window(self, *, is_between_epochs: bool) -> None:
+        self._is_between_epochs, self._was_written_between = is_between_epochs, False
+        self.mark(with_sums=is_between_epochs)
+
     def before_step(self) -> None:
         self.look()
+        self._is_between_epochs = False
         self._versions = None
 
     def after_step(self) -> None:
@@ -62,6 +75,7 @@ class WriteWatch:
         changed = {name for name, value in sums.items() if value != self._sums[name]}
         self._undone |= (moved & sums.keys()) - changed
         written = changed | (moved - self._undone)
+        self._was_written_between |= self._is_between_epochs and bool(written)
         self._last_written |= dict.fromkeys(written, self._steps)
         self._versions, self._sums = versions, sums
 

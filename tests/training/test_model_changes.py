@@ -198,14 +198,17 @@ def test_a_mask_and_a_clamp_after_each_step_hold_at_each_epochs_end(two_hosts, p
     on_two(script)
 
 
-def test_weights_that_are_loaded_between_epochs_get_no_momentum(two_hosts):
+@POLICIES
+@pytest.mark.parametrize("by", ["all", "the leader"])
+def test_weights_that_are_loaded_between_epochs_stay(two_hosts, policy, by):
     def script(_):
         model, optimizer, loader = parts(lr=0.1)
-        run, best = flodl_py.join(model, optimizer, loader), copy.deepcopy(model)
+        run, best = flodl_py.join(model, optimizer, loader, policy=policy), copy.deepcopy(model)
         for epoch in run.epochs(4):
             if epoch == 2:
-                model.load_state_dict(best.state_dict())
                 optimizer.param_groups[0]["lr"] = 0.0
+                if by == "all" or run.is_leader:
+                    model.load_state_dict(best.state_dict())
             fit_epoch(run, model, optimizer)
         torch.testing.assert_close(flat(model), flat(best), rtol=0, atol=1e-6)
 

@@ -16,6 +16,7 @@ STALE_SAVE = "a rank that has rested saves a stale optimizer"
 RATES_DIFFER = "two ranks' schedulers differ"
 UNFINISHED_SCHEDULE = "a scheduler ends short of its last step"
 DISPLACED = "ranks that rest went on without one that trains"
+UNAGREED = "two ranks shared an evaluation of different weights"
 _NO_DISK = "could take its last checkpoint"
 # What a script may be told. Any other error is the product's own fault.
 _ERRORS = (
@@ -126,6 +127,9 @@ class Checks:
 
     def check_tally(self, tally, state):
         if self._steps_apart and self.drops_steps:  # of which another rank had taken a part
+            return
+        if state.awaits_first_step:  # so the ledger is not in samples yet
+            assert state.ledger.epoch or not tally.any()
             return
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
         left_out = self.left_out

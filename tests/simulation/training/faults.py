@@ -77,6 +77,14 @@ def give_up(world):
     _slot(world).process.next_whim = "give up"
 
 
+def evaluate_alone(world):
+    _slot(world).process.next_whim = "evaluate"
+
+
+def stop_early(world):
+    _slot(world).process.next_whim = "stop"
+
+
 def _for_a_while(world, owner, condition):
     setattr(owner, condition, True)
     seconds = world.disturb(world.random.choice((2.0, 20.0)))
@@ -113,6 +121,8 @@ ALL = (
         cut_the_epoch_short,
         drift,
         give_up,
+        evaluate_alone,
+        stop_early,
         kill_all,
     ),
     *(terminate_rank, terminate_all, drain_host, stop) * 2,

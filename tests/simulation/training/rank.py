@@ -4,6 +4,8 @@ import contextlib
 
 import msgspec
 import numpy as np
+import pytest
+import xxhash
 from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
@@ -18,12 +20,14 @@ from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.sampling import Sampling
 from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, Header, TrainingSnapshot
 from flodl_py._localsgd.spec import RunSpec
+from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
 from flodl_py._training.schedule import Schedule, seek
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
 from tests.simulation.network import Process
+from tests.simulation.training.checks import UNAGREED
 from tests.simulation.training.model import WEIGHTS, TallyModel
 from tests.simulation.training.optimizer import OneCycle, Plateau, TallyOptimizer
 from tests.simulation.training.session import Session
@@ -90,11 +94,15 @@ class TrainingRank(Process):
 
     async def _train(self):
         job = self.world.job
+        if job.counts_steps:
+            await self._ask(e.StepsWanted(job.size // job.batch))
         while (epoch := await self._ask(e.EpochWanted(job.epochs))) is not None:
             self.model.items["thawed"].is_trainable = job.thaws and epoch > 0
             whim = await self._train_an_epoch(epoch)
             if whim == "leave":
                 return "left its loop"
+            if job.evaluates_every:
+                await self._evaluate()
             if job.has_plateau:
                 self.scheduler.step()
             self.world.checks.skips_samples |= whim is not None
@@ -109,6 +117,9 @@ class TrainingRank(Process):
         await self._ask(e.LoaderOpened())
         while await self._ask(e.BatchWanted(epoch)):
             t, rows = self.world.draw(), [epoch * job.size + place for place in self._batch]
+            is_due = job.evaluates_every and (self._batches + 1) % job.evaluates_every == 0
+            if is_due and not (self.unstepped_rows and job.options.is_planned):
+                await self._evaluate()
             if self.next_whim == "skip a batch":
                 self.next_whim, checks.left_out = None, checks.left_out + rows
                 checks.skips_batches = True
@@ -133,6 +144,18 @@ class TrainingRank(Process):
                 await self._act_on(whim)
         return None
 
+    async def _evaluate(self):
+        span = await self._ask(e.EvaluationWanted())
+        own = xxhash.xxh3_64_digest(self.model.to_bytes())
+        await sleep(self, self.world.random.choice((0.01, 0.01, 4.0)) * (span[1] - span[0]))
+        parts = await self._ask(e.Evaluated(own))
+        assert sum(part.span[1] - part.span[0] for part in parts) == pytest.approx(1)
+        assert {part.result for part in parts} <= {own, b""}, UNAGREED
+        if len(parts) > 1:
+            self.world.reach(
+                "evaluated", "with others" if all(p.result for p in parts) else "for a lost rank"
+            )
+
     async def _backward(self, rows, t):
         """With what `GradientHooks` tells the machine."""
         sync, names = self.machine.gradients, list(reversed(WEIGHTS))
@@ -155,6 +178,9 @@ class TrainingRank(Process):
         if world.job.has_scaler and not self.model.has_finite_gradients:
             world.checks.left_out += [row for rank in world.ranks for row in rank.unstepped_rows]
             world.reach("a scaler skipped a step", self.local.strategy.mode)
+        elif self.machine.evaluator.is_step_void:
+            world.reach("a step was void")
+            await self._ask(e.Stepped())
         else:
             self._has_thawed |= self.weights.watch_for_thaws()
             if sync.is_on and sync.is_pending:
@@ -193,6 +219,12 @@ class TrainingRank(Process):
             self.world.checks.has_drifted = True
             self.weights.anchors["dense"][0] += 1
             self.weights.perform(a.Share(self.local.replicated.shared))  # which hashes them
+        elif whim == "evaluate":
+            await self._evaluate()
+        elif whim == "stop":
+            self.world.checks.skips_samples = True
+            self.world.reach("stopped")
+            await self._ask(e.StopWanted())
         elif whim == "dawdle":
             await sleep(self, 8.0)
         elif whim == "sit out":
@@ -253,15 +285,21 @@ class TrainingRank(Process):
                     self.world.reach("a scheduler missed an epoch")
             case a.ShowMetrics() | a.ReadStream() | a.UnpackFinal() | a.FindOddTensors():
                 pass
-            case a.Inspect("the model has other tensors"):
+            case a.Inspect("the model has other tensors" | "weights were written between epochs"):
                 return False
             case a.ReadLoader():
                 return self.world.job.size, self._profile, 0
             case a.TakeBatch(cursor):
                 self._has_thawed |= self.weights.watch_for_thaws()
-                if (places := cursor.batch(0, self._batch_size)) is not None:
-                    self._batch = positions(places)
-                    return len(self._batch)
+                if (places := cursor.batch(0, self.local.counter.batch)) is not None:
+                    is_first = self.local.replicated.awaits_first_step
+                    self._batch = range(self._batch_size) if is_first else positions(places)
+                    return len(positions(places))
+            case a.ReadStepShape():
+                self.world.reach("took a first step")
+                return StepShape(self._batch_size, self.world.job.least)
+            case a.Overhear():
+                self.world.reach("overheard an evaluation")
             case a.ReadGradients(names):
                 self._buckets[names] = [self.model.gradients[name].copy() for name in names]
                 return self._buckets[names]

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
-from flodl_py._localsgd import actions, checkpoint_actions, leaving, machine, recovery
+from flodl_py._localsgd import actions, checkpoint_actions, leaving, machine, recovery, windows
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.ledger import Ledger
@@ -68,7 +68,7 @@ def test_it_catches_signalled_ranks_that_each_count_on_the_others(monkeypatch):
         has_company = len(local.replicated.ledger.workers) > 1
         return others_carry_on(local) or (local.drain is Drain.SIGNAL and has_company)
 
-    for module in (leaving, machine):
+    for module in (leaving, windows):
         monkeypatch.setattr(module, "others_carry_on", trusting)
     assert_caught(UNSAVED)
 

@@ -32,6 +32,8 @@ class Job:
     has_plateau: bool  # a scheduler that only the script can step, after each epoch; else OneCycle
     counts_on: bool  # towards a step, across epochs, so an epoch may end between two steps
     backwards: int  # for each batch
+    counts_steps: bool = False  # in one epoch of whole batches
+    evaluates_every: int = 0  # batches, before it trains on one, and after each epoch
 
     @staticmethod
     def draw(rng):
@@ -43,7 +45,7 @@ class Job:
         options = TrainingOptions(policy, outer, wire, 1.0)
         divides = policy == "exact" or (policy == "auto" and rng.random() < 0.9)
         counts_on = rng.random() < 0.15
-        return Job(
+        job = Job(
             options,
             size=rng.randint(*{"sync": (8, 30), "exact": (8, 100)}.get(policy, (20, 250))),
             epochs=rng.randint(1, 3),
@@ -58,6 +60,14 @@ class Job:
             counts_on=counts_on,
             backwards=2 if rng.random() < 0.1 else 1,
         )
+        job = replace(job, evaluates_every=rng.choice((0, 0, 0, 0, 5, 1000)))
+        if rng.random() < 0.2:
+            batch = job.batch or 3
+            job = replace(
+                job, counts_steps=True, size=job.size // batch * batch + batch, batch=batch
+            )
+            job = replace(job, epochs=1, accumulation=1, drops_last=False, counts_on=False)
+        return job
 
 
 class TrainingWorld(SimulatedCluster):
