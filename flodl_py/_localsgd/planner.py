@@ -103,7 +103,8 @@ class Planner(Struct):
                 self.wants_one_optimizer or now.mode == "exact" or len(now.shares) < 2
             )
         self.wants_one_optimizer = False
-        if wanted.mode != now.mode and has_work_in_hand:
+        rests_a_holder = now.mode == "exact" and not now.shares.keys() <= wanted.shares.keys()
+        if has_work_in_hand and (wanted.mode != now.mode or rests_a_holder):
             wanted = self._for_now(given)
         elif wanted.mode == "exact" and not is_one_optimizer:
             wanted, self.wants_one_optimizer = self._for_now(given), True

@@ -186,7 +186,9 @@ class Schedule:
     def before_batch(self, ledger: Ledger, period: int, ahead: float, own_left: int) -> None:
         """`ahead` estimates all ranks' uncommitted samples, and `own_left` bounds this one's."""
         total = getattr(self._scheduler, "total_steps", sys.maxsize)
-        if (period := self._given_or(self.period or period)) and not self._takes_every_step:
+        # After a pause, the script may have made its step for this batch already.
+        period = 0 if self._is_stepped else self._given_or(self.period or period)
+        if period and not self._takes_every_step:
             if ledger.size is not None:  # the script's own steps must not pass the epoch's end
                 ahead = min(ahead, ledger.size - ledger.done - own_left)
             limit = min(self._last_in_epoch(ledger, period), total - 1)
@@ -201,7 +203,8 @@ class Schedule:
         """Within a batch, before anything but the script may move it."""
         self._is_stepped |= self.position > self._seen
 
-    def after_batch(self) -> None:
+    def after_batch(self, *, is_last: bool) -> None:
+        """An epoch's last step may be short."""
         self._gap += 1
         self.pause()
         self.was_stepped, self._is_stepped = self._is_stepped, False
@@ -210,7 +213,7 @@ class Schedule:
         if self.was_stepped and self._replays:
             if self._gap == 1 and not (self._gaps or self._stepped_at_once):
                 self._stepped_at_once = True
-            elif not self._doubts_gap:
+            elif not (self._doubts_gap or (is_last and self._gaps)):
                 self._gaps.append(self._gap)
             self._gap, self._doubts_gap = 0, False
 
@@ -322,7 +325,7 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
         case "pause" if local.counter.is_in_batch:
             schedule.pause()
         case "batch's end":
-            schedule.after_batch()
+            schedule.after_batch(is_last=ledger.size is not None and local.batches_left <= 0)
         case "commit":
             schedule.commit(ledger, period)
         case "epoch":
