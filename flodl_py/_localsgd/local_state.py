@@ -81,6 +81,7 @@ class LocalState:
         self.rank = -1
         self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
+        self.has_left_epoch = False  # that one, which the other ranks may not know yet
         self.counter = StepCounter(profile, divides=options.is_planned)
         self.declared = self.selection  # what it last asked the windows to send
         self.lacks_optimizer = True

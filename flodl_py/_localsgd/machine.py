@@ -152,9 +152,10 @@ class TrainingMachine:
             # After a `break`, what the script has done since is no part of that batch.
             local.counter.end_batch(None)
             await self._end_batch(None)
+            local.has_left_epoch = True
             while await self.windows.is_in_epoch():  # the script left the loader early
                 await self.windows.close(SyncReason(spent=True))
-            local.epoch = None
+            local.epoch, local.has_left_epoch = None, False
         if self.windows.gave_up and self.windows.gave_up.ends_epochs:
             count = 0
         while not local.replicated.finished:

@@ -124,6 +124,7 @@ async def _call_the_roll(local: LocalState) -> Outcome:
     has_rested = local.lacks_optimizer and state.finished
     local.lacks_optimizer &= not state.finished
     takes_one = bool(state.planner and (state.planner.wants_one_optimizer or local.rests))
+    is_in_an_old_epoch = local.epoch is not None and local.epoch < state.ledger.epoch
     status = ReplicaStatus(
         local.counter.profile(),
         local.is_current,
@@ -137,8 +138,8 @@ async def _call_the_roll(local: LocalState) -> Outcome:
         local.saving,
         transfer.digest_of_result(await a.Pack(with_optimizer=False)) if state.finished else 0,
         has_rested,
-        local.rank in state.ledger.workers and state.ledger.workers[local.rank].spent,
-        local.epoch is not None and local.epoch < state.ledger.epoch and not state.finished,
+        local.has_left_epoch and local.epoch == state.ledger.epoch,
+        is_in_an_old_epoch and not (local.has_left_epoch or state.finished),
     )
     note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
     return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
