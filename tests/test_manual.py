@@ -25,9 +25,10 @@ def blocks(page, language):
 def test_the_python_examples_run_on_two_ranks(tmp_path, page):
     examples = blocks(page, "python")
     assert examples
-    (tmp_path / "example.py").write_text("\n".join(examples))
-    result = flodl("run", "-n", 2, tmp_path / "example.py")
-    assert result.returncode == 0, result.stderr
+    for script in examples if "training" in page else ["\n".join(examples)]:  # each is a whole run
+        (tmp_path / "example.py").write_text(script)
+        result = flodl("run", "-n", 2, tmp_path / "example.py")
+        assert result.returncode == 0, result.stderr
 
 
 def test_the_sample_configs_load_with_every_option_switched_on(tmp_path):

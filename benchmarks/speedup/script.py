@@ -63,7 +63,8 @@ class Script:
     def batches(self) -> list[torch.Tensor]:
         """In the cluster's order, so that its luck with the samples is the same."""
         order, epochs = order_of(self.loader.sampler), range(self.load.epochs)
-        orders = (torch.from_numpy(order.of_epoch(self.seed, epoch)) for epoch in epochs)
+        places = list(range(self.load.samples))
+        orders = (torch.tensor(order.of_epoch(self.seed, epoch).at(places)) for epoch in epochs)
         return [batch for each in orders for batch in each.split(self.load.batch)][: self.steps]
 
     def train_on(self, batches: Iterable[torch.Tensor]) -> None:

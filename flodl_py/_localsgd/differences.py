@@ -24,8 +24,8 @@ class Differences:
         local = self._local
         if self._leader not in (None, *(local.last_round.members if local.last_round else ())):
             await self._warn(
-                "the leader has left, and the other ranks train on",
-                fix="If its script stopped early, have it call run.stop(), which ends them all.",
+                "the leader is gone, and the other ranks train on",
+                fix="None, if it died. If its script stops early, call run.stop() to end them all.",
             )
         self._leader = local.replicated.leader
         if notice := local.replicated.ledger.notice:

@@ -47,7 +47,7 @@ class InnerOptimizer:
 
     def survey(self, optimizer: Optimizer, batch: int | None) -> None:
         """For tensors that are new, before any optimizer's step, in this `batch` if in any."""
-        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        size = len(optimizer.param_groups)  # which grows with `add_param_group`
         if self._sizes.get(optimizer) == size:
             return
         tensors = parameters_of(optimizer)

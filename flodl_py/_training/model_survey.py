@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
+from flodl_py._base.logs import get_logger
 from flodl_py._localsgd.spec import Description
 from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py.errors import ConfigError
@@ -66,6 +67,13 @@ def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> Survey:
         ):
             found.weights.add(name)
     return found
+
+
+def warn_of_extra_states(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            event = "a module's get_extra_state() is not shared, stored or exported"
+            get_logger("training").warning(event, module=own_name(name))
 
 
 def unlisted_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -15,7 +15,7 @@ from flodl_py._localsgd.inventory import Amendment, Inventory
 from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
 from flodl_py._reduce.dtypes import BY_NAME, Array
-from flodl_py._training.model_survey import Place, outline, survey
+from flodl_py._training.model_survey import Place, outline, survey, warn_of_extra_states
 from flodl_py._training.write_watch import WriteWatch
 from flodl_py.worker._staging import Staging
 from flodl_py.worker._values import overwrite, to_host
@@ -69,6 +69,7 @@ class Item(ModelTensor):
 class TensorIndex:
     def __init__(self, model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
         """What is `trained` need not be in the model."""
+        warn_of_extra_states(model)
         self.model = model
         self.items: dict[str, Item] = {}
         self.writes = WriteWatch()

@@ -4,12 +4,16 @@ A tensor's version counter is free to read, but misses a write through `.data`, 
 was undone. So now and then, and between epochs, a checksum has the last word.
 """
 
+from operator import attrgetter
+
 import torch
 
 from flodl_py.worker._values import checksums
 
 _STEPS_A_CHECKSUM = 128  # which keeps its two passes over the weights far below 1% of the steps
+_EARLY_STEPS = (1, 4, 16)
 _REMEMBERED_STEPS = 4 * _STEPS_A_CHECKSUM
+_version = attrgetter("_version")
 
 
 class WriteWatch:
@@ -54,19 +58,19 @@ class WriteWatch:
 
     def after_step(self) -> None:
         self._steps += 1
-        is_early = not self._steps & (self._steps - 1)  # a power of two
+        is_early = self._steps in _EARLY_STEPS
         self.mark(with_sums=is_early or not self._steps % _STEPS_A_CHECKSUM)
 
     def mark(self, *, with_sums: bool) -> None:
         """What the weights hold now is not the script's own writing."""
-        self._versions = [weight._version for weight in self._weights.values()]
+        self._versions = list(map(_version, self._weights.values()))
         self._sums = {}
         if with_sums:
             self._sums = self._sums_of([n for n, w in self._weights.items() if w.requires_grad])
 
     def look(self) -> None:
         """For writes since the last `mark`."""
-        versions = [weight._version for weight in self._weights.values()]
+        versions = list(map(_version, self._weights.values()))
         if self._versions is None or (versions == self._versions and not self._sums):
             return
         rows = zip(self._weights, versions, self._versions, strict=True)

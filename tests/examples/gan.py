@@ -13,7 +13,11 @@ EPOCHS = 20
 
 def network(inputs, outputs):
     return nn.Sequential(
-        nn.Linear(inputs, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, outputs)
+        nn.Linear(inputs, 64),
+        nn.LeakyReLU(),
+        nn.Linear(64, 64),
+        nn.LeakyReLU(),
+        nn.Linear(64, outputs),
     )
 
 
@@ -31,7 +35,7 @@ data = torch.randn(12800, 2) @ torch.tensor([[1.5, 0.5], [0.0, 0.5]]) + torch.te
 fixed_noise = torch.randn(len(data), 4)
 generator, critic = network(4, 2), network(2, 1)
 average = swa_utils.AveragedModel(generator, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99))
-optimizers = [torch.optim.Adam(x.parameters(), 2e-3, (0.5, 0.99)) for x in (generator, critic)]
+optimizers = [torch.optim.Adam(x.parameters(), 2e-3, (0.0, 0.99)) for x in (generator, critic)]
 schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(x, EPOCHS) for x in optimizers]
 run = flodl_py.join(
     {"generator": generator, "critic": critic},
@@ -45,7 +49,10 @@ for _ in run.epochs(EPOCHS):
     for real in run.loader:
         fake = generator(torch.randn(len(real), 4))
         optimizers[1].zero_grad()
-        (softplus(-critic(real)) + softplus(critic(fake.detach()))).mean().backward()
+        score = critic(real)
+        (
+            softplus(-score) + 0.01 * score.square() + softplus(critic(fake.detach()))
+        ).mean().backward()
         optimizers[1].step()
         optimizers[0].zero_grad()
         softplus(-critic(fake)).mean().backward()

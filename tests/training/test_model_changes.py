@@ -12,6 +12,7 @@ from torch.optim import SGD, swa_utils
 
 import flodl_py
 from flodl_py._training.model_survey import state_dict_keys
+from flodl_py._training.tensor_index import TensorIndex
 from flodl_py._training.write_watch import WriteWatch
 from tests.training.kit import assert_identical, fit, mlp
 from tests.training.ranks import fit_epoch, on_two, parts, warnings_in
@@ -356,6 +357,15 @@ def test_a_buffer_that_counts_is_named(two_hosts, capsys):
     on_two(script)
     [warning] = warnings_in(capsys)
     assert "'tokens'" in warning
+
+
+def test_a_modules_extra_state_is_named(capsys):
+    class Remembering(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    TensorIndex(mlp(Remembering()), [])
+    assert ["module='1'" in each for each in warnings_in(capsys)] == [True]
 
 
 def test_keys_that_a_wrapper_hides_are_found():
