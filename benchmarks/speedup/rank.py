@@ -33,11 +33,11 @@ def _timed(work: Callable[[], object]) -> float:
 def _sync_s(values: int) -> float:
     with flodl_py.connect() as group:
         change, seconds = torch.randn(values), []
-        for _ in range(7):
+        for _ in range(14):  # the first few wait while the links are measured
             began = time.monotonic()
             group.average([change], wire="int8")
             seconds.append(time.monotonic() - began)
-        group.average([agreed := torch.tensor(statistics.median(seconds))])
+        group.average([agreed := torch.tensor(statistics.median(seconds[-5:]))])
     return float(agreed)
 
 
