@@ -10,6 +10,7 @@ from flodl_py._localsgd.checkpoint_format import (
     stored_names,
     trained_in,
 )
+from flodl_py._localsgd.inventory import is_outside
 from flodl_py._localsgd.trees import extra_arrays
 from flodl_py._protocol.records import BASE_FILE
 from flodl_py.errors import ConfigError
@@ -23,7 +24,7 @@ def choose(stored: HeaderFile, *, trainable: bool, part: str | None) -> Choice:
     model: Choice = {
         key: (BASE_FILE if name in stored.base else WEIGHTS_FILE, name)
         for key, name in stored_names(stored.header).items()
-        if not key.startswith(".")  # it is trained, but lies outside the model
+        if not is_outside(key)
     }
     chosen = model if part is None else _part(part, _modules_in_extra_state(stored), model)
     if not trainable:

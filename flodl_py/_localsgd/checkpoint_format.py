@@ -48,6 +48,5 @@ def trained_in(header: Header) -> set[str]:
 def stored_names(header: Header) -> dict[str, str]:
     """For each key of the model's `state_dict`, the name that its tensor is stored under."""
     return {
-        header.keys.get(name, name): found.tied_to or name
-        for name, found in header.spec.tensors.items()
+        header.keys.get(name, name): found.tied_to or name for name, found in header.tensors.items()
     }

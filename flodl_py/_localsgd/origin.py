@@ -40,7 +40,7 @@ async def _match_tensors(own: TrainingSnapshot, old: TrainingSnapshot, path: str
     """The checkpoint's name for each of the script's tensors, by their `state_dict` keys."""
     ours, theirs = stored_names(own.header), stored_names(old.header)
     names = {ours[key]: theirs[key] for key in reversed(ours) if key in theirs}
-    advice = "--from needs the same model. To take part of one, use `flodl export`."
+    advice = "Build the model as that run left it, or load part of it from `flodl export`."
     if not names:
         raise SchemaMismatchError(
             f"None of this model's tensors, such as {next(iter(ours))!r}, is in {path}, which has "

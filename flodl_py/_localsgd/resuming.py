@@ -48,7 +48,8 @@ async def _resume(local: LocalState) -> None:
     snapshot, path = await persistently(local, lambda: c.Download(local.spec.run, own.arrays))
     header = snapshot.header
     advice = "Run the same script as before, or start another run with --run, and perhaps --from."
-    check_spec(local.spec, replace(header.spec, options={}), f"the checkpoint {path}", advice)
+    theirs = replace(header.spec_for(local.spec), options={})
+    check_spec(local.spec, theirs, f"the checkpoint {path}", advice)
     is_first = local.replicated.lineage != header.replicated.lineage  # so `own` is the script's
     await load(local, snapshot, with_optimizer=True)
     state = local.replicated

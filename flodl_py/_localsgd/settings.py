@@ -45,8 +45,7 @@ async def compare_settings(local: LocalState, own: TrainingSnapshot, stored: Hea
         for spec in (local.spec, stored.spec)
     )
     local.launch.stored_length = stored.spec.options
-    # A schedule by the batch is made anew for a loader of another length. See `Schedule`.
-    if not state.windows or (state.period and _batches(own.header) != _batches(stored)):
+    if not state.windows or _is_schedule_made_anew(own.header, stored):
         winners |= ours | _batches(own.header)
         losers |= state.start.settings | _batches(stored)
         state.start = replace(state.start, settings=ours)
@@ -83,6 +82,15 @@ async def _tell_of_losers(local: LocalState, ours: Mapping[str, str]) -> None:
 async def _tell_of_winners(ours: Mapping[str, str], stored: Mapping[str, str]) -> None:
     if winning := _differences(ours, stored):
         await a.Log("warning", "this script's settings win over the checkpoint's", winning)
+
+
+def _is_schedule_made_anew(own: Header, stored: Header) -> bool:
+    """As `Schedule.begin_epoch` does, for a loader that the script has given another length."""
+    state = stored.replicated
+    had_others = any(path[:1] == ("earlier",) for path, _ in leaves(stored.schedule))
+    return (
+        bool(state.period) and not (state.steps or had_others) and _batches(own) != _batches(stored)
+    )
 
 
 def _batches(header: Header) -> dict[str, str]:

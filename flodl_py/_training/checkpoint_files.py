@@ -61,7 +61,7 @@ class CheckpointCodec:
         }
         self._choose_base(weights, {*header.trained, *header.replicated.shared})
         frozen = {name: weights.pop(name) for name in self._base.entries}
-        tied = {name: each.tied_to for name, each in header.spec.tensors.items() if each.tied_to}
+        tied = {name: each.tied_to for name, each in header.tensors.items() if each.tied_to}
         data = {
             WEIGHTS_FILE: _save(weights, {"format": "pt", "tied": json.dumps(tied)}),
             TENSORS_FILE: _save(rest),

@@ -66,6 +66,19 @@ class Script:
                         self.scheduler.step()
         return self
 
+    def count(self, steps, stop_at=None):
+        """The same in steps, on batches that it draws itself."""
+        run = flodl_py.join(self.model, self.optimizer, None, self.scheduler, **self.options)
+        with contextlib.closing(run.steps(steps)) as loop:
+            for step in loop:
+                if step == stop_at:
+                    break
+                self.rates.append(self.optimizer.param_groups[0]["lr"])
+                self.seen.append(indices := torch.randint(32, (8,)).tolist())
+                fit(self.model, self.optimizer, self.loader.dataset[indices])
+                self.scheduler.step()
+        return self
+
 
 class Runs:
     """Has `join` in this process find the daemons, with no run in their state folder."""

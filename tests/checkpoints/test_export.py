@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 import flodl_py
 from tests.checkpoints.kit import Script, assert_same, based, copy_of
 from tests.harness.processes import ROOT, flodl
-from tests.training.kit import mlp
+from tests.training.kit import fit, mlp, regression
 
 
 @pytest.fixture
@@ -34,6 +36,49 @@ def manual(runs, tmp_path, monkeypatch):
         return variables
 
     return follow
+
+
+def test_an_export_has_the_keys_of_the_models_state_dict(runs):
+    model = based()
+    model[0], model[2] = checkpoint_wrapper(model[0]), checkpoint_wrapper(model[2])
+    Script(model).train()
+    assert_same(runs.export(), model)
+    assert runs.export("--trainable").keys() == {"2.weight", "2.bias"}
+
+
+def test_what_was_trained_includes_a_layer_that_was_frozen_again_and_every_tied_name(runs):
+    model = mlp(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
+    model[3].weight = model[1].weight
+    model[0].requires_grad_(False)
+    Script(model).train(3, each_epoch=lambda epoch: model[1].requires_grad_(epoch == 0))
+    trained = {key: value for key, value in copy_of(model).items() if not key.startswith("0.")}
+    assert_same(runs.export("--trainable"), trained)
+
+
+def test_an_export_has_the_tensors_that_the_model_ended_with_and_none_from_outside(runs):
+    model, outside = based(), nn.Parameter(torch.ones(1))
+    model.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+    script = Script(model, optimizer=lambda own: torch.optim.Adam([*own, outside]))
+
+    def grow(epoch):
+        if epoch == 1:
+            model.append(nn.Linear(1, 1))
+            script.optimizer.add_param_group({"params": model[3].parameters()})
+
+    script.train(3, each_epoch=grow)
+    assert_same(runs.export(), model)
+    assert runs.export("--trainable").keys() == {"2.weight", "2.bias", "3.weight", "3.bias"}
+
+
+def test_one_of_several_models_is_a_part(runs):
+    models = {"generator": mlp(), "critic": mlp()}
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models.values()]
+    run = flodl_py.join(models, optimizers)
+    for _ in run.steps(3):
+        for model, optimizer in zip(models.values(), optimizers, strict=True):
+            fit(model, optimizer, regression(4).tensors)
+    assert_same(runs.export(), nn.ModuleDict(models))
+    assert_same(runs.export("--part", "critic"), models["critic"])
 
 
 def test_a_moving_average_loads_as_the_manual_says(runs, manual):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import StepLR
 
@@ -67,6 +68,36 @@ def test_the_same_command_resumes_the_new_run_and_another_origin_is_refused(runs
         flodl_py.ConfigError, match=r"no checkpoint of a run 'first'.*holds 'second'"
     ):
         Script().join()
+
+
+def test_a_seeded_loop_of_steps_counts_from_0_and_draws_other_batches(runs):
+    def script():
+        torch.manual_seed(0)
+        return Script(scheduler=partial(StepLR, step_size=1, gamma=0.9))
+
+    first = script().count(6)
+    runs.next("second", origin="first")
+    second = script().count(4)
+    assert second.rates == first.rates[:4]
+    assert moments(second)["0.weight"]["step"] == 10
+    assert runs.warnings() == {}
+    assert not [batch for batch in second.seen if batch in first.seen]
+
+
+def test_a_model_that_grew_is_taken_in_its_last_form_and_under_any_wrapper(runs):
+    first = Script()
+    first.train(each_epoch=lambda epoch: epoch and first.model.append(nn.Linear(1, 1)))
+    runs.next("second", origin="first")
+    grown = mlp().append(nn.Linear(1, 1))
+    grown[0] = checkpoint_wrapper(grown[0])
+    second = Script(grown).join()
+    assert_same(grown, first.model)
+    second.train()
+    assert runs.warnings().keys() == {NO_OPTIMIZER}
+    runs.next("third", origin="first")
+    Script().train()
+    unused = runs.warnings()["this model lacks some of the other run's tensors"]
+    assert unused["first"] == ["3.weight", "3.bias"]
 
 
 def test_tensors_in_extra_state_go_on_and_counters_start_anew(runs):

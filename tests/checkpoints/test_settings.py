@@ -98,6 +98,24 @@ def test_the_scripts_schedule_wins_with_a_loader_of_another_length(runs):
     assert rates == pytest.approx(smaller_batches().train(3).rates[8:])
 
 
+def test_in_a_loop_of_steps_the_scripts_count_and_the_checkpoints_scheduler_win(runs):
+    def script(steps):
+        return Script(scheduler=partial(LinearLR, total_iters=steps))
+
+    whole = script(12).count(16)
+    runs.next("second")
+    rates = script(12).count(12, stop_at=4).rates
+    runs.next("second")
+    rates += script(12).count(12, stop_at=8).rates
+    assert runs.warnings() == {}
+    runs.next("second")
+    rates += script(16).count(16).rates
+    told = runs.warnings()
+    assert told[SCRIPT_WINS] == {"steps": "16, not 12"}
+    assert told[CHECKPOINT_WINS]["scheduler.total_iters"] == "12, not 16"
+    assert rates == pytest.approx(whole.rates)
+
+
 def test_the_checkpoints_rate_wins_under_a_scheduler_that_join_was_not_given(runs):
     for lr, stop_at in [(0.001, 1), (0.5, None)]:
         runs.next("first")
