@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from flodl_py._localsgd.ranges import Ranges, union
+from flodl_py._localsgd.ranges import Ranges, union, within
 
 SPAN = 2**36
 EVERYTHING: Ranges = ((0, 2**63),)
@@ -55,6 +55,7 @@ class StreamReport(Struct, frozen=True, array_like=True):
     packed: tuple[int, ...] = ()  # those, and the ones that it has found to be empty
     states: tuple[SavedState, ...] = ()
     contents: tuple[int, int] = (0, 0)  # how many samples it has digested, and their digests' sum
+    has_overrun: bool = False  # its lease, as a step must that finds it used up
 
 
 def pack(ranges: Ranges) -> tuple[int, ...]:
@@ -81,6 +82,11 @@ def span_of(shard: int, count: int = 1) -> Ranges:
 def spans_of(ranges: Ranges) -> Ranges:
     """The whole of each shard that they touch."""
     return union((start - start % SPAN, stop + -stop % SPAN) for start, stop in ranges)
+
+
+def begun(ranges: Ranges) -> Ranges:
+    """Those in the shards whose start they lack."""
+    return within(ranges, spans_of(tuple((a, a + 1) for a, _ in ranges if a % SPAN)))
 
 
 def open_shards(ranges: Ranges) -> int:

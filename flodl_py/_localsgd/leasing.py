@@ -11,6 +11,7 @@ from flodl_py._localsgd.lease import (
     SPAN,
     Identity,
     SavedState,
+    begun,
     first_shards,
     open_shards,
     span_of,
@@ -26,6 +27,7 @@ class Source(Struct):
     pool: Ranges = EVERYTHING  # with the passes after the first, which only an endless run reads
     states: tuple[SavedState, ...] = ()
     length: int = 0  # of a shard, by estimate, or 0 until one has ended
+    spares: int = 0  # further shards for each rank, since some have proved far shorter
     reached: Ranges = ()  # the last that has been read of each shard, if they are few
     contents: tuple[int, int] = (0, 0)  # as in a report
 
@@ -113,13 +115,17 @@ class Leasing:
         targets = {rank: self._shards_for(rank) for rank in self._holders}
         if is_scarce := sum(targets.values()) > shards:
             targets = self._by_speed(shards, targets)
-        for rank, holder in self._holders.items():
-            unread = holder.unread
+        for rank in self._holders:
+            unread = self._holders[rank].unread
             if open_shards(unread) > targets[rank] * (1 if is_scarce else 2):
                 # Those that it has begun come first, since another would have to seek in them.
-                begun = within(unread, spans_of(tuple((a, a + 1) for a, _ in unread if a % SPAN)))
-                kept = first_shards(begun + without(unread, begun), targets[rank])
+                kept = first_shards(begun(unread) + without(unread, begun(unread)), targets[rank])
                 self._recall(rank, without(unread, union(kept)))
+        # And they are dealt first, one to a rank, or faults would leave ever more of them.
+        for _ in range(open_shards(begun(self._free))):
+            able = [h for r, h in self._holders.items() if open_shards(h.unread) < targets[r]]
+            if taker := min(able, key=lambda h: open_shards(begun(h.unread)), default=None):
+                self._give(taker, first_shards(begun(self._free), 1))
         for rank, holder in self._holders.items():
             self._give(holder, first_shards(self._free, targets[rank] - open_shards(holder.unread)))
             self._give(holder, within(self._free, spans_of(holder.unread)))
@@ -127,12 +133,13 @@ class Leasing:
     def _shards_for(self, rank: int) -> int:
         holder, source = self._holders[rank], self._source
         offsets = [start % SPAN for start, _ in holder.unread]
-        length = source.length or max([holder.batch, *offsets])
-        needed = -(-(self._demands[rank].want + sum(min(o, length) for o in offsets)) // length)
+        # The shortest shards end first, so those that are still open tell as much.
+        length = max([source.length or holder.batch, *offsets, *(a % SPAN for a, _ in source.pool)])
+        needed = -(-(self._demands[rank].want + sum(offsets)) // length)
         least = 2 * holder.lanes  # for each, one that is open and one to go on with
         if self._repeats:  # or it would read a shard of the next pass beside the same one of this
             least = min(least, source.identity.count // len(self._holders))
-        return max(needed, least)
+        return max(needed, least) + source.spares
 
     def _by_speed(self, shards: int, most: Mapping[int, int]) -> dict[int, int]:
         """One each, and the rest so that all finish as nearly together as they can."""

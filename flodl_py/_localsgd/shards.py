@@ -16,6 +16,7 @@ __all__ = ["Shards", "StreamReport"]
 
 _MOST_SOURCES = 256  # that no rank reads, which are kept for one that comes back
 _MOST_WORKERS = 256  # whose streams can be taken up where the last epoch left them
+_MOST_SPARES = 15
 _COMPARED_SAMPLES = 2**16
 _UNMEASURED_BATCHES = 96  # to have in hand before it is known how many a step takes
 _NOT_SHARED = (
@@ -82,7 +83,8 @@ class Shards(Struct):
         holder, source = self.holders[rank], self.sources[identity.digest]
         holder.lanes, holder.batch = report.lanes, report.batch
         holder.is_dry, holder.read = report.status == "dry", unpack(report.packed)
-        source.length = report.length or source.length
+        if report.length:  # a rank that has just come may have seen only a short one
+            source.length = max(report.length, source.length * 7 // 8)
 
     def commit(self, rank: int, samples: int, report: StreamReport) -> None:
         """`samples` are as the ledger counts them."""
@@ -94,6 +96,8 @@ class Shards(Struct):
         for holder in self._holders_of(own.source).values():  # a shard's end cuts theirs too
             holder.ranges = without(holder.ranges, read)
             holder.recalled = without(holder.recalled, read)
+        if report.has_overrun:
+            source.spares = min(2 * source.spares + 1, _MOST_SPARES)
         if samples and report.samples:
             own.rate = report.samples / samples
         if source.identity.count <= _MOST_WORKERS and not self.is_endless:

@@ -1,14 +1,11 @@
 """Batches for the positions that the ledger gives this rank, made as the user's loader would."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sized
-from functools import partial
+from collections.abc import Iterator, Sized
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
-import torch
 import xxhash
 from msgspec.structs import replace
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
@@ -18,27 +15,15 @@ from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import Ranges, length, positions
 from flodl_py._localsgd.sampling import Sampling
 from flodl_py._localsgd.shards import Shards, StreamReport
+from flodl_py._training.batch_rows import Batch
 from flodl_py._training.custom_order import HELD_SAMPLES, CustomOrder
+from flodl_py._training.loaders import is_plain, loader_like, options_of
 from flodl_py._training.order import Drawn, Order, is_a, known_order, seed_of
-from flodl_py._training.signals import start_data_worker
+from flodl_py._training.streams import IterableBatches, LeasedBatches
 from flodl_py._training.subsets import digest_of_subsets
 from flodl_py.errors import ConfigError
 
-# Not `generator`, which would give every rank's data workers the same seeds.
-_KEPT_OPTIONS = (
-    "collate_fn",
-    "multiprocessing_context",
-    "num_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "prefetch_factor",
-    "timeout",
-)
-
-
-class Batch(NamedTuple):
-    value: Any
-    samples: int
+__all__ = ["Batch", "IndexedBatches", "IterableBatches", "Place", "batches_of"]
 
 
 class Place(NamedTuple):
@@ -57,8 +42,8 @@ def batches_of(loader: object, place: Place | None = None) -> "IndexedBatches | 
             f"loader must be a torch.utils.data.DataLoader, but is a {type(loader).__name__}."
         )
     if isinstance(loader.dataset, IterableDataset):
-        return IterableBatches(loader, place or _ALONE)
-    if type(loader).__iter__ is not DataLoader.__iter__:
+        return IterableBatches(loader, place.members) if place else LeasedBatches(loader)
+    if not is_plain(loader):
         raise ConfigError(
             f"A {type(loader).__name__} makes its batches in a way of its own, which cannot be "
             "shared out. Pass a plain DataLoader."
@@ -175,16 +160,18 @@ class IndexedBatches:
     def _read_the_sampler(self) -> tuple[Order, Any]:
         batcher: Any = self._theirs.batch_sampler
         self._batcher = batcher if is_a(batcher, BatchSampler) else None
-        self.is_divisible = is_plain = batcher is self._batcher
+        self.is_divisible = batcher is self._batcher
         sampler = self._theirs.sampler if batcher is None else batcher
         sampler = batcher.sampler if self._batcher is not None else sampler
-        if is_plain and (known := known_order(sampler)):
+        if self.is_divisible and (known := known_order(sampler)):
             self._custom = None
             return known, sampler
         if self._custom and self._custom.sampler is sampler:
             self._custom.measure(self._theirs.dataset)
         else:
-            self._custom = CustomOrder(sampler, self._theirs.dataset, is_batched=not is_plain)
+            self._custom = CustomOrder(
+                sampler, self._theirs.dataset, is_batched=not self.is_divisible
+            )
         return self._custom, sampler
 
     def _describe(self, size: int) -> None:
@@ -210,8 +197,7 @@ class IndexedBatches:
         loader = self._theirs
         self._dataset = dataset = loader.dataset  # held, so that no other can have its id
         size = len(dataset) if isinstance(dataset, Sized) else None
-        options = [getattr(loader, name) for name in (*_KEPT_OPTIONS, "worker_init_fn")]
-        return [id(dataset), size, self._subsets, loader.batch_sampler is None, *options]
+        return [id(dataset), size, self._subsets, loader.batch_sampler is None, options_of(loader)]
 
     def _digest(self, of_order: int) -> int:
         parts = self.sampling, of_order, self._subsets
@@ -238,73 +224,8 @@ class IndexedBatches:
     def _loader(self) -> DataLoader[Any]:
         if self._ours is None:
             theirs = self._theirs
-            options = {name: getattr(theirs, name) for name in _KEPT_OPTIONS}
-            options["worker_init_fn"] = partial(start_data_worker, theirs.worker_init_fn)
             if theirs.batch_sampler is None:
-                options |= {"sampler": self, "batch_size": None}
+                self._ours = loader_like(theirs, theirs.dataset, sampler=self, batch_size=None)
             else:
-                options |= {"batch_sampler": self}
-            # Persistent, so that starting over within an epoch does not fork again.
-            leaks = theirs.pin_memory and torch.__version__ < "2.13"  # descriptors, for each loader
-            persistent = theirs.num_workers > 0 and (theirs.persistent_workers or not leaks)
-            self._ours = DataLoader(theirs.dataset, persistent_workers=persistent, **options)
+                self._ours = loader_like(theirs, theirs.dataset, batch_sampler=self)
         return self._ours
-
-
-class IterableBatches:
-    """Each rank reads its own stream, so nothing can be handed to another."""
-
-    def __init__(self, loader: DataLoader[Any], place: Place) -> None:
-        self.sampling = Sampling("iterable")
-        self.seed = 0
-        self.profile = RankProfile((loader.batch_size or 1) * place.members)
-        self.rhythm = self.profile.batch, None
-        self.cursor = Cursor()
-        self.digest = 0
-        self.is_divisible = False
-        self.is_endless = False
-        self._members = place.members
-        self._loader = loader
-        self._batches: Iterator[Any] | None = None
-
-    def begin_epoch(self, seed: int, epoch: int) -> None:
-        self._batches = None
-
-    def refresh(self) -> None:
-        self.profile = replace(self.profile, batch=(self._loader.batch_size or 1) * self._members)
-        self.rhythm = self.profile.batch, None
-
-    def indices(self, places: list[int]) -> list[int]:
-        return places
-
-    def take(self, cursor: Cursor) -> Batch | None:
-        if self._batches is None:
-            theirs = self._loader.worker_init_fn
-            self._loader.worker_init_fn = partial(start_data_worker, theirs)
-            try:
-                self._batches = iter(self._loader)
-            finally:
-                self._loader.worker_init_fn = theirs
-        for value in self._batches:
-            rows, most = _rows(value), self._loader.batch_size
-            return Batch(value, self._members * (min(rows or most, most) if most else 1))
-        self._batches = iter(())
-        return None
-
-    def shards(self) -> Shards | None:
-        return None
-
-    def stream_report(self, batches: int) -> StreamReport | None:
-        return None
-
-    def close(self) -> None:
-        self._batches = None
-
-
-def _rows(batch: object) -> int:
-    """The length of the first tensor in a batch, or 0 if it has none."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return len(batch) if batch.ndim else 0
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    return next(filter(None, map(_rows, batch)), 0) if isinstance(batch, list | tuple) else 0

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._localsgd.evaluation_part import Part, Span
 from flodl_py._training import accelerate
-from flodl_py._training.batches import _rows as rows
+from flodl_py._training.batch_rows import rows
 from flodl_py._training.metrics import as_number
 from flodl_py.errors import ConfigError
 

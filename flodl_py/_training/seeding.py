@@ -1,6 +1,7 @@
 """Makes a sampler or a stream draw alike on every rank, and leaves the script's own draws alone."""
 
 import contextlib
+import os
 import pickle
 import random
 import threading
@@ -17,6 +18,7 @@ from torch.utils.data import Dataset
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _LOCK = threading.RLock()  # ranks that are threads share the global generators
+os.register_at_fork(after_in_child=_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Survey(pickle.Pickler):
