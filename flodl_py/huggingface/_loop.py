@@ -18,6 +18,8 @@ from flodl_py.huggingface._refusals import refusal
 from flodl_py.huggingface._steps import EpochLayout
 from flodl_py.huggingface._weighing import Weighing
 
+_EARLY_PART = 1 / 8  # of the interval, by which an evaluation may come before its step
+
 
 def cast_as(trainer: Any, rank: int, *, leads: bool) -> None:
     """Process 0 is the one that writes to `output_dir`, in `save_model` and `save_state` too."""
@@ -215,9 +217,20 @@ class TrainerLoop:
         """Every rank logs. One evaluates and saves."""
         report = partial(self._trainers_report, *arguments, **options)
         if self._monitor and self._trainer.control.should_evaluate:
-            self._monitor.evaluate(partial(self._report_for_all, report))
+            self._monitor.evaluate(partial(self._report_for_all, report), self._is_still_due)
             self._trainer.control.should_evaluate = self._trainer.control.should_save = False
         self._report_as_leader(report)
+
+    def _is_still_due(self) -> bool:
+        """Once the ranks have met. Early evaluations, on a high estimate, would use up patience."""
+        state, interval = self._trainer.state, self._trainer.state.eval_steps
+        if self._trainer.args.eval_strategy != "steps" or state.global_step >= state.max_steps:
+            return True
+        if state.global_step - self._position <= interval * _EARLY_PART:
+            return True
+        due_at = state.global_step // interval * interval
+        self._move_to(self._position)
+        return bool(state.global_step >= due_at)
 
     def _report_for_all(self, report: Callable[[], None]) -> None:
         cast_as(self._trainer, self._run.rank, leads=True)

@@ -88,12 +88,12 @@ class Monitor:
         yield
         self._stop_if_decided()
 
-    def evaluate(self, report: Callable[[], None]) -> None:
+    def evaluate(self, report: Callable[[], None], is_due: Callable[[], bool]) -> None:
         """One rank calls `report`, in which the Trainer evaluates, and saves if that is due."""
         before, result = self.outcome, b""
         is_chosen = self._control.begin_evaluation()
         try:
-            if is_chosen and self.outcome == before:  # else another rank has just evaluated
+            if is_due() and is_chosen and self.outcome == before:  # or another has just evaluated
                 result = msgspec.msgpack.encode(self._evaluated(report))
         finally:  # the other ranks wait
             results = self._control.end_evaluation(result)

@@ -72,7 +72,7 @@ def layout_of(prepared: Any, args: TrainingArguments, max_steps: int, least: int
     if type(theirs).__iter__ is not data.DataLoader.__iter__:
         raise refusal(f"a {type(theirs).__name__}", "get_train_dataloader must give a DataLoader.")
     if isinstance(theirs.dataset, data.IterableDataset):
-        raise refusal("an IterableDataset", "Every rank would read the same stream.")
+        return _of_a_stream(theirs, args, max_steps)
     if type(batcher := theirs.batch_sampler) is not data.BatchSampler:
         raise refusal(
             f"the batch sampler {type(batcher).__name__}", "Its batches cannot be shared out."

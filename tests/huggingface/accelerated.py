@@ -79,6 +79,23 @@ def count(size, policy, plan=()):
     return model.sums.detach()
 
 
+def count_a_stream(size):
+    from datasets import Dataset
+
+    accelerator, model = accelerator_of(), Tally(size)
+    stream = Dataset.from_dict({"index": range(size)}).to_iterable_dataset(num_shards=10)
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 1.0), DataLoader(stream, 4)
+    )
+    run = flodl_py.join(model, optimizer, loader, outer="average")
+    for _ in run.epochs(1):
+        for batch in run.loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(batch["index"]))
+            optimizer.step()
+    return model.sums.detach()
+
+
 def devices_of_batches():
     """Of a loader that was prepared for a device which this machine has in place of a GPU."""
     accelerator, model = accelerator_of(), mlp()

@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import runpy
+import sys
 import tempfile
 import time
 import traceback
@@ -28,7 +29,7 @@ def evaluate(code, result):
     error = None
     try:
         names = {"transformers": transformers, "data": data, "fit": fit}
-        names |= {"accelerated": accelerated, "monitored": monitored}
+        names |= {"accelerated": accelerated, "monitored": monitored, "sys": sys}
         torch.save(eval(code, globals() | names), result)
     except BaseException as raised:
         traceback.print_exc()

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.nn.utils import parameters_to_vector
 
+from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py.huggingface import FlodlCallback
 from tests.huggingface.models import regressor
 from tests.training.plans import follow
@@ -34,8 +35,13 @@ class Scored(transformers.Trainer):
 
 
 class Witness(transformers.TrainerCallback):
-    def __init__(self, signal_at):
-        self.rates, self._signal_at = [], signal_at
+    def __init__(self, flodl, signal_at):
+        self.rates, self.evaluated, self._signal_at = [], [], signal_at
+        self._flodl = flodl
+
+    def on_evaluate(self, args, state, control, **_):
+        if run := self._flodl._run:
+            self.evaluated.append(run._driver.local.replicated.ledger.batches)
 
     def on_step_begin(self, args, state, control, optimizer, **_):
         self.rates.append((state.global_step, optimizer.param_groups[0]["lr"]))
@@ -44,8 +50,19 @@ class Witness(transformers.TrainerCallback):
             self._signal_at = None
 
 
-def fit(policy="cadence", plan=(), *, best=3, patience=3, signal_at=None, **arguments):
+def fit(
+    policy="cadence",
+    plan=(),
+    *,
+    best=3,
+    patience=3,
+    signal_at=None,
+    overestimates=False,
+    **arguments,
+):
     follow(*plan)
+    if overestimates:
+        TrainingMachine.samples_ahead = property(lambda machine: 6 * machine.local.counter.samples)
     torch.manual_seed(0)
     model, samples, _ = regressor(8 * INTERVAL)
     defaults = {
@@ -65,8 +82,8 @@ def fit(policy="cadence", plan=(), *, best=3, patience=3, signal_at=None, **argu
         "lr_scheduler_type": "reduce_lr_on_plateau",
         "lr_scheduler_kwargs": {"patience": 0, "factor": 0.5},
     }
-    witness = Witness(signal_at)
-    callbacks = [FlodlCallback(policy=policy), witness]
+    witness = Witness(flodl := FlodlCallback(policy=policy), signal_at)
+    callbacks = [flodl, witness]
     trainer = Scored(
         model,
         transformers.TrainingArguments(**defaults | arguments),
@@ -80,6 +97,7 @@ def fit(policy="cadence", plan=(), *, best=3, patience=3, signal_at=None, **argu
         "global_step": trainer.train().global_step,
         "weights": weights_of(model),
         "rates": witness.rates,
+        "evaluated": witness.evaluated,
         "last_rate": trainer.optimizer.param_groups[0]["lr"],
         "best_metric": trainer.state.best_metric,
         "checkpoint": trainer.state.best_model_checkpoint,

@@ -38,6 +38,12 @@ def test_no_sample_is_left_in_an_unfinished_accumulation(pair, policy, plan):
         assert counted_once(rank.result()) == (list(range(3 * 403)), [])
 
 
+@pytest.mark.slow
+def test_a_prepared_stream_is_shared_out(pair):
+    for rank in pair("accelerated.count_a_stream(403)"):
+        assert counted_once(rank.result()) == (list(range(403)), [])
+
+
 def test_batches_go_to_the_loader_s_device(pair):
     assert set.union(*(r.result() for r in pair("accelerated.devices_of_batches()"))) == {"meta"}
 

@@ -106,6 +106,20 @@ def test_samples_are_grouped_by_length_and_count_once_in_each_epoch(pair):
     assert statistics.mean(max(each) - min(each) for each in lengths) < 12  # 30 at random
 
 
+@pytest.mark.parametrize(
+    "stream", ["Stream(20000)", pytest.param("sharded_stream(20000)", marks=pytest.mark.slow)]
+)
+def test_a_stream_is_shared_out_for_the_steps_of_all_ranks(pair, stream):
+    options = f"dataset={stream}, max_steps=120, gradient_accumulation_steps=3"
+    results = results_of(pair(f"train(20000, {options})"))
+    once, more = counted_once(results[0]["sums"])
+    assert (len(once), more) == (120 * 12, [])
+    assert [result["global_step"] for result in results] == [120, 120]
+    rates = [rate for result in results for _, rate in result["steps"]]
+    assert max(rates) == 1
+    assert 0 < min(rates) < 0.1
+
+
 def test_the_leader_alone_evaluates_and_saves_and_is_not_waited_for(pair, tmp_path):
     options = "eval_strategy='steps', eval_steps=30, save_strategy='steps', save_steps=300"
     leader, other = pair(f"train(1600, gate=True, {options})")
@@ -174,6 +188,13 @@ def test_what_ranks_cannot_honour_is_refused_by_name(_daemons, start):
     calls = ", ".join(f"refusal({options})" for options in REFUSED.values())
     for name, message in zip(REFUSED, start(f"[{calls}]", _daemons).result(), strict=True):
         assert name in message
+
+
+def test_a_rank_names_an_untested_release_once_and_trains(pair):
+    untested = "(vars(sys.modules['transformers']).update(__version__='5.99.0'), train(32))[1]"
+    results_of(ranks := pair(untested, "train(32)"))
+    named = [[x["installed"] for x in rank.records if "framework" in x] for rank in ranks]
+    assert named == [["5.99.0"], []]
 
 
 def test_several_processes_with_no_relay_are_refused(start):

@@ -98,3 +98,14 @@ def test_the_accelerate_loop_reaches_its_loss_through_a_kill_and_a_resume(cluste
     arguments = [ROOT / "examples/train_accelerate.py"]
     alone, leader = losses_through_a_kill_and_a_resume(cluster, start, tmp_path, arguments, 300)
     assert leader < 1.02 * alone
+
+
+@pytest.mark.slow
+def test_lora_on_a_stream_stops_early_at_its_loss_through_a_kill_and_a_resume(
+    cluster, start, tmp_path, base_model
+):
+    arguments = [ROOT / "examples/finetune_lora.py", "--model", base_model]
+    alone, *ranks = losses_through_a_kill_and_a_resume(cluster, start, tmp_path, arguments, 30)
+    assert ranks[0] == ranks[1] == pytest.approx(alone, rel=0.005)  # it falls by over 3%
+    assert not (tmp_path / "adapter/checkpoint-1000").exists()
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()

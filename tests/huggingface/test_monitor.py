@@ -70,6 +70,13 @@ def test_all_ranks_stop_with_the_best_weights(pair, tmp_path, policy, plan, opti
     assert torch.equal(saved["net.0.weight"].flatten(), results[0]["weights"][:32])
 
 
+def test_an_evaluation_waits_for_its_step_though_the_ranks_overestimate_their_count(pair):
+    results = [rank.result() for rank in pair(call(overestimates=True, max_steps=599))]
+    committed = sorted(steps for result in results for steps in result["evaluated"])
+    assert len(committed) == 6
+    assert all(steps >= 12 * (number + 1) - 1 for number, steps in enumerate(committed))
+
+
 @pytest.mark.parametrize("best", [pytest.param(3, marks=slow), 4])
 def test_the_final_weights_may_be_the_best_on_a_rank_that_rests_too(pair, tmp_path, best):
     ranks = pair(call("auto", ONE_RESTS, best=best, patience=0, num_train_epochs=4))
