@@ -20,7 +20,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/api.md", "docs/failures.md"]
+    "page", ["README.md", "docs/training.md", "docs/data.md", "docs/api.md", "docs/failures.md"]
 )
 def test_the_python_examples_run_on_two_ranks(tmp_path, page):
     examples = blocks(page, "python")

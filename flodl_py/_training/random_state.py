@@ -42,7 +42,10 @@ class RandomState:
             return
         self._script = script = _capture()
         seed = xxhash.xxh32_intdigest(script["torch"].numpy().tobytes() + repr(place).encode())
-        torch.manual_seed(seed)
+        # Not `torch.manual_seed`, which takes a lock that a data worker may be forked with.
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
         random.seed(seed)
         np.random.seed(seed)
         try:
