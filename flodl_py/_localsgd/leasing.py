@@ -44,7 +44,6 @@ class Holder(Struct):
     source: int
     lanes: int = 1
     batch: int = 1
-    rate: float = 0.0  # positions for each sample that the ledger counts, which may be a step
     is_dry: bool = False
     ranges: Ranges = ()
     read: Ranges = ()  # of those, and not committed
@@ -114,7 +113,7 @@ class Leasing:
     def _deal_whole(self, shards: int) -> None:
         targets = {rank: self._shards_for(rank) for rank in self._holders}
         if is_scarce := sum(targets.values()) > shards:
-            targets = self._by_speed(shards, targets)
+            targets = self._by_speed(dict.fromkeys(targets, 1), shards - len(targets), targets)
         for rank in self._holders:
             unread = self._holders[rank].unread
             if open_shards(unread) > targets[rank] * (1 if is_scarce else 2):
@@ -126,6 +125,8 @@ class Leasing:
             able = [h for r, h in self._holders.items() if open_shards(h.unread) < targets[r]]
             if taker := min(able, key=lambda h: open_shards(begun(h.unread)), default=None):
                 self._give(taker, first_shards(begun(self._free), 1))
+        if self._repeats:
+            self._share_the_pass(targets)
         for rank, holder in self._holders.items():
             self._give(holder, first_shards(self._free, targets[rank] - open_shards(holder.unread)))
             self._give(holder, within(self._free, spans_of(holder.unread)))
@@ -141,12 +142,31 @@ class Leasing:
             least = min(least, source.identity.count // len(self._holders))
         return max(needed, least) + source.spares
 
-    def _by_speed(self, shards: int, most: Mapping[int, int]) -> dict[int, int]:
-        """One each, and the rest so that all finish as nearly together as they can."""
-        counts = dict.fromkeys(most, 1)
-        for _ in range(shards - len(counts)):
-            able = (rank for rank in counts if counts[rank] < most[rank])
+    def _share_the_pass(self, targets: Mapping[int, int]) -> None:
+        """By speed, so that no rank is far into the next while another has much left of this."""
+        holders, count = self._holders, self._source.identity.count
+        fresh = {rank: without(h.unread, begun(h.unread)) for rank, h in holders.items()}
+        every = union(without(self._free, begun(self._free)), *fresh.values())
+        this = span_of(every[0][0] // SPAN // count * count, count)
+        busy = {rank: open_shards(begun(h.unread)) for rank, h in holders.items()}
+        if (left := open_shards(within(every, this))) >= sum(targets.values()):
+            return
+        counts = self._by_speed(busy, left, targets)
+        for rank in holders:
+            own = within(fresh[rank], this)
+            self._recall(rank, without(own, first_shards(own, counts[rank] - busy[rank])))
+        for rank, holder in holders.items():
+            lacking = counts[rank] - busy[rank] - open_shards(within(fresh[rank], this))
+            self._give(holder, first_shards(within(self._free, this), lacking))
+
+    def _by_speed(
+        self, held: Mapping[int, int], further: int, most: Mapping[int, int]
+    ) -> dict[int, int]:
+        """Counts of shards, such that all ranks finish as nearly together as they can."""
+        counts = dict(held)
+        while further and (able := [rank for rank in counts if counts[rank] < most[rank]]):
             counts[min(able, key=lambda rank: (counts[rank] + 1) / self._demands[rank].speed)] += 1
+            further -= 1
         return counts
 
     def _deal_parts(self) -> None:

@@ -120,7 +120,7 @@ class Ledger(Struct):
         self.batches += batches
         if stream and (shards := self._shards_for(stream)):
             self.hear(rank, stream)
-            shards.commit(rank, samples, stream)
+            shards.commit(rank, batches, stream)
 
     def trim(self, rank: int, keep: int) -> None:
         worker = self.workers[rank]
@@ -184,8 +184,8 @@ class Ledger(Struct):
         self, quotas: Mapping[int, int], speeds: Mapping[int, float], first: Collection[int] = ()
     ) -> None:
         """Fill the queues for a window of `quotas`. If too little is left, share it by `speeds`."""
-        self._lease(quotas, speeds)
         if self.remaining is None:
+            self._lease(quotas, speeds)
             return
         free = self.remaining - sum(worker.pinned for worker in self.workers.values())
         profiles = {rank: self.workers[rank].profile for rank in quotas}
@@ -205,6 +205,7 @@ class Ledger(Struct):
                 worker.queue = joined(worker.queue + part(self.pool, 0, count))
                 self.pool = part(self.pool, count)
                 lacking[rank] -= count
+        self._lease(quotas, speeds)
 
     def _lease(self, quotas: Mapping[int, int], speeds: Mapping[int, float]) -> None:
         if shards := self.shards:
@@ -212,13 +213,15 @@ class Ledger(Struct):
             for rank in sorted(quotas.keys() & shards.holders.keys()):
                 worker, quota = self.workers[rank], quotas[rank]
                 want = _lookahead(worker.profile, quota)
+                if self.size is not None:  # it counts steps, and the rank takes only its queue's
+                    want = length(worker.queue) + worker.profile.stride
+                    quota = min(quota, want)
                 usual = Demand(quota, want, speeds[rank], worker.pinned > 0)
                 demands[rank] = shards.demand(rank, usual, worker.profile.batch)
             shards.deal(demands, {rank: worker.pinned for rank, worker in self.workers.items()})
 
     def deal_slices(self, shares: Shares, window_batches: int, *, in_step: bool) -> None:
         """Divide the next batches by `shares`. If `in_step`, all get a slice of the same ones."""
-        self._lease({rank: share * window_batches for rank, share in shares.items()}, shares)
         workers = {rank: self.workers[rank] for rank in shares}
         # An empty slice is trained on as a stand-in, whose gradient only a step in common cancels.
         if in_step or any(
@@ -247,6 +250,7 @@ class Ledger(Struct):
             worker = workers[rank]
             worker.queue = joined([*worker.queue, *(span for each in slices for span in each)])
             worker.slices += tuple(map(length, slices))
+        self._lease({rank: share * window_batches for rank, share in shares.items()}, shares)
 
 
 def _lookahead(profile: RankProfile, quota: int) -> int:

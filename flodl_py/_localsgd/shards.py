@@ -33,6 +33,7 @@ class Shards(Struct):
     holders: dict[int, Holder] = {}
     left_at: dict[int, Ranges] = {}  # by rank, what its source had `reached` in the last epoch
     has_compared: bool = False  # the sources, which is done in one epoch only
+    draws: float = 0.0  # batches in a step, if the ledger counts those and one is committed
     notice: str = ""
 
     def validate(self) -> None:
@@ -86,8 +87,8 @@ class Shards(Struct):
         if report.length:  # a rank that has just come may have seen only a short one
             source.length = max(report.length, source.length * 7 // 8)
 
-    def commit(self, rank: int, samples: int, report: StreamReport) -> None:
-        """`samples` are as the ledger counts them."""
+    def commit(self, rank: int, batches: int, report: StreamReport) -> None:
+        """`batches` are as the ledger counts them."""
         self.hear(rank, report)
         own = self.holders[rank]
         source, read = self.sources[own.source], own.read
@@ -98,8 +99,8 @@ class Shards(Struct):
             holder.recalled = without(holder.recalled, read)
         if report.has_overrun:
             source.spares = min(2 * source.spares + 1, _MOST_SPARES)
-        if samples and report.samples:
-            own.rate = report.samples / samples
+        if self.is_endless and batches and report.samples:
+            self.draws = report.samples / report.batch / batches
         if source.identity.count <= _MOST_WORKERS and not self.is_endless:
             source.reached = _last_of_each_shard(union(source.reached, read), source.identity.count)
         source.states += report.states
@@ -123,9 +124,9 @@ class Shards(Struct):
     def demand(self, rank: int, usual: Demand, batch: int) -> Demand:
         """`usual` is in the ledger's samples, of which `batch` make one of the rank's batches."""
         holder = self.holders[rank]
-        rate = (holder.rate if self.is_endless else 0.0) or holder.batch / batch
+        rate = holder.batch * (self.draws or 1) / batch
         want = round(usual.want * rate)
-        if self.is_endless and not holder.rate:
+        if self.is_endless and not self.draws:
             want = max(want, _UNMEASURED_BATCHES * holder.batch)
         return usual._replace(quota=round(usual.quota * rate), want=max(want, holder.batch))
 

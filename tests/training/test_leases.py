@@ -378,6 +378,15 @@ def test_in_a_run_of_steps_the_stream_starts_over_and_all_of_it_is_read(make, sp
     assert max(counts.values()) - min(counts.values()) <= spread
 
 
+@pytest.mark.parametrize("dataset", [Sharded(cut([20] * 100)), Plain(range(2000))])
+def test_a_pass_is_all_but_read_before_the_next_begins(dataset):
+    training = Training(lambda _: dataset, [30, 3, 10], is_endless=True)
+    while sum(map(len, training.committed)) < 2000 - 4 * 43:
+        training.window()
+    samples = training.drain()
+    assert len(set(samples)) > 0.95 * len(samples)
+
+
 @pytest.mark.parametrize("size", [1, 3, 50])
 def test_a_step_gets_its_batch_from_the_shortest_stream(size):
     training = Training(lambda _: Plain(range(size)), [40, 9], is_endless=True)

@@ -19,8 +19,8 @@ from flodl_py._training import custom_order
 from flodl_py._training.batches import Place, batches_of
 from flodl_py._training.order import order_of
 from flodl_py._training.permutation import shuffled
-from tests.harness.cluster import errors_of
-from tests.training.kit import fit, mlp, regression
+from tests.harness.cluster import each, errors_of
+from tests.training.kit import Tallying, fit, mlp, regression
 
 
 def weighted(weights=(1, 2, 3, 4), replacement=True):
@@ -279,7 +279,7 @@ def test_length_grouping_keeps_its_groups():
         [LengthGroupedSampler(4, lengths=lengths) for _ in range(2)],
         [DistributedLengthGroupedSampler(4, None, 2, rank, lengths=lengths) for rank in range(2)],
     ):
-        one, other = (taken(opened(DataLoader(lengths, 4, sampler=each), 1)) for each in samplers)
+        one, other = (taken(opened(DataLoader(lengths, 4, sampler=own), 1)) for own in samplers)
         assert one == other
         assert sorted(flat(one)) == lengths
         assert sum(batch == sorted(batch, reverse=True) for batch in one) >= len(one) - 1
@@ -303,6 +303,52 @@ def test_a_batch_samplers_batches_are_kept_whole_however_many_they_are():
         pair = [taken(opened(loader, epoch, place=Place(member, 2)), 0, 4) for member in (0, 1)]
         assert pair == [found[0:4:2], found[1:4:2]]
     assert len(counts) > 1
+
+
+class Ragged:
+    def __init__(self):
+        self.rng = random.Random()
+
+    def __iter__(self):
+        rows = self.rng.sample(range(300), 300)
+        while rows:
+            yield [rows.pop() for _ in range(min(self.rng.randint(1, 7), len(rows)))]
+
+
+def test_ranks_count_each_sample_of_a_batch_sampler_once(world, capsys):
+    def train(_):
+        rank = Tallying(300, 3, policy="auto")
+        rank.loader = DataLoader(range(300), batch_sampler=Ragged())
+        return rank.train()
+
+    world(2)
+    each([0, 1], train)[0].assert_each_counted_once()
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_distributed_sampler_is_shared_out_whole(world):
+    options = [
+        {"shuffle": False, "sampler": data.DistributedSampler(range(101), 2, n)} for n in (0, 1)
+    ]
+    world(2)
+    ranks = each([Tallying(101, 2, loader=own) for own in options], Tallying.train)
+    ranks[0].assert_each_counted_once()
+
+
+def test_ranks_share_a_shuffle_that_is_too_long_to_list(world):
+    def train(_):
+        model, seen = torch.nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters())
+        run = flodl_py.join(model, optimizer, DataLoader(BILLION, 8, shuffle=True))
+        for _ in run.steps(100):
+            seen += run.next_batch().tolist()
+            optimizer.step()
+        return seen
+
+    world(2)
+    seen = flat(each([0, 1], train))
+    assert len(set(seen)) == len(seen) == 800
+    assert max(seen) - min(seen) > 9 * 10**8
 
 
 def test_indices_may_be_keys_of_any_kind():

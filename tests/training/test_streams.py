@@ -67,7 +67,7 @@ def test_100_shards_through_a_kill_a_join_and_a_resume(
 
 def streaming(dataset, size, epochs=1, **options):
     rank = Tallying(size, epochs, **options)
-    rank.loader = DataLoader(dataset, 4)
+    rank.loader = DataLoader(dataset, rank.loader.batch_size)
     return rank
 
 
@@ -131,9 +131,9 @@ def test_a_sample_that_gives_nan_every_time_ends_the_training(world):
 @pytest.mark.parametrize("dataset", [Sharded(cut([30] * 100)), Plain(range(3000))])
 def test_a_run_of_steps_reads_a_stream_once_before_it_starts_over(world, dataset, policy):
     def train(pause_s):
-        rank = streaming(dataset, 3000)
+        rank = streaming(dataset, 3000, batch=12)
         run = flodl_py.join(rank.model, rank.optimizer, rank.loader, policy=policy, outer="average")
-        for _ in run.steps(200):
+        for _ in run.steps(80):
             rank.optimizer.zero_grad()
             for _ in range(2):
                 rank.model(run.next_batch()).backward()
@@ -143,4 +143,4 @@ def test_a_run_of_steps_reads_a_stream_once_before_it_starts_over(world, dataset
 
     world(2)
     once, repeated = counted_once(each([0.001, 0.003], train)[0])
-    assert (len(once), repeated) == (200 * 2 * 4, [])
+    assert (len(once), repeated) == (80 * 2 * 12, [])
