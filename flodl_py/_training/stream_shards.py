@@ -1,7 +1,9 @@
 """How each kind of iterable dataset is divided into shards, and how one is opened."""
 
 import copy
+import inspect
 import math
+import re
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -91,7 +93,9 @@ class _ShardedStream(Stream):
 
     def open(self, shard: int, epoch: int) -> Iterable[Any]:
         number, index = divmod(shard, self.count)
-        return _at_epoch(self.dataset.shard(self.count, index), epoch, number)
+        whole = copy.copy(self.dataset)  # in case it shards itself in place
+        part = whole.shard(self.count, index)
+        return _at_epoch(whole if part is None else part, epoch, number)
 
 
 class _HuggingFaceStream(_ShardedStream):
@@ -131,7 +135,7 @@ def stream_of(loader: DataLoader[Any]) -> Stream:
     dataset = loader.dataset
     if not is_plain(loader) or isinstance(dataset, IterDataPipe):  # which the loader itself seeds
         return _LoaderStream(loader)
-    if not (callable(getattr(dataset, "shard", None)) and _shards_of(dataset)):
+    if not (_shards_of(dataset) and _follows_the_convention(getattr(dataset, "shard", None))):
         return Stream(loader)
     if type(dataset).__module__ == "datasets.iterable_dataset":
         return _HuggingFaceStream(loader)
@@ -141,6 +145,15 @@ def stream_of(loader: DataLoader[Any]) -> Stream:
 
 def unchanged(value: Any) -> Any:
     return value
+
+
+def _follows_the_convention(shard: Any) -> bool:
+    """Whether it takes a count and then an index. A script's own may be `shard(rank, world)`."""
+    try:
+        first, *_ = inspect.signature(shard).bind(1, 0).arguments
+    except (TypeError, ValueError):
+        return False
+    return not re.search(r"rank|index|idx|id$|^i$", first)
 
 
 def _shards_of(dataset: object) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-import torch
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 
@@ -102,5 +102,6 @@ def numbers(samples):
     return [sample["row"] if isinstance(sample, dict) else sample for sample in samples]
 
 
-def tensor(samples):
-    return torch.tensor(numbers(samples))
+def array(samples):
+    """Not a tensor, whose handing over makes a data worker complain if its rank is killed."""
+    return np.array(numbers(samples))

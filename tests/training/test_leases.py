@@ -272,9 +272,25 @@ def _by_node(rank):
     return split_dataset_by_node(hugging_face(cut([50] * 6)), rank, 2)
 
 
+class ByRank(Plain):
+    num_shards = 2
+
+    def shard(self, rank, world):
+        return ByRank(self.rows[rank::world])
+
+
+class InPlace(Plain):
+    num_shards = 3
+
+    def shard(self, num_shards, index):
+        self.rows = self.rows[index::num_shards]
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        lambda rank: ByRank(range(300)).shard(rank, 2),
+        lambda rank: InPlace(range(rank, 300, 2)),
         lambda rank: Plain(range(rank, 300, 2)),
         lambda rank: Stateful(range(rank, 300, 2)),
         lambda rank: hugging_face(cut([50] * 6)).shard(2, rank),

@@ -149,6 +149,16 @@ def test_the_digest_tells_splits_apart(wrap):
     assert digest(0) == digest(0) != digest(1)
 
 
+def test_the_digest_tells_hugging_faces_splits_apart():
+    import datasets
+
+    def digest(seed):
+        parts = datasets.Dataset.from_dict({"row": range(20)}).train_test_split(5, seed=seed)
+        return opened(DataLoader(parts["train"])).digest
+
+    assert digest(0) == digest(0) != digest(1)
+
+
 @pytest.mark.parametrize(("drop_last", "size"), [(False, 10), (True, 8)])
 def test_positions_may_run_on_into_later_epochs(drop_last, size):
     loader = DataLoader(range(10), 4, shuffle=True, drop_last=drop_last)

@@ -38,7 +38,7 @@ def test_100_shards_through_a_kill_a_join_and_a_resume(
         rank.begin(
             f"from tests.training.streams import *; sizes = {SIZES}\n"
             f"r = Tallying(sum(sizes), policy={policy!r})\n"
-            f"r.loader = DataLoader({STREAMS[kind]}, 4, collate_fn=tensor, num_workers={workers})\n"
+            f"r.loader = DataLoader({STREAMS[kind]}, 4, collate_fn=array, num_workers={workers})\n"
             f"r.train(report_windows(Gate({str(gate.path)!r}))); {RESULT}"
         )
 
@@ -63,6 +63,44 @@ def test_100_shards_through_a_kill_a_join_and_a_resume(
         begin(rank)
     assert_whole(resumed, sum(SIZES))
     assert 0 < sum(rank.do("sum(map(len, r.batches))") for rank in resumed) < sum(SIZES)
+
+
+@pytest.mark.slow
+def test_a_run_of_steps_neither_repeats_nor_skips_through_a_kill_and_a_resume(
+    cluster, gate, tmp_path
+):
+    def begin(rank):
+        rank.begin(
+            "from tests.training.streams import *; r = Tallying(8000)\n"
+            "loader = DataLoader(Sharded(cut([80] * 100), Stateful), 4)\n"
+            "r.run = flodl_py.join(r.model, r.optimizer, loader, outer='average')\n"
+            f"after_batch = report_windows(Gate({str(gate.path)!r}))\n"
+            "for _ in r.run.steps(1500):\n"
+            "    r.batches.append(r.run.next_batch()); r.optimizer.zero_grad()\n"
+            "    r.model(r.batches[-1]).backward(); r.optimizer.step(); after_batch(r)\n"
+            f"{RESULT}"
+        )
+
+    flags = ["--state", tmp_path / "state"]
+    hosts = cluster([1, 1], flags=flags)
+    killed, steady = prepared(hosts, [0, 1])
+    for rank in (killed, steady):
+        begin(rank)
+    for _ in range(2):
+        next_window(killed, [0, 1])
+    killed.kill()
+    next_window(steady, [1])
+    assert flodl("checkpoint", "--controller", hosts.address, env=hosts.env).returncode == 0
+    hosts.close()
+    resumed = prepared(cluster([1, 1], flags=flags), [0, 1])
+    gate.open()
+    for rank in resumed:
+        begin(rank)
+    sums, _ = (rank.finish() for rank in resumed)
+    once, repeated = counted_once(sums)
+    assert (len(once), repeated) == (6000, [])
+    assert once[:3000] == list(range(3000))
+    assert sum(rank.do("len(r.batches)") for rank in resumed) < 1500
 
 
 def streaming(dataset, size, epochs=1, **options):
