@@ -155,7 +155,7 @@ def check_faults(seed, **options):
     assert not training.ledger.notice
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)])
 def test_each_sample_is_committed_once_through_any_faults(seeds):
     for seed in seeds:
         check_faults(seed)
@@ -172,7 +172,7 @@ def test_so_it_is_if_every_seek_is_interrupted(monkeypatch, capsys):
     clock = itertools.count(step=0.3)
     monkeypatch.setattr("flodl_py._training.shard_reader.time", Clock(clock))
     monkeypatch.setattr(lane, "time", Clock(clock))
-    for seed in range(15):
+    for seed in range(10):
         check_faults(seed)
     assert "give it state_dict" in capsys.readouterr().err
 

@@ -25,7 +25,8 @@ STREAMS = {
 @pytest.mark.parametrize(
     ("kind", "policy", "workers"),
     [
-        ("shards", "cadence", 2),
+        ("shards", "cadence", 0),
+        pytest.param("shards", "cadence", 2, marks=pytest.mark.slow),
         pytest.param("shards", "auto", 0, marks=pytest.mark.slow),
         pytest.param("hugging face", "async", 2, marks=pytest.mark.slow),
         pytest.param("plain", "cadence", 0, marks=pytest.mark.slow),
@@ -109,7 +110,10 @@ def streaming(dataset, size, epochs=1, **options):
     return rank
 
 
-@pytest.mark.parametrize("policy", ["cadence", "sync", "async", "auto"])
+@pytest.mark.parametrize(
+    "policy",
+    ["auto", *(pytest.param(p, marks=pytest.mark.slow) for p in ("cadence", "sync", "async"))],
+)
 @pytest.mark.parametrize(
     "make", [lambda _: Plain(range(403)), lambda rank: Stateful(range(rank, 403, 2))]
 )
