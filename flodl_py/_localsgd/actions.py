@@ -220,6 +220,14 @@ class ProposeAmendment(ScriptAction[tuple[Amendment, list[Array]]]):
     """What the script has made of the run's tensors, and the values of the new ones."""
 
 
+class ReadHabits(ScriptAction[tuple[str, int]]):
+    """An optimizer outside the model that it would share, and a digest of its first input."""
+
+
+class ShareOutside(ScriptAction[None]):
+    signature: str
+
+
 class FindOddTensors(ScriptAction[list[str]]):
     """Those in which this rank's model is not the run's, by another rank's doing."""
 

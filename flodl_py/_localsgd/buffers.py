@@ -29,9 +29,19 @@ def is_replaced(item: ModelTensor, old: Array, new: Array) -> bool:
     if np.isnan(new).any():  # which the round will reject
         return False
     is_discrete = (new == new.round()).all()
-    is_in_part = (is_kept & (old != 0)).any()
+    is_in_part = is_kept.any()
     is_redrawn = old.any() and np.linalg.norm(new - old) > max(map(np.linalg.norm, (old, new)))
     return bool(np.isinf(new).any() or is_discrete or is_in_part or is_redrawn)
+
+
+def queues(items: Mapping[str, ModelTensor], changed: Collection[str]) -> list[str]:
+    """The pointers that have moved along with a float matrix of their module."""
+    moved = [items[name] for name in changed if not is_running_statistic(name)]
+    floats = {
+        item.name.rpartition(".")[0] for item in moved if item.is_averaged and len(item.shape) > 1
+    }
+    pointers = (item.name for item in moved if not item.is_averaged)
+    return [name for name in pointers if name.rpartition(".")[0] in floats]
 
 
 def with_their_modules(replaced: Collection[str], buffers: Collection[str]) -> list[str]:

@@ -43,6 +43,18 @@ class Differences:
                 odd=name_ranks(odd),
                 fix="Seed any random_split, and change the dataset or sampler alike on all ranks.",
             )
+        firsts = [each.first_input for each in reports.values() if each.first_input]
+        if len(set(firsts)) < len(firsts):
+            await self._warn_if_leader(
+                "two ranks gave the model the same first batch, so they may repeat all samples",
+                fix="Add run.rank to the seed of your own generator, or read by the step's number.",
+            )
+        if sum(each.leads == "milestone" for each in reports.values()) > 1:
+            await self._warn_if_leader(
+                "two ranks changed the rate or froze weights at their own steps in one window, and "
+                "only one's change is kept",
+                fix='Set them from the number of every step, give scheduler_period, or use "auto".',
+            )
         batches = max(each.batches for each in reports.values())
         rates = {r: x.rates for r, x in reports.items() if x.rates and x.batches == batches}
         if was_exact and len(set(rates.values())) > 1:
@@ -65,6 +77,13 @@ class Differences:
                     buffer=name,
                     fix="For a total, work it out from the epoch or the step.",
                 )
+
+    async def note_unused_loader(self) -> None:
+        if len(self._local.replicated.ledger.workers) > 1:
+            await self._warn(
+                "the script trained an epoch without run.loader, so each rank takes all samples",
+                fix="Keep one loader, and change its dataset, sampler or batch size in place.",
+            )
 
     async def note_tensors(self) -> None:
         """At an epoch's end, by which all scripts should have made the same changes."""

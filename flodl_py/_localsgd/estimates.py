@@ -42,6 +42,7 @@ class Conditions:
     wire: Wire | None = None  # that the script insists on
     is_stream: bool = False  # so no rank can rest
     done: float = 0.0  # the part of the run
+    counts_steps: bool = False  # so the script may act on a step's number, which all should see
 
     @property
     def alone_s(self) -> float:
@@ -157,7 +158,7 @@ def best_together(given: Conditions) -> Strategy:
     offered: dict[Mode, object] = {
         "exact": divides,
         "divided": divides and given.stabiliser,  # on its slice, plain SGD could diverge
-        "whole": True,
+        "whole": not (divides and given.counts_steps),
     }
     modes = [mode for mode, is_offered in offered.items() if is_offered]
     return max(

@@ -11,11 +11,14 @@ from flodl_py._localsgd.report import WindowReport
 
 
 def spans_of(reports: Mapping[int, WindowReport]) -> dict[int, Span]:
-    """By speed."""
-    paces = {rank: each.profile.pace for rank, each in reports.items() if each.evaluates}
-    speeds = [1 / pace if all(paces.values()) else 1.0 for pace in paces.values()]
-    sums = list(accumulate(speeds, initial=0.0))
-    return {rank: (sums[i] / sums[-1], sums[i + 1] / sums[-1]) for i, rank in enumerate(paces)}
+    """By speed, among the ranks that evaluate the same thing."""
+    spans: dict[int, Span] = {}
+    for key in {each.evaluates for each in reports.values()} - {0}:
+        paces = {rank: x.profile.pace for rank, x in reports.items() if x.evaluates == key}
+        speeds = [1 / pace if all(paces.values()) else 1.0 for pace in paces.values()]
+        sums = list(accumulate(speeds, initial=0.0))
+        spans |= {r: (sums[i] / sums[-1], sums[i + 1] / sums[-1]) for i, r in enumerate(paces)}
+    return dict(sorted(spans.items()))
 
 
 async def gather(local: LocalState, spans: Mapping[int, Span], own: bytes) -> list[Part]:

@@ -20,7 +20,7 @@ class Evaluator:
         self._held: tuple[int, int, Ranges] = (0, 0, ())  # samples, batches and their positions
         self._began = 0.0
 
-    async def begin(self, *, is_busy: bool) -> Span:
+    async def begin(self, key: int, *, is_busy: bool) -> Span:
         local, windows, counter = self._local, self._windows, self._local.counter
         windows.sync.spans = {}
         if is_busy or local.phase not in (Phase.TRAINING, Phase.SYNCING):
@@ -36,13 +36,14 @@ class Evaluator:
             await windows.finish()
         while await self._is_ready() and local.rank not in windows.sync.spans:
             reserve = samples * (self._still_holds() and not local.rests)
-            await windows.close(SyncReason(reserve=reserve, evaluates=True))
+            await windows.close(SyncReason(reserve=reserve, evaluates=key))
         return windows.sync.spans.get(local.rank, _ALL)
 
     async def end(self, result: bytes) -> list[Part]:
         local, windows, spans = self._local, self._windows, self._windows.sync.spans
         if local.rank not in spans:
             return [Part(_ALL, result)]
+        spans = {rank: span for rank, span in spans.items() if rank in windows.sync.partners}
         parts = [Part(span, result * (rank == local.rank)) for rank, span in spans.items()]
         windows.sync.spans = {}
         try:
@@ -54,6 +55,8 @@ class Evaluator:
         if await self._is_ready() if self._held[1] else local.phase is Phase.TRAINING:
             await windows.open()
             await self._take_again()
+            if local.takes_some_steps and local.counter.is_in_batch:
+                local.leads = local.leads or "evaluation"
         local.counter.excuse(local.now - self._began)
         return parts
 

@@ -52,6 +52,12 @@ class BackwardEnded(Event):
 class EvaluationWanted(Event):
     """Returns, with the agreed weights in the model, the span of the batches for this rank."""
 
+    key: int = 1  # alike, and not 0, on ranks that evaluate the same thing
+
+
+class ScriptLed(Event):
+    """Its step has changed settings, as at a milestone, that the other ranks' must follow."""
+
 
 class Evaluated(Event):
     """Returns the parts of all the ranks that shared the evaluation."""

@@ -181,7 +181,11 @@ class Ledger(Struct):
         return {rank: worker.profile for rank, worker in (rested or willing).items()}
 
     def deal(
-        self, quotas: Mapping[int, int], speeds: Mapping[int, float], first: Collection[int] = ()
+        self,
+        quotas: Mapping[int, int],
+        speeds: Mapping[int, float],
+        first: Collection[int] = (),
+        lots: int = 1,
     ) -> None:
         """Fill the queues for a window of `quotas`. If too little is left, share it by `speeds`."""
         if self.remaining is None:
@@ -201,7 +205,9 @@ class Ledger(Struct):
             lacking[rank] = target - length(worker.queue)
         while any(lacking.values()):  # a window at a time, to stay close to the sampler's order
             for rank, quota in quotas.items():
-                count, worker = min(quota, lacking[rank]), self.workers[rank]
+                worker = self.workers[rank]
+                lot = -(-quota // (lots * worker.profile.stride)) * worker.profile.stride
+                count = min(lot, quota, lacking[rank])
                 worker.queue = joined(worker.queue + part(self.pool, 0, count))
                 self.pool = part(self.pool, count)
                 lacking[rank] -= count

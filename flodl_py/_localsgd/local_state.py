@@ -14,6 +14,7 @@ from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.pseudo_gradient import Selection
 from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.replicated import ReplicatedState
+from flodl_py._localsgd.report import Cause
 from flodl_py._localsgd.spec import Description, RunSpec, TrainingOptions
 from flodl_py._localsgd.start import Launch
 from flodl_py._localsgd.strategy import Strategy
@@ -89,7 +90,9 @@ class LocalState:
         self.drain: Drain | None = None
         self.saving = Saving.UNTRIED
         self.checkpoint_was_due = False  # as of the last window
+        self.has_read_loader = False
         self.data = 0  # a digest of the epoch's, once its loader has opened
+        self.leads: Cause | None = None  # so the others copy its settings and extra state
         self.stops = False  # the script has asked to end the training
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
         self._weights = frozenset(weights)
@@ -124,6 +127,13 @@ class LocalState:
     def share(self) -> int:
         """Of each batch, or 0 unless this rank takes a slice of every one."""
         return 0 if self.strategy.mode == "whole" else self.strategy.shares.get(self.rank, 0)
+
+    @property
+    def takes_some_steps(self) -> bool:
+        """Of a loop that counts them, so that what its script does at one, no other does."""
+        state = self.replicated
+        is_whole = self.strategy.mode == "whole" and len(self.strategy.shares) > 1
+        return is_whole and state.steps is not None and not state.awaits_first_step
 
     @property
     def rests(self) -> bool:

@@ -109,10 +109,12 @@ class TrainingMachine:
                     await opening.begin_steps(self.windows, count)
                 case e.LoaderOpened():
                     return await self._open_loader()
-                case e.EvaluationWanted():
-                    return await self.evaluator.begin(is_busy=bool(self._busy_since))
+                case e.EvaluationWanted(key):
+                    return await self.evaluator.begin(key, is_busy=bool(self._busy_since))
                 case e.Evaluated(result):
                     return await self.evaluator.end(result)
+                case e.ScriptLed():
+                    local.leads = "milestone"
                 case e.StopWanted():
                     local.stops = True
                 case e.Busy(begins):
@@ -153,6 +155,8 @@ class TrainingMachine:
             local.counter.end_batch(None)
             await self._end_batch(None)
             local.has_left_epoch = True
+            if self._loader == "unused" and local.counter.steps:
+                await self.sync.differences.note_unused_loader()
             while await self.windows.is_in_epoch():  # the script left the loader early
                 await self.windows.close(SyncReason(spent=True))
             local.epoch, local.has_left_epoch = None, False
@@ -245,6 +249,8 @@ class TrainingMachine:
             self._loader = "open"
             if not self._counts_steps:
                 await opening.follow_the_loader(self.windows)
+            if local.replicated.ledger.done:
+                await opening.undo_repeated_writes(local)
             await a.SeekSchedule("loader")
             self.timer.must_check_in = self._must_check_in()
             # Before any work, which would be on each rank's own first values.

@@ -12,6 +12,8 @@ async def begin_epochs(local: LocalState, count: int) -> None:
     if local.replicated.steps:
         raise _other_loop("run.epochs", "run.steps")
     await note_length(local, "epochs", count)
+    if local.replicated.ledger.batches and local.epoch is None:
+        await undo_repeated_writes(local)
 
 
 async def begin_steps(windows: Windows, count: int) -> None:
@@ -19,6 +21,8 @@ async def begin_steps(windows: Windows, count: int) -> None:
     if local.replicated.ledger.batches and not local.replicated.steps:
         raise _other_loop("run.steps", "run.epochs")
     await note_length(local, "steps", count)
+    if local.replicated.ledger.batches:
+        await undo_repeated_writes(local)
     while not local.replicated.finished:
         if (loop := local.replicated.steps) and loop.count == count:
             return
@@ -33,10 +37,28 @@ async def begin_steps(windows: Windows, count: int) -> None:
             )
 
 
+async def undo_repeated_writes(local: LocalState) -> None:
+    """Of a rank that comes late to code whose effect the run's weights have trained on since."""
+    await a.Inspect("the model has other tensors")  # which finds one that was replaced
+    if await a.Inspect("weights were written between epochs"):
+        await a.DropWork()
+        event = "the script wrote to its weights at a point that the run has passed; that is undone"
+        await a.Log("warning", event, {"fix": "To start from other weights, use a new run."})
+
+
 async def follow_the_loader(windows: Windows) -> None:
     """The script may have changed its dataset, sampler or batch size since the last epoch."""
     local = windows.local
     size, profile, local.data = await a.ReadLoader()
+    is_first, local.has_read_loader = not local.has_read_loader, True
+    if is_first and size == local.spec.sampling.size != local.replicated.ledger.size:
+        event = (
+            "the run's last epoch had another length than this rank's loader has had since join()"
+        )
+        fix = "Size the dataset by the epoch's number as each begins, and not in one epoch only."
+        await a.Log(
+            "warning", event, {"here": size, "there": local.replicated.ledger.size, "fix": fix}
+        )
     is_rebatched = profile.batch != local.counter.batch
     local.counter.take_up(profile)
     while size is not None and await windows.is_in_epoch():

@@ -1,5 +1,6 @@
 """Measures the ranks and their link, and picks the strategy. It is part of the replicated state."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from statistics import median_high
 
@@ -37,6 +38,7 @@ class Planner(Struct):
     step_batches: int = 0  # in the script's shortest optimizer step, once that is known
     steps_apart: bool = False  # the ranks' scripts step after different batches
     wants_one_optimizer: bool = False  # for "exact", so the next recovery copies one rank's to all
+    counts_steps: bool = False  # the script does
     stage: int = _EQUAL
     epochs: int = 0
     candidates: tuple[int, ...] = ()  # of the last choice
@@ -85,7 +87,8 @@ class Planner(Struct):
             self.link.learn_stall(min(stalls), strategy.wire, strategy.buckets, hidden_s)
 
     def conditions(self, ledger: Ledger) -> Conditions:
-        return conditions_of(ledger, self.link, self.noise, self.epochs, self.wire)
+        given = conditions_of(ledger, self.link, self.noise, self.epochs, self.wire)
+        return dataclasses.replace(given, counts_steps=self.counts_steps)
 
     def plan(self, ledger: Ledger, starved: Collection[int], *, in_recovery: bool) -> None:
         """Settle on a strategy for the next window, and deal the samples for it."""

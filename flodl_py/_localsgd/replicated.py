@@ -20,6 +20,7 @@ from flodl_py._localsgd.shards import Shards
 from flodl_py._localsgd.start import Start
 from flodl_py._localsgd.step_loop import StepLoop, StepShape
 
+_LOTS_OF_STEPS = 8  # in a window
 _STRIKES = 3  # times that a sample may be caught giving NaN
 
 
@@ -258,6 +259,7 @@ class ReplicatedState(Struct):
         if ends_epoch:
             self.recovery_due |= any(r.awaits_epoch for r in self._of_takers(reports))
         self.recovery_due |= any(r.lacks_schedule for r in self._of_takers(reports))
+        self.recovery_due |= len(reports) > 1 and any(r.leads for r in reports.values())
         trained = [rank for rank, report in reports.items() if not report.lacks_optimizer]
         self._appoint(
             going_on or reports.keys(), set(members) - (reports.keys() - going_on), trained
@@ -328,10 +330,13 @@ class ReplicatedState(Struct):
     ) -> None:
         if not self.planner:
             window = self.window(policy)
-            self.ledger.deal(window.quotas, window.speeds, first)
+            # In small lots, so that the ranks' step numbers, and so their rates, stay close.
+            lots = _LOTS_OF_STEPS if self.steps else 1
+            self.ledger.deal(window.quotas, window.speeds, first, lots)
         elif self.awaits_first_step:
             self.planner.plan_one_step(self.ledger)
         elif not self.finished:
+            self.planner.counts_steps = self.steps is not None
             self.planner.plan(self.ledger, first, in_recovery=in_recovery)
             is_stale = any(report.lacks_optimizer for report in self._of_takers(reports))
             self.recovery_due |= is_stale or self.planner.wants_one_optimizer

@@ -1,5 +1,7 @@
 """What each rank tells the others as a window closes."""
 
+from typing import Literal, TypeAlias
+
 from msgspec import Struct
 
 from flodl_py._localsgd.profile import RankProfile
@@ -7,6 +9,8 @@ from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._protocol.overview import Telemetry
 from flodl_py._reduce.wires import Wire
+
+Cause: TypeAlias = Literal["evaluation", "milestone"]
 
 
 class SyncTimes(Struct, frozen=True, array_like=True):
@@ -36,6 +40,9 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     gave_up: bool = False  # by a decision of its own, which the others need not share
     reshapes: bool = False  # it trains other tensors than the shared ones
     amends: bool = False  # its script has added, resized or removed a tensor
+    outside: str = ""  # an optimizer of tensors outside the model, that it would share
+    first_input: int = 0  # a digest, where the script makes its own batches
+    leads: Cause | None = None  # its step has changed what the other ranks' scripts hold too
     replaces: bytes = b""  # a bit for each shared buffer, if it has one that cannot be blended
     culprit: int = 0  # how many of its last samples were in a step that gave NaN
     weight: float = 0.0
@@ -58,5 +65,5 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     size: int | None = None  # of the epoch, if its loader has changed
     steps: int | None = None  # that its script asks for, until the run has taken that up
     shape: StepShape | None = None  # of the run's first step, which it took
-    evaluates: bool = False
+    evaluates: int = 0  # the key of what
     stops: bool = False  # the training, on all ranks

@@ -47,7 +47,7 @@ class SyncReason:
     culprit: int = 0
     awaits_epoch: bool = False
     breaks_off: bool = False
-    evaluates: bool = False
+    evaluates: int = 0
     size: int | None = None
     steps: int | None = None
 
@@ -88,8 +88,9 @@ class WindowSync:
         self.is_abandoned = False  # this rank rested, and all that trained have given up
         self.is_broken_off = False  # or they have all left the loop
         self.spans: dict[int, Span] = {}  # of an evaluation after the last window
+        self.partners: set[int] = set()  # of this rank in it
         self._given_up: set[int] = set()
-        self._differences = Differences(local)
+        self.differences = Differences(local)
         self._local = local
         self._gradients = gradients
         self._meter = meter
@@ -129,7 +130,7 @@ class WindowSync:
         reshapes |= has_written  # so that ranks whose scripts have not can hold their work back
         if change and not reshapes:
             local.declared = change.wanted
-        is_settling = reason.closing or reason.evaluates
+        is_settling = reason.closing or bool(reason.evaluates)
         # A step may follow the loader's end, and a script may change the model after its last.
         stepped = counter.steps or (is_settling and await a.Inspect("weights have changed"))
         weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
@@ -137,6 +138,7 @@ class WindowSync:
         profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
         tells_rates = (local.others_rest or state.is_exact) and not local.rests
+        outside, first_input = await a.ReadHabits()
         return WindowReport(
             profile,
             state.digest(await a.ReadDigest()),
@@ -148,6 +150,9 @@ class WindowSync:
             gave_up=gave_up,
             reshapes=reshapes,
             amends=amends,
+            outside=outside,
+            first_input=first_input,
+            leads=local.leads,
             replaces=buffers.to_bits(change.replaced, change.buffers) if change else b"",
             weight=weight if change and not reshapes else 0.0,  # else it will be held again
             moved=change.moved if change else 0.0,
@@ -229,15 +234,20 @@ class WindowSync:
             await reshaping.select(local, wanted, pending.grace_s, follows=pending.follows)
         elif decision.kind == "apply" and first.mass:
             await self._meter.add_window(reports, strategy)
+        if len(outside := {x.outside for x in reports.values() if x.samples}) == 1 and all(outside):
+            await a.ShareOutside(outside.pop())
+        if decision.kind == "apply" and (leading := [r for r, x in reports.items() if x.leads]):
+            local.leads, local.lacks_schedule = None, local.rank != leading[0] and len(reports) > 1
         proposers = [r for r, each in reports.items() if each.amends and r not in first.rejected]
         if proposers and decision.kind in ("apply", "calibrate"):
             await reshaping.amend(local, proposers[0], pending.grace_s, follows=pending.follows)
         if report.rests and (rates := [each.rates for each in reports.values() if each.rates]):
             await a.AdoptRates(rates[0])
         self.spans = evaluation.spans_of(reports) if decision.kind == "apply" else {}
-        await self._differences.compare(reports, was_exact=was_exact)
+        self.partners = {r for r, each in reports.items() if each.evaluates == report.evaluates}
+        await self.differences.compare(reports, was_exact=was_exact)
         if state.finished or (state.ledger.epoch > epoch and local.epoch is not None):
-            await self._differences.note_tensors()
+            await self.differences.note_tensors()
         if local.is_leader:
             await a.ShowMetrics([each.metrics for each in reports.values()], epoch)
         return report, decision
@@ -335,7 +345,7 @@ class WindowSync:
             retains = _RETAINED if is_apart and isinstance(local.options.outer, Automatic) else 0.0
             outer = None if closing else local.outer
             if len(counted) > 1:
-                await self._differences.note_counters(change, report.batches)
+                await self.differences.note_counters(change, report.batches)
             spread = await a.OuterStep(change, moved, outer, not is_dropped, retains)
             self._divergence = spread.divergence
             ranks = breadth([each.weight for each in counted])

@@ -133,6 +133,7 @@ class Weights:
         held = {item.name: item for item in self.shared if not item.is_weight}
         values = {name: live[name].astype(item.wide).reshape(-1) for name, item in held.items()}
         odd = [n for n, x in held.items() if buffers.is_replaced(x, self.anchors[n], values[n])]
+        odd += buffers.queues(held, [n for n in held if not _same_bits(values[n], self.anchors[n])])
         replaced = {name: values[name] for name in buffers.with_their_modules(odd, held)}
         means: dict[str, Array] = {}
         whole = sum(math.prod(item.shape) for item in weights if item.name in self._written)

@@ -63,9 +63,9 @@ class Windows:
     async def must_finish(self, pending: PendingSync) -> bool:
         if self.local.counter.samples >= pending.report.samples + pending.report.reserve:
             return True
-        return bool(self.local.drain or self.local.stops or await a.Poll(pending.task)) and (
-            await self.is_between_steps()
-        )
+        return bool(
+            self.local.drain or self.local.stops or self.local.leads or await a.Poll(pending.task)
+        ) and (await self.is_between_steps())
 
     async def reason_to_close(self) -> SyncReason | None:
         local, state, counter = self.local, self.local.replicated, self.local.counter
@@ -80,6 +80,7 @@ class Windows:
         if state.wary and stepped and not await a.Inspect("weights are finite"):
             return SyncReason(culprit=min(counter.last_step_samples, counter.samples))
         is_urgent = local.drain is not None or local.stops or self.timer.must_check_in
+        is_urgent |= local.leads is not None
         is_urgent |= state.ledger.lacks_lease(local.rank)
         is_due = is_urgent or self.timer.is_due(counter, local.now)
         if not (is_due and await self.is_between_steps()):
@@ -105,7 +106,7 @@ class Windows:
         self.timer.must_check_in = False
         await self.saver.note_window()
         # Every rank is on its way to these, though perhaps after long work of its own.
-        is_patient = reason.evaluates or reason.steps is not None
+        is_patient = bool(reason.evaluates) or reason.steps is not None
         grace_s = self._grace_s(is_patient=is_patient)
         await self.sync.start(reason, grace_s, gave_up=bool(self.gave_up))
         return not reason.trains_on and await self.finish()
@@ -125,6 +126,10 @@ class Windows:
         has_new_plan = decision.kind == "carry on" and self.local.options.is_planned
         if decision.kind in ("apply", "calibrate", "drop") or has_new_plan:
             await self.open()
+        # The rank that evaluated will have its result's effects copied, after its step.
+        self.timer.must_check_in |= (
+            bool(self.sync.spans) and self.local.takes_some_steps and not report.evaluates
+        )
         return decision.kind == "apply"
 
     async def open(self) -> None:

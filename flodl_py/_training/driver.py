@@ -92,7 +92,12 @@ class TrainingDriver:
             self.send(e.StepsWanted(count))
             self._objects.inner.add_missing_groups()
             for _ in self._epochs(1):
-                yield from self.batches()
+                with contextlib.closing(self.batches()) as steps:
+                    for step in steps:
+                        feed.begin_step()
+                        yield step
+                        if feed.end_step():
+                            self.send(e.ScriptLed())
                 at_end()
 
     def batches(self) -> Generator[Any, None, None]:
@@ -117,14 +122,18 @@ class TrainingDriver:
     def share(self, batch_size: int) -> int:
         return self.replica.feed.share(batch_size) if self.replica.feed else batch_size
 
-    def begin_evaluation(self) -> Span:
-        span: Span = self.send(e.EvaluationWanted())
+    def begin_evaluation(self, key: int = 1) -> Span:
+        span: Span = self.send(e.EvaluationWanted(key))
         return span
 
     def end_evaluation(self, result: bytes) -> list[Part]:
         parts: list[Part] = self.send(e.Evaluated(result))
         self.hooks.begin_batch()
         return parts
+
+    @property
+    def steps_taken(self) -> int:
+        return self.local.counter.all_steps
 
     def stop(self) -> None:
         self.send(e.StopWanted())

@@ -1,12 +1,14 @@
 """The means of a function over a loader, of whose batches this rank may take only a part."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
 import torch
+import xxhash
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from flodl_py._base.limits import MAX_NOTE_BYTES
@@ -32,19 +34,20 @@ _read_pairs = msgspec.msgpack.Decoder(list[tuple[str | None, tuple[float, int]]]
 
 
 class Sharer(Protocol):
-    def begin_evaluation(self) -> Span: ...
+    def begin_evaluation(self, key: int) -> Span: ...
 
     def end_evaluation(self, result: bytes) -> list[Part]: ...
 
 
 def evaluate(
-    model: torch.nn.Module,
+    models: Sequence[torch.nn.Module],
     loader: Iterable[Any],
     function: Callable[[Any], Any],
     sharer: Sharer | None,
+    key: int,
 ) -> Any:
-    span, result = sharer.begin_evaluation() if sharer else (0.0, 1.0), b""
-    with _evaluating(model):
+    span, result = sharer.begin_evaluation(key) if sharer else (0.0, 1.0), b""
+    with _evaluating(models):
         try:
             result = _encoded(_sums(loader, function, span))
         finally:  # the other ranks wait
@@ -61,9 +64,10 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
+def _evaluating(models: Sequence[torch.nn.Module]) -> Iterator[None]:
+    modes = {module: module.training for model in models for module in model.modules()}
+    for model in models:
+        model.eval()
     try:
         with torch.no_grad():
             yield
@@ -78,6 +82,11 @@ def _sums(loader: Iterable[Any], function: Callable[[Any], Any], span: Span) -> 
     counts: dict[str | None, int] = defaultdict(int)
     for batch, samples in _batches(loader, span):
         values = function(batch)
+        if values is None or isinstance(values, tuple | list):
+            raise ConfigError(
+                "The function of run.evaluate() must give a number or a dict of them, but gave a "
+                f"{type(values).__name__}."
+            )
         for key, value in values.items() if isinstance(values, Mapping) else [(None, values)]:
             name = None if key is None else str(key)
             totals[name] += float(as_number(name or "of run.evaluate()", value)) * samples
@@ -118,3 +127,18 @@ def _alike(batcher: Any) -> list[list[Any]]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return list(map(list, batcher))
+
+
+class CallKeys:
+    """Tells evaluations apart, since ranks may come to different ones at the same time."""
+
+    def __init__(self) -> None:
+        self._moment: object = None
+        self._calls = Counter[tuple[str, int]]()  # by line, as in a loop over several loaders
+
+    def of(self, caller: FrameType, moment: object) -> int:
+        """`moment` changes whenever the script has trained."""
+        if moment != self._moment:
+            self._moment, self._calls = moment, Counter()
+        self._calls[line := (caller.f_code.co_name, caller.f_lineno)] += 1
+        return xxhash.xxh3_64_intdigest(repr((line, self._calls[line])).encode()) | 1

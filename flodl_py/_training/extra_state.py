@@ -30,9 +30,15 @@ def extra_state(extra: Any) -> Any:
     return [extra_state(value) for value in extra] if isinstance(extra, list) else extra
 
 
+def modules_in(extra: Any) -> list[torch.nn.Module]:
+    parts = extra.values() if isinstance(extra, Mapping) else extra if type(extra) is list else ()
+    found = [module for part in parts for module in modules_in(part)]
+    return [extra] if isinstance(extra, torch.nn.Module) else found
+
+
 def load_objects(extra: Any, state: Any) -> None:
-    """Only those with a `state_dict`. Plain values stay this rank's own."""
-    if _is_stateful(extra):
+    """Only tensors, and objects with a `state_dict`. Plain values stay this rank's own."""
+    if _is_stateful(extra) or isinstance(extra, torch.Tensor):
         load_extra(extra, state)
     elif isinstance(extra, Mapping) and isinstance(state, Mapping):
         for key in extra.keys() & state.keys():

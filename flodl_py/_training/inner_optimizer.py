@@ -6,12 +6,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from flodl_py._training.master_weights import MasterWeights, may_hold_copies
 from flodl_py._training.optimizer_settings import settings_of
 from flodl_py._training.other_optimizers import OtherOptimizers
+from flodl_py._training.outside_optimizers import OutsideOptimizers
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.worker._values import are_finite, are_zero
 
@@ -34,7 +34,7 @@ class InnerOptimizer:
         self._awaited: dict[Optimizer, Mapping[str, Any]] = {}  # states with groups that it lacks
         self._masters = MasterWeights()
         self._sizes: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # when last surveyed
-        self._first_batches: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self.outside = OutsideOptimizers(tensors)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -47,25 +47,25 @@ class InnerOptimizer:
 
     def survey(self, optimizer: Optimizer, batch: int | None) -> None:
         """For tensors that are new, before any optimizer's step, in this `batch` if in any."""
-        size = len(optimizer.param_groups)  # which grows with `add_param_group`
+        size = sum([len(group["params"]) for group in optimizer.param_groups])
         if self._sizes.get(optimizer) == size:
             return
         tensors = parameters_of(optimizer)
         if not all(map(self._tensors.holds, tensors)):
             self._tensors.look_again()
-        if not self.steps_the_model(optimizer):
-            # One that lasts a batch, or that steps between epochs, trains nothing of the run's.
-            if batch is None or self._first_batches.setdefault(optimizer, batch) == batch:
-                return
-            tensors = [each for each in tensors if isinstance(each, nn.Parameter)]
-        self._sizes[optimizer] = size
-        if not all(map(self._tensors.holds, tensors)):
+        if self.steps_the_model(optimizer):
+            self._sizes[optimizer] = size
             self._tensors.include(tensors)
+        elif batch is not None:  # one that steps between epochs trains nothing of the run's
+            self.outside.note_step(optimizer, batch)
 
     def before_step(self, optimizer: Optimizer, epoch: int | None) -> None:
         """Call for any that steps the model."""
         if optimizer not in self._given:
             self._others.before_step(optimizer, epoch)
+
+    def warn_of_unclaimed_states(self) -> None:
+        self._others.warn_of_unclaimed()
 
     def names(self) -> set[str | None]:
         return set(map(self._tensors.name_of, parameters_of(*self._given)))
@@ -144,7 +144,9 @@ class InnerOptimizer:
         since = self._groups_at_join[self._given.index(optimizer)]
         added = zip(optimizer.param_groups[since:], settings_of(optimizer)[since:], strict=True)
         groups = [(self._names_in(group), _plain(settings)) for group, settings in added]
-        return named | {key: x for key, x in ((_GENERAL, general), (_GROUPS, groups)) if x}
+        own = named | {key: x for key, x in ((_GENERAL, general), (_GROUPS, groups)) if x}
+        awaited = self._awaited.get(optimizer, {})
+        return {k: v for k, v in awaited.items() if k not in (_OTHERS, _FURTHER)} | own
 
     def _names_in(self, group: Mapping[str, Any]) -> list[str]:
         return [

@@ -1,5 +1,9 @@
 """`run.loader`: this rank's share of an epoch, which looks like the script's own loader."""
 
+import copy
+import linecache
+import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +17,8 @@ class ShareUsedUpError(ConfigError, StopIteration):
 
 def stoppable(loader: Any, batches: Callable[[], Iterator[Any]]) -> Any:
     """For a script alone: the loader itself in all but its identity, and how it is iterated."""
-    kind = type(type(loader).__name__, (type(loader),), {"__iter__": lambda _: batches()})
+    methods = {"__iter__": lambda _: batches(), "__reduce_ex__": lambda *_: (copy.copy, (loader,))}
+    kind = type(type(loader).__name__, (type(loader),), methods)
     view: Any = object.__new__(kind)
     object.__setattr__(view, "__dict__", vars(loader))
     return view
@@ -22,7 +27,10 @@ def stoppable(loader: Any, batches: Callable[[], Iterator[Any]]) -> Any:
 class LoaderView:
     """Its length and attributes are those of the whole loader."""
 
-    def __init__(self, whole: Any, batches: Callable[[], Iterator[Any]]) -> None:
+    def __init__(
+        self, whole: Any, batches: Callable[[], Iterator[Any]], is_shared: Callable[[], bool]
+    ) -> None:
+        self._is_shared = is_shared  # whether other ranks take part of an epoch
         self._whole = whole
         self._batches = batches
         self._used_up: _Batches | None = None
@@ -33,21 +41,36 @@ class LoaderView:
         return _Batches(self)
 
     def __len__(self) -> int:
-        length = len(self._whole)
-        if self._used_up and self._used_up.taken != length and not self._has_warned:
-            self._has_warned = True
-            get_logger("training").warning(
-                "len(run.loader) counts all ranks' batches, so a sum divided by it is not a mean",
-                length=length,
-                taken_here=self._used_up.taken,
-                fix="Divide by your own count of batches.",
-            )
-        return length
+        self._check_the_caller(r"/|= *len\(")
+        return len(self._whole)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ("dataset", "sampler"):
+            self._check_the_caller(r"/ *\(?len\(")
         return getattr(self._whole, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._whole, name, value)
+
+    def _check_the_caller(self, division: str) -> None:
+        """A length is also asked for to count steps, and only the script's line tells which."""
+        if not self._used_up or self._has_warned or not self._is_shared():
+            return
+        caller = sys._getframe(2)
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        if not line or re.search(division, line):
+            self._has_warned = True
+            get_logger("training").warning(
+                "the length of run.loader or its dataset counts all ranks' batches, so this rank's "
+                "sum divided by it is not a mean",
+                line=line.strip(),
+                fix="Divide by your own count, or use run.log.",
+            )
 
     def _begin_epoch(self) -> None:
         self._used_up = None

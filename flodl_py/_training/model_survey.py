@@ -16,7 +16,7 @@ Place: TypeAlias = tuple[Mapping[str, torch.Tensor | None], str]  # a module's d
 
 
 @dataclass
-class Survey:
+class TensorSurvey:
     descriptions: dict[str, Description] = field(default_factory=dict)  # under every name
     places: dict[str, list[Place]] = field(default_factory=dict)  # under a tensor's first
     weights: set[str] = field(default_factory=set)  # that can have a gradient
@@ -49,8 +49,8 @@ def outline(model: nn.Module) -> list[object]:
     return found
 
 
-def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> Survey:
-    found = Survey()
+def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> TensorSurvey:
+    found = TensorSurvey()
     first_names: dict[Hashable, str] = {}
     places = [*_places(model, are_listed=True), *((name, (outside, name)) for name in outside)]
     for name, (holder, key) in places:

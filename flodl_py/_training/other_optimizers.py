@@ -73,6 +73,13 @@ class OtherOptimizers:
             if key in records and key not in self._left_out:
                 self._restore(key, optimizer, records[key])
 
+    def warn_of_unclaimed(self) -> None:
+        """After an epoch of this rank's, in which any that the run still uses has stepped."""
+        latest = max(self._held, key=lambda key: self._held[key]["epoch"] or 0, default=None)
+        if latest and not self._stepped_in:
+            event = "the run had another optimizer, which this rank's script has not made"
+            self._warn(event, latest, fix="Make it whenever it is missing, not in one epoch only.")
+
     def _discover(self, optimizer: Optimizer, epoch: int | None) -> None:
         key = self._keys[optimizer] = self._key_of(optimizer)
         if not key:

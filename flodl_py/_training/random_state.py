@@ -44,7 +44,7 @@ class RandomState:
         seed = xxhash.xxh32_intdigest(script["torch"].numpy().tobytes() + repr(place).encode())
         # Not `torch.manual_seed`, which takes a lock that a data worker may be forked with.
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.manual_seed_all(seed)
         random.seed(seed)
         np.random.seed(seed)

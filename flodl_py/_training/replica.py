@@ -92,7 +92,12 @@ class Replica:
                 return positions if self.feed else objects.batches.indices(positions)
             case a.ProposeAmendment():
                 return objects.tensors.propose()
+            case a.ReadHabits():
+                return objects.inner.outside.candidate, self.feed.first_input if self.feed else 0
+            case a.ShareOutside(signature):
+                objects.inner.outside.share(signature)
             case a.FindOddTensors():
+                objects.inner.warn_of_unclaimed_states()
                 return objects.tensors.odd_names()
             case a.DropWork():
                 self.resets += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 
     from flodl_py._training.ddp_group import Follower, Primary
     from flodl_py._training.driver import TrainingDriver
+    from flodl_py._training.evaluation import CallKeys
     from flodl_py._training.metrics import Metrics
+    from flodl_py._training.user_objects import Given
 
     _Role: TypeAlias = TrainingDriver | Primary | Follower
     _T = TypeVar("_T")
@@ -111,11 +114,11 @@ def join(
         # So that what would be refused on many machines is refused on one.
         batches = user_objects.batches_for(given, None)
         user_objects.least_share(given, options, batches, batches.profile.batch, None)
-        return Run(None, model, whole, metrics)
+        return Run(None, given, whole, metrics)
     else:
         driver = TrainingDriver(destination, UserObjects(given, options, None), options, metrics)
     accelerate.follow_leader(whole, driver)
-    return Run(driver, model, whole, metrics)
+    return Run(driver, given, whole, metrics)
 
 
 def checked_min_batch(min_batch: int | None) -> int | None:
@@ -128,22 +131,29 @@ class Run:
     """This rank's part in a training. Get one from `flodl_py.join()`."""
 
     def __init__(
-        self, _driver: _Role | None, _model: torch.nn.Module, _loader: Any, _metrics: Metrics
+        self, _driver: _Role | None, _given: Given, _loader: Any, _metrics: Metrics
     ) -> None:
         self._driver = _driver
         self._role = _driver or Alone(_loader)
-        self._model = _model
+        self._given = _given
+        self._keys: CallKeys | None = None
         self._whole = _loader
         self._metrics = _metrics
         self._loop: Literal["epochs", "steps"] | None = None
         self._is_inside = False
-        self._view = LoaderView(_loader, self._batches)
+        self._view = LoaderView(_loader, self._batches, self._has_company)
 
-    @cached_property
+    @property
     def loader(self) -> DataLoader[Any] | LoaderView:
         """Iterate over it once in each epoch, for this rank's batches."""
         self._need_a_loader("run.loader")
-        return self._view if self._driver else stoppable(self._whole, self._role.batches)
+        return self._view if self._driver else self._own_loader
+
+    @cached_property
+    def _own_loader(self) -> Any:
+        return stoppable(
+            self._whole, lambda: self._role.batches() if self._is_inside else iter(self._whole)
+        )
 
     @property
     def rank(self) -> int:
@@ -194,14 +204,17 @@ class Run:
         at the same point share the batches, and get the same result.
         """
         from flodl_py._training.driver import TrainingDriver
-        from flodl_py._training.evaluation import evaluate
+        from flodl_py._training.evaluation import CallKeys, evaluate
+        from flodl_py._training.extra_state import modules_in
 
-        if loader is self._view:
-            raise ConfigError("Give run.evaluate() a loader of its own, and not run.loader.")
-        sharer = (
-            self._driver if self._is_inside and isinstance(self._driver, TrainingDriver) else None
+        driver = self._driver
+        sharer = driver if self._is_inside and isinstance(driver, TrainingDriver) else None
+        self._keys = self._keys or CallKeys()
+        key = self._keys.of(sys._getframe(1), sharer and sharer.steps_taken)
+        models = [self._given.model, *modules_in(self._given.extra)]
+        return evaluate(
+            models, self._whole if loader is self._view else loader, function, sharer, key
         )
-        return evaluate(self._model, loader, function, sharer)
 
     def stop(self) -> None:
         """End the loop on all ranks, with the same weights. The run then counts as finished."""
@@ -240,6 +253,10 @@ class Run:
             self._is_inside = False
             if isinstance(numbers, Generator):
                 numbers.close()
+
+    def _has_company(self) -> bool:
+        local = getattr(self._driver, "local", None)  # which a member of an inner group lacks
+        return local is None or len(local.strategy.shares) > 1
 
     def _need_a_loader(self, what: str) -> None:
         if self._whole is None:

@@ -73,6 +73,8 @@ class Schedule:
         self.moves = 0  # that the script did not make
         self._scheduler = scheduler
         self.optimizer = optimizer
+        self.longest_period = 0  # that may be guessed, where a longer one hangs on a step's number
+        self.step_number = 0
         self.was_stepped = False  # by the script, in its last batch
         self._peers: list[Schedule] = []  # of the same optimizer, whose rate they change in turn
         self._rounds_up = rounds_up
@@ -102,6 +104,9 @@ class Schedule:
 
     @property
     def period(self) -> int:
+        if self.longest_period:
+            is_plain = self._gaps and max(self._gaps) <= self.longest_period
+            return self._given_or(median_low(self._gaps) if is_plain else 0)
         if self._gaps:
             return self._given_or(median_low(self._gaps))
         return self._given_or(self._gap + 1 if self._stepped_at_once else 0)
@@ -197,6 +202,13 @@ class Schedule:
         elif period and self.moves and self.position >= total:  # an estimate has left it ahead
             self._go_back_to(total - 1)
             self._advance(total - 1)
+        self._seen = self.position
+
+    def before_step(self, period: int) -> None:
+        """In a loop that counts them, of which this rank takes only some."""
+        if (period := self._given_or(self.period or period)) and not self._is_stepped:
+            self._go_back_to(self.step_number // period)
+            self._advance(self.step_number // period)
         self._seen = self.position
 
     def pause(self) -> None:
@@ -313,6 +325,7 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
     ledger = local.replicated.ledger
     if loop := local.replicated.steps:
         schedule.follow_loader(0, loop.batch, loop.count)
+        schedule.longest_period = local.counter.accumulation or 1
     has_work = local.counter.batches > 0
     if moment != "commit":  # which is of the window before, and may have ended the epoch
         batch = local.counter.batch if local.share else 0
@@ -320,6 +333,10 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
     match moment:
         case "capture":
             schedule.capture()
+        case "batch" if loop and local.takes_some_steps:
+            if not local.counter.is_in_batch:  # else it comes back to its step from an evaluation
+                schedule.step_number = loop.number(local.cursor, ledger, local.counter.batches)
+            schedule.before_step(period)
         case "batch":
             schedule.before_batch(ledger, period, machine.samples_ahead, local.samples_left)
         case "pause" if local.counter.is_in_batch:

@@ -93,10 +93,15 @@ class Schedules:
             yield schedule, schedule.period or heard
 
 
-def _beside(given: Sequence[Any], optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
-    """Their other schedulers, which torch lists nowhere, less any that drive or are driven."""
+def schedulers_of(optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
+    """Which torch lists nowhere."""
     everything = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
-    ours = [x for x in everything if getattr(x, "optimizer", None) in optimizers]
+    return [x for x in everything if getattr(x, "optimizer", None) in optimizers]
+
+
+def _beside(given: Sequence[Any], optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
+    """Their other schedulers, less any that drive or are driven."""
+    ours = schedulers_of(optimizers)
     inner = {id(part) for x in (*given, *ours) for part in _parts(x)}
     known = set(map(id, given))
     found = (x for x in ours if id(x) not in inner | known and known.isdisjoint(map(id, _parts(x))))

@@ -13,6 +13,7 @@ from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.step_loop import StepLoop, StepShape
+from flodl_py._training.step_watch import FirstInput, Milestones
 from flodl_py._training.user_objects import UserObjects
 
 
@@ -24,7 +25,24 @@ class StepFeed:
         self._draws = 0  # in this step
         self._drawn: list[int] = []  # in each that may not be committed yet
         self._first: _FirstStep | None = None
+        self._input: FirstInput | None = None
+        self._milestones = Milestones(objects)
         objects.batches.is_endless = True
+
+    @property
+    def first_input(self) -> int:
+        return self._input.digest if self._input and not self._drawn else 0
+
+    def begin_step(self) -> None:
+        self._input = self._input or FirstInput(self._objects.tensors.model)
+        if self._local.takes_some_steps:
+            self._milestones.begin_step()
+
+    def end_step(self) -> bool:
+        """Returns whether it was a milestone that no other rank has seen."""
+        assert self._input
+        self._input.close()
+        return self._milestones.end_step()
 
     @property
     def _loop(self) -> StepLoop:
@@ -41,7 +59,8 @@ class StepFeed:
         if (places := cursor.batch(0, loop.batch)) is None:
             return None
         self._cursor, self._draws = cursor, 0
-        self.close()
+        if self._first:
+            self._first.close()
         self._first = None if loop.shape else _FirstStep(self._objects)
         return loop.number(cursor, local.replicated.ledger, local.counter.batches), length(places)
 
@@ -86,8 +105,9 @@ class StepFeed:
         return StepShape(batch, least, self._draws, first.backwards)
 
     def close(self) -> None:
-        if self._first:
-            self._first.close()
+        for each in (self._first, self._input):
+            if each:
+                each.close()
 
     def _coming(self) -> Iterator[Ranges]:
         """This rank's batches from the next one on, as far as its queue tells."""

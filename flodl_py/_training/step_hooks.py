@@ -17,6 +17,7 @@ from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.optimizer_hooks import around_steps
 from flodl_py._training.replica import Replica
+from flodl_py._training.schedules import schedulers_of
 from flodl_py._training.step_scaling import Arguments, StepScaling, closure_of
 from flodl_py._training.user_objects import UserObjects
 
@@ -92,7 +93,7 @@ class StepHooks:
             self._send(e.Stepped())
 
     def _watch_the_rate(self) -> None:
-        if self._rates is None or self._objects.schedules or self._replica.feed:
+        if self._rates is None or self._objects.schedules:
             return
         machine, rate = self._machine, self._objects.optimizers[0].param_groups[0].get("lr")
         is_shared_out = not machine.local.share and machine.timer.crowd > _CROWD
@@ -100,7 +101,9 @@ class StepHooks:
             self._rates.add(rate)
         if len(self._rates) > _RATE_CHANGES:
             self._rates = None
+            if self._replica.feed and not schedulers_of(self._objects.optimizers):
+                return  # so it is set from the step's number
             get_logger("training").warning(
                 "the script sets its rate by the step, but this rank takes only some of the steps",
-                fix="Give join() the scheduler, or loop over run.steps and use its numbers.",
+                fix="Give join() the scheduler, or set the rate from the numbers of run.steps.",
             )

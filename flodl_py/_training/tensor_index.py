@@ -108,10 +108,16 @@ class TensorIndex:
         self.look_again()
         self._name_all()
         strangers = {id(tensor): tensor for tensor in trained if not self.holds(tensor)}
-        for tensor in strangers.values():
-            self._outside[f".outside.{len(self._outside)}"] = tensor
-        if strangers:
+        first = sum(name.startswith(".outside.") for name in self._outside)
+        self.include_as({f".outside.{i}": x for i, x in enumerate(strangers.values(), first)})
+
+    def include_as(self, named: dict[str, torch.Tensor]) -> None:
+        if named:
+            self._outside.update(named)
             self._take_survey()
+
+    def knows(self, name: str) -> bool:
+        return name in self.descriptions or name in self._outside
 
     def propose(self) -> tuple[Amendment, list[Array]]:
         ours, proposed = self._survey, self._proposed()

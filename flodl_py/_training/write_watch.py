@@ -32,6 +32,10 @@ class WriteWatch:
         oldest = self._steps - _REMEMBERED_STEPS
         return {name for name, step in self._last_written.items() if step > oldest}
 
+    @property
+    def trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._weights.values()]
+
     def watch(self, weights: dict[str, torch.Tensor]) -> None:
         """Another tensor under a known name is a write too."""
         self.look()
@@ -44,6 +48,7 @@ class WriteWatch:
 
     def pop_between_epochs(self) -> bool:
         """Whether a write was made there, since the last call."""
+        self.look()
         was_written, self._was_written_between = self._was_written_between, False
         return was_written
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 import flodl_py
 from flodl_py._training.random_state import RandomState
@@ -97,11 +97,34 @@ def test_counting_on_the_loaders_length_is_named(world, capsys):
             batches = iter(run.loader)
             with pytest.raises(flodl_py.ConfigError, match=r"len\(run\.loader\)"):
                 [fit(model, optimizer, next(batches)) for _ in range(len(run.loader))]
-            assert len(run.loader) == 12
+            assert 12 / len(run.loader) == 1
 
     world(2)
     on_two(script)
     assert ["is not a mean" in each for each in warnings_in(capsys)] == [True, True]
+
+
+def test_a_mean_by_the_datasets_length_and_a_loader_of_the_scripts_own_are_named(world, capsys):
+    def script(_):
+        model, optimizer, loader = parts()
+        run = flodl_py.join(model, optimizer, loader, policy="sync")
+        run.loader.collate_fn = lambda samples: [*default_collate(samples)[:2], torch.tensor([-1])]
+        with pytest.raises(AttributeError):
+            run.loader = loader
+        for epoch in run.epochs(3):
+            if epoch == 2:
+                fit(model, optimizer, next(iter(loader)))
+                continue
+            assert set(fit_epoch(run, model, optimizer)) == {-1}
+            assert (epoch + 1) * len(run.loader) in (12, 24)
+            if epoch:
+                assert 96 / len(run.loader.dataset) == 1
+
+    world(2)
+    on_two(script)
+    warnings = warnings_in(capsys)
+    assert ["len(run.loader.dataset)" in each for each in warnings[:2]] == [True, True]
+    assert ["without run.loader" in each for each in warnings[2:]] == [True, True]
 
 
 def test_a_thread_that_fetches_ahead_is_refused(world):

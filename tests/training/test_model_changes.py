@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 
 import pytest
 import torch
@@ -107,12 +108,13 @@ def test_a_rank_that_never_makes_the_change_is_told(two_hosts, capsys):
 @pytest.mark.parametrize("is_given", [True, False])
 def test_a_loss_module_outside_the_model_is_shared(two_hosts, policy, is_given):
     def script(_):
-        model, optimizer, loader = parts(lambda: nn.Linear(4, 4))
+        model, optimizer, loader = parts(lambda: nn.Linear(4, 4), size=640)
         criterion = nn.Linear(4, 1)
         second = SGD(criterion.parameters(), 0.02)
         run = flodl_py.join(model, [optimizer, second][: 1 + is_given], loader, policy=policy)
-        for _ in run.epochs(2):
+        for _ in run.epochs(3):
             for x, y, _ in run.loader:
+                time.sleep(0.001)  # or one thread may take all the batches
                 second.zero_grad()
                 optimizer.zero_grad()
                 (criterion(model(x)) - y).square().mean().backward()
@@ -141,6 +143,48 @@ def test_optimizers_that_last_a_batch_or_step_between_epochs_stay_private(two_ho
         return run._driver.local.replicated.inventory
 
     assert on_two(script) == [None, None]
+
+
+@pytest.mark.parametrize("kind", ["heads that take turns", "a probe of the leader's"])
+def test_outside_tensors_that_ranks_cannot_match_are_not_shared(two_hosts, capsys, kind):
+    def script(_):
+        model, optimizer, loader = parts(size=640)
+        heads = [nn.Linear(4, 1) for _ in range(2)]
+        optimizers = [SGD(head.parameters(), 0.01) for head in heads]
+        run = flodl_py.join(model, optimizer, loader, policy="sync")
+        for _ in run.epochs(1):
+            for index, batch in enumerate(run.loader):
+                fit(model, optimizer, batch)
+                if "turns" in kind:
+                    fit(heads[which := (index // 3 + run.rank) % 2], optimizers[which], batch)
+                elif run.is_leader:
+                    fit(heads[0], optimizers[0], batch)
+        return run._driver.local.replicated.inventory
+
+    assert on_two(script) == [None, None]
+    assert ["not shared" in each for each in warnings_in(capsys)] == [True] * 2 * ("turns" in kind)
+
+
+def test_what_a_script_does_after_join_does_not_undo_a_resume(host, tmp_path, capsys):
+    def train(last):
+        model, _, loader = parts()
+        run = flodl_py.join(model, SGD(model.parameters(), 0.1), loader)
+        model[2] = nn.Linear(8, 1)
+        optimizer, found = SGD(model.parameters(), 0.1), []
+        with contextlib.closing(run.epochs(3)) as epochs:
+            for epoch in epochs:
+                found.append(flat(model))
+                if epoch == last:
+                    break
+                fit_epoch(run, model, optimizer)
+        return found
+
+    hosts = host(1, flags=["--state", tmp_path])
+    stored = train(2)[-1]
+    hosts.controller.wait_for("run ended")
+    assert not warnings_in(capsys)
+    assert torch.equal(train(None)[0], stored)
+    assert ["that is undone" in each for each in warnings_in(capsys)] == [True]
 
 
 class MasterSGD(torch.optim.Optimizer):
@@ -283,7 +327,7 @@ class Buffers(nn.Module):
             self.register_buffer(name, value)
         self.register_buffer("projection", torch.randn(4), persistent=False)
         self.bank, self.centre, self.chosen = nn.Module(), nn.Module(), nn.Module()
-        self.bank.register_buffer("queue", torch.full((512,), 0.5))
+        self.bank.register_buffer("queue", torch.zeros(512))
         self.bank.register_buffer("pointer", torch.tensor(0))
         self.centre.register_buffer("value", torch.zeros(2))
         self.chosen.register_buffer("value", torch.zeros(2, dtype=torch.bool))
@@ -318,8 +362,8 @@ def test_only_buffers_that_are_running_means_are_blended(two_hosts, capsys, poli
     ours, theirs = models[0][1], models[1][1]
     assert (ours.mask.sum(), ours.mask.max()) == (8, 1)
     assert ours.causal.tolist() == [0, -torch.inf, -torch.inf]
-    assert set(ours.bank.queue.tolist()) <= {0.25, 0.5, 1.25}
-    assert (ours.bank.queue[ours.bank.pointer :] == 0.5).all()
+    assert set(ours.bank.queue.tolist()) <= {0, 0.25, 1.25}
+    assert (ours.bank.queue[ours.bank.pointer :] == 0).all()
     assert 1.1 < ours.centre.value[0] < 3.1
     assert torch.equal(ours.projection, theirs.projection)
     assert ours.bias[1] == -torch.inf
@@ -381,7 +425,7 @@ def test_a_resume_keeps_what_earlier_epochs_thawed_added_and_resized(host, tmp_p
         model[:2].requires_grad_(False)
         model.register_buffer("range", torch.zeros(0))
         optimizer = torch.optim.Adam([*model[0].parameters(), *model[3].parameters()])
-        run = flodl_py.join(model, optimizer, loader)
+        run = flodl_py.join(model, optimizer, loader, policy="sync")
         with contextlib.closing(run.epochs(4)) as epochs:
             for epoch in epochs:
                 if epoch == 1:
@@ -394,12 +438,12 @@ def test_a_resume_keeps_what_earlier_epochs_thawed_added_and_resized(host, tmp_p
                     break
         return model, optimizer
 
-    hosts = host(1, flags=["--state", tmp_path])
-    train(2)
+    hosts = host(2, flags=["--state", tmp_path])
+    on_two(lambda _: train(2))
     hosts.controller.wait_for("run ended")
-    model, optimizer = train(None)
-    steps = [optimizer.state[model[index].weight]["step"] for index in (0, 1, 3)]
-    assert steps == [36, 36, 48]
-    assert optimizer.param_groups[1]["lr"] == 0.5
-    assert model.range.tolist() == [0, 0]
+    for model, optimizer in on_two(lambda _: train(None)):
+        steps = [optimizer.state[model[index].weight]["step"] for index in (0, 1, 3)]
+        assert steps == [18, 18, 24]
+        assert optimizer.param_groups[1]["lr"] == 0.5
+        assert model.range.tolist() == [0, 0]
     assert not warnings_in(capsys)

@@ -94,6 +94,7 @@ def test_a_loop_of_steps_evaluates_through_every_strategy(world, monkeypatch):
                 run.evaluate(HELD_OUT, loss_of(model))
             shares.append(run.share(8))
             fit(model, optimizer, regression(shares[-1], step).tensors)
+            shares[-1] *= not run._driver.machine.evaluator.is_step_void
             modes.add(plans.strategy_of(run))
         return model, sum(shares), modes
 
@@ -183,6 +184,69 @@ def test_ranks_share_an_evaluation_and_get_one_processs_mean(world, policy):
     assert (ours | theirs) == (theirs | ours)
     assert (ours | theirs)[2] == last
     assert our_samples + their_samples == 3 * 50
+
+
+@pytest.mark.parametrize("policy", ["cadence", "exact"])
+def test_different_evaluations_at_one_time_are_not_blended(world, policy):
+    def script(_):
+        model, optimizer, loader = parts()
+        run, found = flodl_py.join(model, optimizer, loader, policy=policy), []
+        for _ in run.epochs(2):
+            fit_epoch(run, model, optimizer)
+            if run.is_leader:
+                assert run.evaluate([1] * 9, float) == 1
+            found += [run.evaluate([value] * 9, float) for value in (2, 3)]
+        return found
+
+    world(2)
+    assert on_two(script) == [[2, 3, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("kind", ["plateau", "by hand", "seldom", "seldom, told"])
+def test_what_one_rank_does_at_a_step_reaches_the_others(world, capsys, kind):
+    def script(_):
+        model, optimizer, loader = parts(lr=0.08)
+        model[0].requires_grad_(False)
+        scheduler = {
+            "plateau": lambda: lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0),
+            "by hand": lambda: None,
+        }.get(kind, lambda: lr_scheduler.ExponentialLR(optimizer, 0.5))()
+        options = {"scheduler_period": 31} if "told" in kind else {}
+        seen = {"steps": []}
+        run = flodl_py.join(
+            model, optimizer, loader, scheduler, policy="sync", extra_state=seen, **options
+        )
+        for step in run.steps(100):
+            fit(model, optimizer, run.next_batch())
+            if kind == "plateau" and step % 31 == 0:
+                scheduler.step(run.evaluate([-step], float))
+            elif step % 31 == 30 and kind != "plateau":
+                seen["steps"].append(step)
+                model.requires_grad_()
+                optimizer.param_groups[0]["lr"] /= 1 if scheduler else 2
+                scheduler and scheduler.step()
+        assert (
+            kind == "plateau"
+            or (seen["steps"] == [30, 61, 92] and model[0].weight.requires_grad)
+            or "told" in kind
+        )
+        return optimizer.param_groups[0]["lr"]
+
+    world(2)
+    assert on_two(script) == pytest.approx([0.01] * 2)
+    assert not warnings_in(capsys)
+
+
+def test_ranks_that_draw_from_equal_generators_are_told(world, capsys):
+    def script(_):
+        model, optimizer, _ = parts()
+        run, own = flodl_py.join(model, optimizer), torch.Generator().manual_seed(0)
+        for _ in run.steps(30):
+            fit(model, optimizer, (torch.randn(run.share(8), 4, generator=own), 0, None))
+
+    world(2)
+    on_two(script)
+    assert ["same first batch" in each for each in warnings_in(capsys)] == [True]
 
 
 def test_the_others_do_the_part_of_a_rank_whose_function_fails(world):

@@ -287,6 +287,8 @@ class TrainingRank(Process):
                 pass
             case a.Inspect("the model has other tensors" | "weights were written between epochs"):
                 return False
+            case a.ReadHabits():
+                return "", 0
             case a.ReadLoader():
                 return self.world.job.size, self._profile, 0
             case a.TakeBatch(cursor):
