@@ -259,7 +259,9 @@ class ReplicatedState(Struct):
         if ends_epoch:
             self.recovery_due |= any(r.awaits_epoch for r in self._of_takers(reports))
         self.recovery_due |= any(r.lacks_schedule for r in self._of_takers(reports))
-        self.recovery_due |= len(reports) > 1 and any(r.leads for r in reports.values())
+        if len(reports) > 1 and any(r.leads for r in reports.values()):
+            # In a long window, two ranks would each come to such a step before either heard.
+            self.recovery_due, self.interval = True, SyncInterval()
         trained = [rank for rank, report in reports.items() if not report.lacks_optimizer]
         self._appoint(
             going_on or reports.keys(), set(members) - (reports.keys() - going_on), trained
