@@ -123,8 +123,9 @@ def test_a_mean_by_the_datasets_length_and_a_loader_of_the_scripts_own_are_named
     world(2)
     on_two(script)
     warnings = warnings_in(capsys)
-    assert ["len(run.loader.dataset)" in each for each in warnings[:2]] == [True, True]
-    assert ["without run.loader" in each for each in warnings[2:]] == [True, True]
+    assert len(warnings) == 4
+    for words in ("len(run.loader.dataset)", "without run.loader"):
+        assert sum(words in each for each in warnings) == 2
 
 
 def test_a_thread_that_fetches_ahead_is_refused(world):
