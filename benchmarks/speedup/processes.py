@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from benchmarks.report import Table, ms
+from benchmarks.speedup.script import Script
 from benchmarks.speedup.tables import (
     FOUR,
     HELD_OUT,
@@ -15,16 +16,17 @@ from benchmarks.speedup.tables import (
     has_the_same_loss,
 )
 from benchmarks.speedup.trials import Result, useful_speedup
+from benchmarks.speedup.workloads import WORKLOADS
 from benchmarks.stage import staged
 from tests.harness.namespaces import Network, namespaces_work
 
-_RANK = [sys.executable, "-m", "benchmarks.speedup.rank"]
+_RANK = ["env", "HF_HUB_OFFLINE=1", sys.executable, "-m", "benchmarks.speedup.rank"]
 _SEED = 0
 # With links, in Mbit/s, that make a step long against the real work that the ranks' cores share.
 _CELLS = (
     ("transformer", UNEQUAL, 0.05, 200),
     ("transformer", UNEQUAL, 1, 4),
-    ("transformer", FOUR, 10, 1),
+    ("transformer", FOUR, 10, 4),
 )
 _BURST_KIB = 4  # the usual one would pass all of so small a model at once
 
@@ -32,6 +34,7 @@ _BURST_KIB = 4  # the usual one would pass all of so small a model at once
 def _run(workload: str, speeds: tuple[float, ...], sync: float | None, mbit: float) -> Any:
     if not namespaces_work():
         sys.exit("The benchmark on real processes needs root and iproute2.")
+    Script(WORKLOADS[workload], _SEED).batches()  # downloads what a namespace cannot reach
     options = {"workload": workload, "seed": _SEED, "speeds": speeds, "sync": sync}
     options["policy"] = "auto" if sync else "exact"
     with (
