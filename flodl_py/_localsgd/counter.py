@@ -97,11 +97,13 @@ class StepCounter:
         if self._open:
             self._open = (self._open[0] + seconds, self._open[1])
 
-    def step(self) -> None:
+    def step(self, *, is_cut_short: bool = False) -> None:
+        """A step that is cut short by the end of its batches says nothing of the accumulation."""
         self.steps += 1
         self.all_steps += 1
         if self.unstepped:
-            self._accumulations.append(self.unstepped)
+            if not is_cut_short:
+                self._accumulations.append(self.unstepped)
             self.last_step_samples = self._unstepped_samples
         self.rest()
 

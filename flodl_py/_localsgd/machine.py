@@ -90,7 +90,7 @@ class TrainingMachine:
                 case e.BatchWanted(epoch):
                     return await self._next_batch(epoch)
                 case e.Stepped():
-                    local.counter.step()
+                    local.counter.step(is_cut_short=self._is_step_cut_short())
                     self.gradients.step()
                 case e.GradientsReady(count):
                     await self.gradients.send(count, self.timer.slack_s)
@@ -233,6 +233,12 @@ class TrainingMachine:
             )
         await self._end_batch(None)
         return self.local.epoch
+
+    def _is_step_cut_short(self) -> bool:
+        local, ledger = self.local, self.local.replicated.ledger
+        has_queue = ledger.size is not None and local.rank in ledger.workers
+        is_short = local.counter.unstepped < local.counter.accumulation
+        return is_short and has_queue and local.batches_left <= 0
 
     async def _end_batch(self, at: float | None) -> None:
         await self.gradients.end_batch(self.timer.slack_s)

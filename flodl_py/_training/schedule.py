@@ -159,7 +159,8 @@ class Schedule:
             self._takes_every_step = False
         elif not (self._takes_every_step or has_work):  # it counts on from what is committed
             self._seek(ledger, period)
-            self._takes_every_step = True
+            # In a loop of steps it may have missed the first, which only a period can make up for.
+            self._takes_every_step = bool(self.period or period or not self.longest_period)
 
     def begin_epoch(self, ledger: Ledger, period: int, *, has_work: bool = False) -> None:
         """Also the first moment at which the script has made its step for the epoch before."""
