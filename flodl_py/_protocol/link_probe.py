@@ -25,6 +25,7 @@ _QUEUE_S = 0.03  # of delay, past which more pieces in flight would only wait
 class _Path:
     sent_at: deque[float] = field(default_factory=deque)
     round_trip_s: float = 0.0
+    is_drained: bool = False
 
 
 class LinkProber:
@@ -59,6 +60,12 @@ class LinkProber:
         took_s = now - path.sent_at.popleft()
         if self._rates is None:
             path.round_trip_s = took_s
+            # A slow echo may only have queued behind the last measurement, which would make this
+            # one outlast its deadline. A second one has the path to itself.
+            if took_s > _QUEUE_S and not path.is_drained:
+                path.is_drained = True
+                path.sent_at.append(now)
+                self._outbox.send(peer, Probe(self._number))
             waits = any(each.sent_at for each in self._paths.values())
             return None if waits else self._next_phase(now)
         self._arrivals.append(now)
