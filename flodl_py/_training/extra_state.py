@@ -30,10 +30,14 @@ def extra_state(extra: Any) -> Any:
     return [extra_state(value) for value in extra] if isinstance(extra, list) else extra
 
 
-def modules_in(extra: Any) -> list[torch.nn.Module]:
+def parts_of(extra: Any) -> list[Any]:
+    """Itself, and all that its dicts and lists hold."""
     parts = extra.values() if isinstance(extra, Mapping) else extra if type(extra) is list else ()
-    found = [module for part in parts for module in modules_in(part)]
-    return [extra] if isinstance(extra, torch.nn.Module) else found
+    return [extra, *(inner for part in parts for inner in parts_of(part))]
+
+
+def modules_in(extra: Any) -> list[torch.nn.Module]:
+    return [part for part in parts_of(extra) if isinstance(part, torch.nn.Module)]
 
 
 def load_objects(extra: Any, state: Any) -> None:

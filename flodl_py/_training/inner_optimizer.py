@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from flodl_py._training.master_weights import MasterWeights, may_hold_copies
-from flodl_py._training.optimizer_settings import settings_of
+from flodl_py._training.optimizer_settings import parameters_of, settings_of
 from flodl_py._training.other_optimizers import OtherOptimizers
 from flodl_py._training.outside_optimizers import OutsideOptimizers
 from flodl_py._training.tensor_index import TensorIndex
@@ -17,10 +17,6 @@ from flodl_py.worker._values import are_finite, are_zero
 
 # These are stored beside the tensors' names.
 _OTHERS, _FURTHER, _GENERAL, _GROUPS = ".others", ".further", ".general", ".groups"
-
-
-def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 class InnerOptimizer:

@@ -1,4 +1,4 @@
-"""The rate and other settings of an optimizer's groups."""
+"""The tensors, the rate and the other settings of an optimizer's groups."""
 
 from typing import Any, Protocol
 
@@ -11,6 +11,10 @@ _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable")
 class Grouped(Protocol):
     @property
     def param_groups(self) -> list[dict[str, Any]]: ...
+
+
+def parameters_of(*optimizers: Grouped) -> list[torch.Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def settings_of(optimizer: Grouped) -> list[dict[str, Any]]:

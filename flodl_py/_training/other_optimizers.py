@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from flodl_py._base.logs import get_logger
 from flodl_py._training import state_codec
+from flodl_py._training.extra_state import parts_of
 from flodl_py._training.optimizer_settings import settings_of
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
@@ -93,7 +94,7 @@ class OtherOptimizers:
     def _key_of(self, optimizer: Optimizer) -> str:
         """Empty if its state travels already, or is of no tensor of the run's."""
         found = self._parameters(optimizer)
-        if not found or _contains(self._extra, optimizer):
+        if not found or any(part is optimizer for part in parts_of(self._extra)):
             return ""
         if any(optimizer.state is each.state for each in self._joined):
             return ""
@@ -145,8 +146,3 @@ def _moved(value: Any, beside: torch.Tensor, on_host: Iterable[str]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_moved(each, beside, ()) for each in value)
     return value.to(beside.device) if isinstance(value, torch.Tensor) else value
-
-
-def _contains(extra: object, optimizer: Optimizer) -> bool:
-    parts = extra.values() if isinstance(extra, Mapping) else extra if type(extra) is list else ()
-    return extra is optimizer or any(_contains(part, optimizer) for part in parts)

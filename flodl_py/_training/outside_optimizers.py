@@ -7,11 +7,11 @@ other, steps in every batch, and does so on all ranks.
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-import torch
 import xxhash
 from torch.optim import Optimizer
 
 from flodl_py._base.logs import get_logger
+from flodl_py._training.optimizer_settings import parameters_of
 from flodl_py._training.tensor_index import TensorIndex
 
 _BATCHES = 6  # in a row, which one that takes turns with another seldom has
@@ -39,7 +39,7 @@ class OutsideOptimizers:
 
     def note_step(self, optimizer: Optimizer, batch: int) -> None:
         if not (record := self._records.get(optimizer)):
-            shapes = repr([(tuple(x.shape), x.dtype) for x in _trained_by(optimizer)])
+            shapes = repr([(tuple(x.shape), x.dtype) for x in parameters_of(optimizer)])
             signature = f".{type(optimizer).__name__}-{xxhash.xxh32_hexdigest(shapes.encode())}"
             record = self._records[optimizer] = _Record(signature, batch, batch)
         if batch == record.first:  # it may last no longer, as an attack's does
@@ -59,7 +59,7 @@ class OutsideOptimizers:
     def share(self, signature: str) -> None:
         for optimizer, record in self._records.items():
             if record.signature == signature and record.last > record.first and not record.is_odd:
-                named = {f"{signature}.{i}": x for i, x in enumerate(_trained_by(optimizer))}
+                named = {f"{signature}.{i}": x for i, x in enumerate(parameters_of(optimizer))}
                 self._tensors.include_as(named)
 
     def _is_known(self, record: _Record) -> bool:
@@ -72,10 +72,6 @@ class OutsideOptimizers:
                 "an optimizer trains tensors outside the model in only some batches, so they are "
                 "not shared",
                 optimizer=type(optimizer).__name__,
-                shapes=str([list(each.shape) for each in _trained_by(optimizer)[:4]]),
+                shapes=str([list(each.shape) for each in parameters_of(optimizer)[:4]]),
                 fix="Pass join() a list of all the optimizers.",
             )
-
-
-def _trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 from flodl_py._localsgd.profile import Stabiliser
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import IndexedBatches, IterableBatches, Place, batches_of
-from flodl_py._training.inner_optimizer import InnerOptimizer, parameters_of
+from flodl_py._training.inner_optimizer import InnerOptimizer
+from flodl_py._training.optimizer_settings import parameters_of
 from flodl_py._training.schedules import Schedules
 from flodl_py._training.step_scaling import is_adaptive
 from flodl_py._training.tensor_index import TensorIndex

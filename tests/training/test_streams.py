@@ -22,6 +22,15 @@ STREAMS = {
 }
 
 
+def train_until_one_is_killed(begin, killed, steady):
+    for rank in (killed, steady):
+        begin(rank)
+    for _ in range(2):
+        next_window(killed, [0, 1])
+    killed.kill()
+    next_window(steady, [1])
+
+
 @pytest.mark.parametrize(
     ("kind", "policy", "workers"),
     [
@@ -46,12 +55,7 @@ def test_100_shards_through_a_kill_a_join_and_a_resume(
     flags = ["--state", tmp_path / "state"]
     hosts = cluster([1, 1], flags=flags)
     killed, steady, late = prepared(hosts, [0, 1, 0])
-    for rank in (killed, steady):
-        begin(rank)
-    for _ in range(2):
-        next_window(killed, [0, 1])
-    killed.kill()
-    next_window(steady, [1])
+    train_until_one_is_killed(begin, killed, steady)
     begin(late)
     next_window(late, [1, 2])
     assert flodl("checkpoint", "--controller", hosts.address, env=hosts.env).returncode == 0
@@ -85,12 +89,7 @@ def test_a_run_of_steps_neither_repeats_nor_skips_through_a_kill_and_a_resume(
     flags = ["--state", tmp_path / "state"]
     hosts = cluster([1, 1], flags=flags)
     killed, steady = prepared(hosts, [0, 1])
-    for rank in (killed, steady):
-        begin(rank)
-    for _ in range(2):
-        next_window(killed, [0, 1])
-    killed.kill()
-    next_window(steady, [1])
+    train_until_one_is_killed(begin, killed, steady)
     assert flodl("checkpoint", "--controller", hosts.address, env=hosts.env).returncode == 0
     hosts.close()
     resumed = prepared(cluster([1, 1], flags=flags), [0, 1])
