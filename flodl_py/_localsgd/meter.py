@@ -1,6 +1,7 @@
-"""What the run gains over its fastest rank alone. It is for people, and decides nothing."""
+"""A rank's progress, and what the run gains over its fastest rank. It decides nothing."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from flodl_py._localsgd.rank_gain import rank_gain
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._localsgd.shares import fastest_first
 from flodl_py._localsgd.strategy import Strategy
-from flodl_py._protocol.overview import RankSpeed, Speed, StrategyMode, gain_in_words
+from flodl_py._protocol.overview import Progress, RankSpeed, Speed, StrategyMode, gain_in_words
 
 _ESTIMATE_EVERY_S = 2.0
 _FIRST_WINDOWS = 4  # of a strategy, each of which is estimated so that figures come soon
@@ -25,6 +26,7 @@ _RECENT_S = 30.0  # after which a window counts for 1 / e in the status
 _SHORTEST_S = 1.0  # of windows, since one stall would swamp less
 _CLEARLY_BETTER = 1.2
 _NAMED_RANKS = 16
+_LONGEST_REASON = 150
 
 
 @dataclass
@@ -73,6 +75,29 @@ class SpeedMeter:
         self._had_company = False
         self._told: Strategy | None = None
         self._has_advised = False
+        self._process = local.replicated.lineage  # random, and its own until it has joined
+        self._began: float | None = None
+        self._rejected, self._why_rejected = 0, ""
+
+    @property
+    def progress(self) -> Progress:
+        """As a window closes."""
+        local, counter, state = self._local, self._local.counter, self._local.replicated
+        profile, steps = counter.profile(), counter.batches / max(counter.accumulation, 1)
+        return Progress(
+            state.lineage,
+            self._process,
+            0.0 if self._began is None else local.now - self._began,
+            min(state.steps.count, sys.maxsize) if state.steps else 0,
+            counter.samples,
+            steps * profile.step_s(local.share) if local.share else counter.samples * profile.pace,
+            self._rejected,
+            self._why_rejected,
+        )
+
+    def note_rejection(self, why: str) -> None:
+        """Of this rank's window. The status names the rank, with the count and the last reason."""
+        self._rejected, self._why_rejected = self._rejected + 1, why[:_LONGEST_REASON]
 
     @property
     def speed(self) -> RankSpeed | None:
@@ -83,6 +108,8 @@ class SpeedMeter:
     def start(self) -> None:
         """As an epoch's loader opens. One machine would spend the time between epochs too."""
         self._since = self._local.now
+        if self._began is None:
+            self._began = self._since
 
     async def add_window(self, reports: Mapping[int, WindowReport], strategy: Strategy) -> None:
         """After its commit. The ranks trained it under `strategy`."""

@@ -48,6 +48,19 @@ def gain_in_words(gain: float, *, rests: bool = False) -> str:
     return f"{f'would {verb}' if rests else f'{verb}s'} {abs(gain):.2f}x"
 
 
+class Progress(Struct, frozen=True, array_like=True):
+    """What lets the controller carry a training's figures through restarts and resumes."""
+
+    lineage: Name = ""
+    process: Name = ""  # whose counts begin at 0
+    seconds: Amount = 0.0  # for which that has trained
+    steps: Count = 0  # of the whole run, if its loop counts those
+    samples: Count = 0  # in this window
+    work_s: Amount = 0.0  # that those took
+    rejected: Count = 0  # this process's windows
+    why_rejected: Name = ""  # the last of them
+
+
 class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The part of a training rank's note that is for people. The controller only shows it."""
 
@@ -59,6 +72,7 @@ class Telemetry(Struct, frozen=True, omit_defaults=True, kw_only=True):
     metrics: Logged = {}
     speed: RankSpeed | None = None
     rests: bool = False
+    progress: Progress = Progress()
 
 
 class HostView(Struct, frozen=True):
