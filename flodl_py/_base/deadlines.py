@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass
 from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
+# A supervisor that signals every process, or a launcher that passes one on, repeats a SIGTERM.
+SAME_SIGNAL_S = 2.0
 _MIN_SCALE = 0.1
 _MAX_SECONDS = 1e9  # as good as never, and still fits the kernel's timers
 

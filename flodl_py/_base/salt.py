@@ -62,22 +62,27 @@ def require_salt(given: str | bytes | None = None, configured_file: Path | None 
     salt = find_salt(configured_file) if given is None else parse_salt(given, "salt")
     if salt is None:
         raise ConfigError(
-            "No salt is set. Put the controller's salt in FLODL_SALT, or name a copy of its "
-            "salt file in FLODL_SALT_FILE."
+            "No salt is set. Run `flodl invite` on the controller's machine, and paste its line "
+            "here. Or put the salt in FLODL_SALT, or name a file that holds it in FLODL_SALT_FILE."
         )
     return salt
+
+
+def write_salt(path: Path, salt: Salt) -> None:
+    """Whole or not at all, and for its owner alone. Raises OSError."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(salt.secret.hex() + "\n")
+        file.flush()
+        os.fsync(descriptor)
+    Path(draft).replace(path)
 
 
 def read_or_create_salt(path: Path) -> Salt:
     try:
         if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=path.parent)  # only its owner can read it
-            with os.fdopen(descriptor, "w") as file:
-                file.write(Salt.generate().secret.hex() + "\n")
-                file.flush()
-                os.fsync(descriptor)
-            Path(draft).replace(path)
+            write_salt(path, Salt.generate())
     except OSError as error:
         raise ConfigError(
             f"Cannot write a new salt to {path}: {error.strerror}. Set FLODL_SALT instead."

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from flodl_py._cli import reaper
 from flodl_py._cli.output import forward
 
 _DRAIN_S = 1.0  # when asked to stop, for whoever reads our output
+_STOP_SIGNALS: tuple[signal.Signals, ...] = ()
 
 
 def _in_thread(call: Callable[[], object]) -> asyncio.Event:
@@ -29,16 +32,35 @@ def _in_thread(call: Callable[[], object]) -> asyncio.Event:
     return done
 
 
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A child inherits the mask, so it is covered from its first instruction."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class Children:
+    """Slurm and systemd signal every process at once, but ranks need their relay to save.
+
+    So a child that `outlasts` the others hears no signal. Its input is a pipe that the launcher
+    and the others hold open, and it should end when that closes.
+    """
+
     def __init__(self) -> None:
-        self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._lifeline, held = os.pipe()
+        self._held = os.fdopen(held, "wb")
+        with _stop_signals_blocked():
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", reaper.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
 
     async def run(
         self,
@@ -49,18 +71,20 @@ class Children:
         prefix: str | None = None,
         descriptors: Sequence[int] = (),
         grace_s: float | None = None,
+        outlasts: bool = False,
     ) -> int:
         """Run Python until it exits or `stop` is set, then end its whole process group."""
         pipe = None if prefix is None else subprocess.PIPE
-        process = subprocess.Popen(  # noqa: ASYNC220 (it returns as soon as the child has started)
-            [sys.executable, *arguments],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=pipe,
-            stderr=pipe,
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
+        with _stop_signals_blocked() if outlasts else contextlib.nullcontext():
+            process = subprocess.Popen(  # noqa: ASYNC220 (it returns once the child has started)
+                [sys.executable, *arguments],
+                env=environment,
+                stdin=self._lifeline if outlasts else subprocess.DEVNULL,
+                stdout=pipe,
+                stderr=pipe,
+                pass_fds=descriptors if outlasts else [*descriptors, self._held.fileno()],
+                start_new_session=True,
+            )
         self._tell_reaper(f"+{process.pid}")
         forwarded, ended = [], threading.Event()
         if prefix is not None:
@@ -91,5 +115,11 @@ class Children:
         with contextlib.suppress(BrokenPipeError):
             self._reaper.stdin.write(f"{line}\n".encode())
 
+    def release(self) -> None:
+        """Once the others have ended, lets the child that outlasts them end."""
+        self._held.close()
+
     def close(self) -> None:
+        self.release()
+        os.close(self._lifeline)
         self._reaper.communicate()

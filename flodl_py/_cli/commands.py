@@ -177,7 +177,10 @@ def status(
 
 @app.command()
 def doctor(
-    controller: _Controller = None,
+    controller: Annotated[
+        str | None,
+        _address("Or several to try, with commas. Default: FLODL_CONTROLLER, else 127.0.0.1:1337."),
+    ] = None,
     parameters: Annotated[
         int, typer.Option(metavar="N", min=1, max=10**12, help="Of the model, less frozen ones.")
     ] = 124_000_000,
@@ -191,10 +194,10 @@ def doctor(
     """Check that this machine can join a run, measure its link, and predict the gain."""
     from flodl_py._cli.doctor import examine
     from flodl_py._cli.prediction import checked_training
-    from flodl_py._cli.settings import controller_address
+    from flodl_py._cli.settings import controller_addresses
 
     training = checked_training(step_time or (), batch_size, steps)
-    raise typer.Exit(0 if examine(controller_address(controller), parameters, training) else 1)
+    raise typer.Exit(0 if examine(controller_addresses(controller), parameters, training) else 1)
 
 
 @app.command()

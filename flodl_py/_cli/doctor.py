@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from statistics import fmean
@@ -12,11 +12,11 @@ from typing import Literal, NamedTuple, get_args
 import uvloop
 
 from flodl_py._base.limits import GIB, MIB, Sizing
-from flodl_py._base.salt import Salt, require_salt
+from flodl_py._base.salt import Salt
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._base.version import installed_version
 from flodl_py._cli.prediction import Prediction, Training, predict
-from flodl_py._cli.probes import find_unreachable, is_this_machine, measure_link, shake_hands
+from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands, why_silent
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
 from flodl_py._controller.routing import DAEMON_BYTES_PER_S
@@ -26,6 +26,8 @@ from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview, gain_in_words
 from flodl_py._protocol.records import Bandwidth
 from flodl_py._reduce.wires import LOSSY, Wire
+from flodl_py._rendezvous.routes import is_here
+from flodl_py._rendezvous.stored_salts import salt_for
 from flodl_py.errors import AuthenticationError, ConnectionLostError, FlodlError, ProtocolError
 
 _ROUND_TRIPS = 2  # the offer and the plan, then the last chunk and the commit
@@ -45,20 +47,30 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine(controller: Address, parameters: int, training: Training | None) -> bool:
+def examine(addresses: Sequence[Address], parameters: int, training: Training | None) -> bool:
     """Prints each finding as it is made. Returns whether none was a failure."""
     is_well = True
-    for verdict, subject, text in _findings(controller, parameters, training):
+    for verdict, subject, text in _findings(addresses, parameters, training):
         print(f"{verdict:<5} {subject:<14} {printable(text)}", flush=True)
         is_well &= verdict != "FAIL"
     return is_well
 
 
-def _findings(controller: Address, parameters: int, training: Training | None) -> Iterator[Finding]:
+def _findings(
+    addresses: Sequence[Address], parameters: int, training: Training | None
+) -> Iterator[Finding]:
     yield _accelerator()
     yield _shared_memory(parameters)
+    silent = uvloop.run(why_silent(addresses)) if len(addresses) > 1 else {}
+    controller = min(addresses, key=silent.__contains__)
+    for address in addresses if len(addresses) > 1 else ():
+        if address in silent:
+            yield Finding("note", "address", f"{address} does not answer: {silent[address]}")
+        else:
+            advice = f", so give --controller {address}" * (address == controller)
+            yield Finding("ok", "address", f"{address} answers{advice}")
     try:
-        salt = require_salt()
+        salt = salt_for(controller)
     except FlodlError as error:
         yield Finding("FAIL", "salt", str(error))
         salt = None
@@ -118,7 +130,7 @@ def _cluster(
     link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
     text = f"{rate} Mbit/s to the controller, with a round trip of {trip}"
-    if is_this_machine(controller) and not any(host.link_mbit_per_s for host in overview.hosts):
+    if is_here(controller.host) and not any(host.link_mbit_per_s for host in overview.hosts):
         advice = "That is this machine's own address, so run this on another to measure a network."
         yield Finding("note", "link", f"{text}. {advice}")
     else:

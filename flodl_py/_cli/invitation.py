@@ -1,41 +1,100 @@
-"""What a controller that starts tells its user to run on the other machines."""
+"""Bringing another machine in: what a controller advises, `flodl invite` and `flodl accept`."""
 
-import contextlib
-import ipaddress
-import socket
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import Logger
+from flodl_py._base.salt import Salt, find_salt
+from flodl_py._cli.own_addresses import candidates
 from flodl_py._net.address import Address
+from flodl_py._net.blocking import BlockingSocket
+from flodl_py._protocol.handshake import Service
+from flodl_py._protocol.invitation import parse_code, redeem
+from flodl_py._protocol.parsing import Feeder, Parser
+from flodl_py._rendezvous import stored_salts
+from flodl_py.errors import AuthenticationError, ConfigError, ConnectionLostError, FlodlError
+
+
+def _quoted(addresses: Iterable[Address]) -> str:
+    return shlex.quote(",".join(map(str, addresses)))
+
+
+def advise(log: Logger, listening: Address, own_salt: Salt | None) -> None:
+    """For a controller that starts. One that made its `own_salt` leaves it for commands here."""
+    if own_salt:
+        try:
+            stored_salts.store_own_salt(listening.port, own_salt)
+        except ConfigError as error:
+            log.warning("commands on this machine will need FLODL_SALT_FILE", why=str(error))
+    found = candidates(listening)
+    addresses = [address for address, _ in found]
+    for address, via in found:
+        log.info("other machines may reach it", address=str(address), via=via)
+    if len(found) > 1:
+        command = f"flodl doctor --controller {_quoted(addresses)}"
+        log.info("to see which address answers, run this there", command=command)
+    first = _quoted(addresses[:1])
+    log.info(
+        "run this on each machine",
+        command=f"flodl run --controller {first} train.py",
+        after=f"pasting there what `flodl invite --controller {first}` prints here",
+    )
+
+
+def accept_line(controller: Address, code: str, *, is_named: bool) -> str:
+    """Of a controller that was not named, the guest gets every address to try."""
+    everywhere = (each.address for each in candidates(controller._replace(host="0.0.0.0")))
+    return f"flodl accept {_quoted([controller] if is_named else everywhere)} {code}"
+
+
+def accept(addresses: Sequence[Address], code: str) -> str:
+    """Returns what to tell the user."""
+    secret, overridden = parse_code(code), find_salt()
+    stored_salts.check_writable()  # before the code is spent
+    failures: list[FlodlError] = []
+    for address in addresses:
+        try:
+            salt = _fetch_salt(address, secret)
+        except FlodlError as error:
+            failures.append(error)
+        else:
+            return _report(address, stored_salts.store_salt(address, salt), salt, overridden)
+    refusals = [error for error in failures if isinstance(error, AuthenticationError)]
+    raise refusals[0] if refusals else ConnectionLostError("\n".join(map(str, failures)))
+
+
+def _report(controller: Address, path: Path, salt: Salt, overridden: Salt | None) -> str:
+    lines = [f"The salt of {controller} is stored in {path}."]
+    if overridden and overridden != salt:
+        lines.append("Unset FLODL_SALT and FLODL_SALT_FILE, which give another and come first.")
+    lines.append(f"To train: flodl run --controller {_quoted([controller])} train.py")
+    return "\n".join(lines)
+
+
+def _fetch_salt(controller: Address, code: bytes) -> Salt:
+    deadlines, received = Deadlines.from_environment(), []
+    impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
+    sock = BlockingSocket(controller, impatient, Service.CONTROLLER)
+
+    def parse() -> Parser[None]:
+        received.append((yield from redeem(sock.write, code)))
+        yield memoryview(bytearray(1))  # a parser never ends
+
+    try:
+        sock.connect()
+        feeder = Feeder(parse())
+        while not received:
+            feeder.advance(sock.read_into(feeder.buffer()))
+    finally:
+        sock.close()
+    return received[0]
 
 
 def invitation(listening: Address, salt_file: Path | None) -> dict[str, str]:
-    """The fields of a log line. The salt itself is never among them."""
-    is_everywhere = ipaddress.ip_address(listening.host).is_unspecified
-    address = Address(_own_address() if is_everywhere else listening.host, listening.port)
-    where = f"'{address}'" if ":" in address.host else str(address)  # a shell would expand [...]
-    command = f"flodl run --controller {where} train.py"
+    command = f"flodl run --controller {_quoted([candidates(listening)[0].address])} train.py"
     if salt_file is None:
         return {"command": command, "after": "setting FLODL_SALT as it is here"}
     return {"command": f"FLODL_SALT_FILE=salt {command}", "after": f"copying {salt_file} there"}
-
-
-def _own_address() -> str:
-    """Not the host's name, which other machines often cannot resolve."""
-    preferred, states = _default_interfaces(), psutil.net_if_stats()
-    candidates = [
-        (name not in preferred, each.address)
-        for name, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family == socket.AF_INET and not each.address.startswith("127.")
-        if name in states and states[name].isup
-    ]
-    return min(candidates, key=lambda each: each[0])[1] if candidates else socket.gethostname()
-
-
-def _default_interfaces() -> set[str]:
-    with contextlib.suppress(OSError):
-        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
-        return {route[0] for route in routes if route[1:2] == ["00000000"]}
-    return set()

@@ -12,7 +12,7 @@ import uvloop
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
-from flodl_py._base.salt import Salt, require_salt
+from flodl_py._base.salt import Salt
 from flodl_py._cli.children import Children
 from flodl_py._cli.devices import usable_gpus
 from flodl_py._cli.lease import RankLease
@@ -23,6 +23,7 @@ from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal
 from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
 from flodl_py._net.dialing import Dialer
+from flodl_py._rendezvous.stored_salts import salt_for
 
 _RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
 
@@ -43,14 +44,13 @@ class _Launcher:
         self._settings = settings
         self._log = get_logger("launcher")
         self._deadlines = Deadlines.from_environment()
-        self._salt = require_salt() if settings.controller else Salt.generate()
+        self._salt = salt_for(settings.controller) if settings.controller else Salt.generate()
         self._gpus = usable_gpus()
         self._count = settings.ranks or len(self._gpus) or 1
         self._stop_ranks = asyncio.Event()
         self._stop_relay = asyncio.Event()
 
     async def run(self) -> int:
-        # Under nohup, a hang-up is meant to be ignored.
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
         stopped = stop_signal(*hang_up)
         reasons_to_stop: list[asyncio.Future[Any]] = [stopped]
@@ -112,6 +112,7 @@ class _Launcher:
                 )
             )
             self._stop_relay.set()
+            children.release()
             await relay
         return statuses
 
@@ -130,7 +131,7 @@ class _Launcher:
         arguments += self._settings.peering.flags()
         while not self._stop_relay.is_set():
             status = await children.run(
-                arguments, environment, self._stop_relay, descriptors=[sock.fileno()]
+                arguments, environment, self._stop_relay, descriptors=[sock.fileno()], outlasts=True
             )
             if not self._stop_relay.is_set():
                 self._log.warning("restarting the relay", why=_describe_exit(status))

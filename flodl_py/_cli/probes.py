@@ -1,7 +1,6 @@
 """What `flodl doctor` tries on the network. None of it joins a run."""
 
 import asyncio
-import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -11,7 +10,7 @@ import structlog
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
-from flodl_py._net.address import Address, is_loopback, parse_address
+from flodl_py._net.address import Address, parse_address
 from flodl_py._net.connection import Connection, Serve
 from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import Outbox, Send, unexpected
@@ -21,7 +20,7 @@ from flodl_py._protocol.messages import Echo
 from flodl_py._protocol.overview import HostView
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Bandwidth
-from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
+from flodl_py.errors import AuthenticationError, ConnectionLostError, DeadlineError, FlodlError
 
 _DIALS_AT_ONCE = 64
 
@@ -57,15 +56,20 @@ async def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[
     return failures
 
 
-def is_this_machine(address: Address) -> bool:
-    try:
-        family, kind, _, _, where = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as unsent:
-            unsent.connect(where)  # which only looks the route up
-            ours = unsent.getsockname()[0]
-    except OSError:
-        return False
-    return is_loopback(ours) or ours == where[0]
+async def why_silent(controllers: Sequence[Address]) -> dict[Address, str]:
+    """Those at which nothing answers. Any salt will do, since a refusal is an answer."""
+    failures = {}
+
+    async def try_one(address: Address) -> None:
+        try:
+            await shake_hands(Service.CONTROLLER, address, Salt.generate())
+        except AuthenticationError:
+            pass
+        except FlodlError as error:
+            failures[address] = str(error)
+
+    await asyncio.gather(*map(try_one, controllers))
+    return failures
 
 
 async def measure_link(controller: Address, salt: Salt) -> Bandwidth:

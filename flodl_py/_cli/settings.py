@@ -173,6 +173,13 @@ def controller_address(flag: str | None) -> Address:
     return target or Address("127.0.0.1", address.CONTROLLER_PORT)
 
 
+def controller_addresses(flag: str | None, source: str = "--controller") -> list[Address]:
+    """For the commands that try several addresses of one controller, with commas between."""
+    if flag is None:
+        return [controller_address(None)]
+    return [parse_address(text, source) for text in flag.split(",")]
+
+
 def relay_address(controller: Address) -> tuple[Address, bool]:
     """Where this host's ranks would look for their relay, and whether the user said so."""
     named = _Sources({}).address("relay", "FLODL_RELAY")

@@ -10,6 +10,7 @@ from flodl_py._rendezvous.daemons import daemons_for_one
 from flodl_py._rendezvous.detection import Detected, Launcher, default_group
 from flodl_py._rendezvous.relays import GivenRelay, ManagedRelay, RelayOfController, RelaySource
 from flodl_py._rendezvous.slurm import relay_of_step
+from flodl_py._rendezvous.stored_salts import salt_for
 from flodl_py.errors import ConfigError
 
 _managed: dict[Hashable, ManagedRelay] = {}
@@ -28,10 +29,14 @@ def named_relay(
 ) -> RelaySource | None:
     """FLODL_RELAY, else one for FLODL_CONTROLLER. Unless it `lasts`, the caller closes it."""
     if found.relay:
-        return GivenRelay(parse_address(found.relay, "FLODL_RELAY"), require_salt(given_salt))
+        relay = parse_address(found.relay, "FLODL_RELAY")
+        if given_salt is None and found.controller and not find_salt():
+            return GivenRelay(relay, salt_for(parse_address(found.controller, "FLODL_CONTROLLER")))
+        return GivenRelay(relay, require_salt(given_salt))
     if not found.controller:
         return None
-    key = parse_address(found.controller, "FLODL_CONTROLLER"), require_salt(given_salt)
+    controller = parse_address(found.controller, "FLODL_CONTROLLER")
+    key = controller, salt_for(controller) if given_salt is None else require_salt(given_salt)
     return _once(key, lambda: RelayOfController(*key)) if lasts else RelayOfController(*key)
 
 

@@ -9,10 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from flodl_py._base.deadlines import SAME_SIGNAL_S
 from flodl_py._localsgd.actions import Interrupted
-
-# systemd and Slurm signal every process, and a launcher then passes its own signal on.
-_SAME_SIGNAL_S = 2.0
 
 
 class Sigterm:
@@ -28,7 +26,7 @@ class Sigterm:
         def handle(number: int, frame: FrameType | None) -> None:
             if not self.has_come:  # first, since the script's own handler may raise
                 self.has_come, self._came_at = True, time.monotonic()
-            is_repeated = time.monotonic() - self._came_at > _SAME_SIGNAL_S
+            is_repeated = time.monotonic() - self._came_at > SAME_SIGNAL_S
             if callable(before):
                 before(number, frame)
             elif is_repeated or os.getpid() != pid:  # a forked child has no window to finish

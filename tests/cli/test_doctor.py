@@ -7,7 +7,7 @@ import pytest
 
 from flodl_py._cli import doctor
 from flodl_py._cli.prediction import Training
-from flodl_py._net.address import parse_address
+from flodl_py._cli.settings import controller_addresses
 from flodl_py._protocol import handshake
 from tests.harness.namespaces import Network, namespaces_work
 from tests.harness.processes import FLODL, Process
@@ -25,7 +25,7 @@ def examine(monkeypatch, capsys):
     def run(address, env, parameters=1000, training=None):
         for name, value in env.items():
             monkeypatch.setenv(name, value)
-        is_well = doctor.examine(parse_address(address, "it"), parameters, training)
+        is_well = doctor.examine(controller_addresses(address), parameters, training)
         found = report(capsys.readouterr().out.splitlines())
         failed = {subject: text for subject, (verdict, text) in found.items() if verdict == "FAIL"}
         assert is_well == (not failed)
