@@ -14,9 +14,10 @@ import xxhash
 from flodl_py._base.limits import MIB
 from flodl_py._localsgd.actions import RunRound
 from flodl_py._localsgd.connection import run_round
+from flodl_py._localsgd.lazy_array import Values, byte_pieces
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, MODEL, Header, TrainingSnapshot
-from flodl_py._reduce.dtypes import BY_NAME, U8, Array, Bytes
+from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Array, Bytes
 
 PIECE_BYTES = 64 * MIB  # in one round, which bounds what a bystander must hold
 
@@ -27,8 +28,11 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     digest: int
 
     @staticmethod
-    def of(array: Array) -> "Entry":
-        return Entry(array.dtype.name, array.shape, xxhash.xxh3_64_intdigest(_bytes(array).data))
+    def of(values: Values) -> "Entry":
+        digest = xxhash.xxh3_64()
+        for piece in byte_pieces(values):
+            digest.update(piece.data)
+        return Entry(NAMES[values.dtype], values.shape, digest.intdigest())
 
     @property
     def nbytes(self) -> int:
