@@ -168,6 +168,7 @@ class WindowSync:
             samples_per_s=1 / profile.pace if profile.pace else 0.0,
             metrics=metrics,
             speed=self._meter.speed,
+            progress=self._meter.progress,
             rests=local.rests,
             lacks_optimizer=local.lacks_optimizer or local.rests,
             lacks_schedule=local.lacks_schedule,
@@ -368,6 +369,7 @@ class WindowSync:
             )
         if rejected:
             self._rejections += 1
+            self._meter.note_rejection("it gave NaN or infinity")
             await a.Log("warning", "this rank's window gave NaN or infinity, and is dropped")
         elif report.weight:
             self._rejections = 0
