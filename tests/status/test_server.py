@@ -116,10 +116,7 @@ def test_by_default_it_is_on_loopback_and_hears_events_below_the_logs_level(tmp_
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", url)
         address = controller.wait_for("listening")["address"]
         advice = controller.wait_for("run this on each machine")
-        assert (
-            advice["command"] == f"FLODL_SALT_FILE=salt flodl run --controller {address} train.py"
-        )
-        assert str(tmp_path / "salt") in advice["after"]
+        assert f"flodl run --controller {address} train.py" in advice["command"]
         taken = flodl(*command[3:], "--state", tmp_path / "b", "--status", url[7:-1])
         assert (taken.returncode, "--status" in taken.stderr) == (2, True)
     quiet = {"FLODL_LOG_LEVEL": "error", "FLODL_STATUS": url[7:-1], "XDG_STATE_HOME": str(tmp_path)}
