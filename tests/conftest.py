@@ -31,8 +31,9 @@ def pytest_asyncio_loop_factories(config, item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _rescues_stay_out_of_the_tree(tmp_path_factory):
+def _files_stay_out_of_the_tree_and_the_home(tmp_path_factory):
     os.environ["FLODL_RESCUE_DIR"] = str(tmp_path_factory.mktemp("rescues"))
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))  # for stored salts
 
 
 @pytest.fixture
