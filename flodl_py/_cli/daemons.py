@@ -8,14 +8,15 @@ from pathlib import Path
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger, get_logger
-from flodl_py._base.salt import Salt, find_salt, find_salt_file, read_or_create_salt, require_salt
-from flodl_py._cli.invitation import invitation
+from flodl_py._base.salt import Salt, find_salt, read_or_create_salt, read_salt
+from flodl_py._cli.invitation import advise
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
-from flodl_py._daemon.process import first_of, run_daemon, stop_signal
+from flodl_py._daemon.process import first_of, input_closed, run_daemon, stop_signal
 from flodl_py._net.address import Address, listen, local_address
 from flodl_py._relay.daemon import running_relay
+from flodl_py._rendezvous.stored_salts import salt_for
 
 
 def run_controller(settings: ControllerSettings) -> None:
@@ -44,8 +45,7 @@ def run_controller(settings: ControllerSettings) -> None:
     async def serve(stopped: asyncio.Future[int]) -> None:
         async with controller as (address, crashed):
             log.info("listening", address=str(address))
-            path = find_salt_file(settings.salt_file) if given else salt_file(address)
-            log.info("run this on each machine", **invitation(address, path))
+            advise(log, address, None if given else read_salt(salt_file(address)))
             await first_of(stopped, crashed)
 
     _run(serve, log)
@@ -53,7 +53,7 @@ def run_controller(settings: ControllerSettings) -> None:
 
 def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
     deadlines, log = Deadlines.from_environment(), get_logger("relay")
-    salt = require_salt(configured_file=settings.salt_file)
+    salt = salt_for(settings.controller, settings.salt_file)
     if inherited_socket is None:
         sock = listen(settings.listen, "--listen")
     else:
@@ -66,7 +66,8 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
     async def serve(stopped: asyncio.Future[int]) -> None:
         async with daemon as crashed:
             log.info("listening", address=str(local_address(sock)))
-            await first_of(stopped, crashed)
+            # A launcher's relay has its signals blocked, so that it outlasts the ranks.
+            await first_of(stopped if inherited_socket is None else input_closed(), crashed)
 
     _run(serve, log)
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import TypeVar
 
 from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.salt import require_salt
 from flodl_py._base.text import counted
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
+from flodl_py._rendezvous.stored_salts import salt_for
 from flodl_py.errors import FlodlError
 
 _Answer = TypeVar("_Answer", bound=m.Message)
@@ -26,7 +26,7 @@ def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: 
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
     notice = threading.Timer(_NOTICE_S, partial(print, if_slow, file=sys.stderr))
-    with ControlClient(controller, require_salt(), impatient, Service.CONTROLLER) as control:
+    with ControlClient(controller, salt_for(controller), impatient, Service.CONTROLLER) as control:
         notice.start()
         try:
             return control.ask(request, kind)
@@ -36,6 +36,10 @@ def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: 
 
 def ask_for_status(controller: Address) -> Overview:
     return _ask(controller, m.AskStatus(), m.Status, "Waiting for the controller.").overview
+
+
+def ask_for_code(controller: Address) -> str:
+    return _ask(controller, m.AskInvitation(), m.Invited, "Waiting for the controller.").code
 
 
 def ask_for_checkpoint(controller: Address) -> str:

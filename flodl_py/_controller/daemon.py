@@ -11,6 +11,7 @@ from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
+from flodl_py._controller.guests import GuestService
 from flodl_py._controller.journal import Journal
 from flodl_py._controller.machine import Controller, ControllerConfig
 from flodl_py._controller.rounds import Committed
@@ -21,11 +22,11 @@ from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
 from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
-from flodl_py._protocol import handshake
+from flodl_py._protocol import handshake, invitation
 from flodl_py._protocol.actions import Action, Peer
-from flodl_py._protocol.messages import Request
+from flodl_py._protocol.messages import AskInvitation, Request
 from flodl_py._protocol.overview import Overview
-from flodl_py._protocol.parsing import Parser
+from flodl_py._protocol.parsing import Parser, read
 from flodl_py.errors import ConfigError
 
 _SAVE_RETRY_S = 1.0
@@ -107,12 +108,17 @@ async def running_controller(
     limiter = HandshakeLimiter(deadlines.handshake_s)
     store = CheckpointStore(folder.path) if folder else None
     service = ControlService(store, machine, driver, overview, checkpoint_every_s, deadlines, log)
+    guests = GuestService(salt, log)
 
     def serve(connection: Connection) -> Parser[None]:
         limiter.enter(connection)
-        yield from connection.accept(salt, handshake.Service.CONTROLLER)
+        if (magic := bytes((yield from read(len(handshake.MAGIC))))) == invitation.MAGIC:
+            yield from guests.admit(connection)
+        yield from connection.accept(salt, handshake.Service.CONTROLLER, magic)
         limiter.leave(connection)
         first, payload = yield from connection.receive()
+        if isinstance(first, AskInvitation):
+            yield from guests.invite(connection)
         if isinstance(first, Request):
             yield from service.serve(connection, first)
         driver.watch(connection, connection)

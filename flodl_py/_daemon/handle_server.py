@@ -22,7 +22,7 @@ class HandleServer:
 
     def tell(self, notice: Notice) -> None:
         """Every rank that is here, and each that comes."""
-        self._notice = msgspec.json.encode(notice)
+        self._notice = msgspec.json.encode(notice) + b"\n"
         for handle in self._handles:
             self._send(handle)
         if not self.all_gone.done():

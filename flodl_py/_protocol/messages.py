@@ -370,6 +370,14 @@ class AskDrain(Request, frozen=True):
     host: Name | None  # None for all of them
 
 
+class AskInvitation(Request, frozen=True):
+    """Answered by `Invited`."""
+
+
+class Invited(Message, frozen=True):
+    code: Name
+
+
 class Status(Message, frozen=True):
     overview: Overview
 
@@ -406,5 +414,5 @@ AnyMessage: TypeAlias = (
     | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
-    | AskStatus | Status | AskDrain | Drained
+    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited
 )  # fmt: skip
