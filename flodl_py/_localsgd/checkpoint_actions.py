@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.procedure import Action, T
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.messages import CheckpointInfo
 from flodl_py._protocol.records import Manifest
-from flodl_py._reduce.dtypes import Array
 
 Files: TypeAlias = object  # of a checkpoint; the machine only hands them back to the driver
 
@@ -30,7 +30,7 @@ class Download(CheckpointAction[tuple[TrainingSnapshot, str]]):
     """A run's newest checkpoint, and its path."""
 
     run: str
-    held: Mapping[str, Array]  # by this rank, which then need not come over the network
+    held: Mapping[str, Values]  # by this rank, which then need not come over the network
 
 
 class Upload(CheckpointAction[None]):

@@ -7,7 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from flodl_py._base.limits import MIB
 from flodl_py._reduce.dtypes import U8, Array, Bytes, DType
+
+PIECE_BYTES = MIB  # which stays in the cache from one pass over it to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,12 @@ def flat_pieces(values: Values) -> Iterator[Array]:
 
 def byte_pieces(values: Values) -> Iterator[Bytes]:
     return (piece.view(U8) for piece in flat_pieces(values))
+
+
+def converted(values: Values, dtype: DType, shape: tuple[int, ...]) -> Values:
+    if (values.dtype, values.shape) == (dtype, shape):
+        return values
+    return LazyArray(dtype, shape, lambda: (piece.astype(dtype) for piece in flat_pieces(values)))
 
 
 def whole(values: Values) -> Array:

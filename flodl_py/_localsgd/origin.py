@@ -5,11 +5,11 @@ from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.checkpoint_format import stored_names, trained_in
+from flodl_py._localsgd.lazy_array import Values, converted, whole
 from flodl_py._localsgd.settings import settings_in
 from flodl_py._localsgd.snapshot import ANCHOR, MODEL, OPTIMIZER, TrainingSnapshot
 from flodl_py._localsgd.start import Start
 from flodl_py._localsgd.trees import extra_arrays
-from flodl_py._reduce.dtypes import Array
 from flodl_py.errors import SchemaMismatchError
 
 # torch's optimizers keep further state while one of these is on, and fail if it is missing.
@@ -62,17 +62,17 @@ async def _match_tensors(own: TrainingSnapshot, old: TrainingSnapshot, path: str
 
 def _weights(
     own: TrainingSnapshot, old: TrainingSnapshot, names: dict[str, str]
-) -> dict[str, Array]:
-    arrays = {}
+) -> dict[str, Values]:
+    arrays: dict[str, Values] = {}
     for name, other in names.items():
         values = old.arrays.get(ANCHOR + other, old.arrays[MODEL + other])  # the more precise
         for key in own.arrays.keys() & {MODEL + name, ANCHOR + name}:
             like = own.arrays[key]
-            arrays[key] = values.astype(like.dtype, copy=False).reshape(like.shape)
+            arrays[key] = whole(converted(values, like.dtype, like.shape))
     return arrays
 
 
-async def _extra(own: TrainingSnapshot, old: TrainingSnapshot) -> dict[str, Array]:
+async def _extra(own: TrainingSnapshot, old: TrainingSnapshot) -> dict[str, Values]:
     """Tensors, such as a moving average, go with the weights. Counters start anew, as epochs do."""
     theirs = {path: old.arrays[name] for path, name in extra_arrays(old.header.extra).items()}
     ours = extra_arrays(own.header.extra)

@@ -7,9 +7,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from flodl_py._localsgd.inventory import is_outside
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import Description, RunSpec
-from flodl_py._reduce.dtypes import Array
 
 # How the names of the arrays begin.
 MODEL, ANCHOR, MOMENTUM, OPTIMIZER = "model/", "anchor/", "momentum/", "optimizer"
@@ -50,4 +50,4 @@ class Header(Struct, frozen=True):
 @dataclass
 class TrainingSnapshot:
     header: Header
-    arrays: dict[str, Array]
+    arrays: dict[str, Values]  # which may be the script's own memory, good until it goes on

@@ -15,11 +15,11 @@ from flodl_py._localsgd.checkpoint_format import (
     encode_header,
     trained_in,
 )
+from flodl_py._localsgd.lazy_array import Values, whole
 from flodl_py._localsgd.snapshot import MODEL, TrainingSnapshot
 from flodl_py._localsgd.transfer import Entry
 from flodl_py._net.control_client import describe_file
 from flodl_py._protocol.records import BASE_FILE, StoredFile
-from flodl_py._reduce.dtypes import Array
 from flodl_py.worker._staging import as_array, as_tensor
 
 _LEAST_BASE_BYTES = 64 * KIB  # less is not worth a file that two checkpoints depend on
@@ -32,7 +32,7 @@ class _Base:
 
 
 class Files:
-    def __init__(self, data: dict[str, bytes], base: _Base, frozen: Mapping[str, Array]) -> None:
+    def __init__(self, data: dict[str, bytes], base: _Base, frozen: Mapping[str, Values]) -> None:
         self._data = data
         self._base = base
         self._frozen = frozen
@@ -72,7 +72,7 @@ class CheckpointCodec:
         return Files(data, self._base, frozen)
 
     def decode(
-        self, read: Callable[[str], bytes], held: Mapping[str, Array], path: str
+        self, read: Callable[[str], bytes], held: Mapping[str, Values], path: str
     ) -> TrainingSnapshot:
         """The base is not read if it is among the arrays `held`."""
         stored = decode_header(read(HEADER_FILE), path)
@@ -85,7 +85,7 @@ class CheckpointCodec:
         arrays = {MODEL + name: array for name, array in weights.items()}
         return TrainingSnapshot(stored.header, arrays | _load(read(TENSORS_FILE)))
 
-    def _choose_base(self, weights: Mapping[str, Array], trained: set[str]) -> None:
+    def _choose_base(self, weights: Mapping[str, Values], trained: set[str]) -> None:
         last, changing = self._base.entries, trained | self._written
         entries = {name: Entry.of(array) for name, array in weights.items() if name not in changing}
         self._written |= {name for name, entry in entries.items() if last.get(name, entry) != entry}
@@ -96,9 +96,11 @@ class CheckpointCodec:
             self._base = _Base(entries)
 
 
-def _save(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save({n: as_tensor(array) for n, array in arrays.items()}, metadata)
+def _save(arrays: Mapping[str, Values], metadata: dict[str, str] | None = None) -> bytes:
+    return safetensors.torch.save(
+        {n: as_tensor(whole(array)) for n, array in arrays.items()}, metadata
+    )
 
 
-def _load(data: bytes) -> dict[str, Array]:
+def _load(data: bytes) -> dict[str, Values]:
     return {name: as_array(t) for name, t in safetensors.torch.load(data).items()}

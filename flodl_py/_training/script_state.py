@@ -5,9 +5,9 @@ from typing import Any
 
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, OPTIMIZER, RANDOM, UNLISTED, Header
-from flodl_py._reduce.dtypes import Array
 from flodl_py._training.extra_state import extra_state, load_extra
 from flodl_py._training.model_survey import state_dict_keys, unlisted_buffers
 from flodl_py._training.optimizer_settings import load_settings, settings_of
@@ -27,7 +27,7 @@ class ScriptState:
         self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
         self.header({}, with_optimizer=False)  # so that what cannot be sent is refused now
 
-    def header(self, arrays: dict[str, Array], *, with_optimizer: bool) -> Header:
+    def header(self, arrays: dict[str, Values], *, with_optimizer: bool) -> Header:
         objects, local, state = self._objects, self._local, self._local.replicated
         tensors, in_epoch = objects.tensors, local.epoch == state.ledger.epoch
         schedule = objects.schedules.state(state.period) if objects.schedules else None

@@ -11,17 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from flodl_py._localsgd.lazy_array import PIECE_BYTES, LazyArray, Values, whole
 from flodl_py._reduce.dtypes import NAMES, Array
 from flodl_py.errors import ConfigError
+from flodl_py.worker._pieces import dtype_of, host_pieces, view_of
 from flodl_py.worker._staging import as_tensor
 from flodl_py.worker._values import to_host
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+_COPIED_VALUES = 64  # up to here a tensor may be a setting, which is compared after it has changed
 
 
-def flatten(value: object, name: str, arrays: dict[str, Array], lenient: bool = False) -> Any:
-    """Copies of the tensors go into `arrays`, under names that begin with `name`.
+def flatten(value: object, name: str, arrays: dict[str, Values], lenient: bool = False) -> Any:
+    """The tensors go into `arrays`, under names that begin with `name`.
 
+    Only small ones are copied, so the arrays are good until the script goes on.
     If `lenient`, a mapping's entries that cannot be carried, such as functions, are left out.
     """
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
@@ -59,15 +63,26 @@ def flatten(value: object, name: str, arrays: dict[str, Array], lenient: bool = 
     raise _cannot_carry(name, type(value).__name__)
 
 
-def _array(value: torch.Tensor | Array | np.generic, name: str) -> tuple[str, Array]:
+def _array(value: torch.Tensor | Array | np.generic, name: str) -> tuple[str, Values]:
     if isinstance(value, torch.Tensor):
-        try:
-            return "tensor", to_host(value.to_dense(), copy=True)
-        except (TypeError, RuntimeError):
-            raise _cannot_carry(name, value.type()) from None
+        return "tensor", _tensor_values(value, name)
     if value.dtype not in NAMES:
         raise _cannot_carry(name, f"numpy {value.dtype}")
-    return "array" if isinstance(value, np.ndarray) else "scalar", np.array(value, order="C")
+    make = np.array if value.size <= _COPIED_VALUES else np.asarray
+    return "array" if isinstance(value, np.ndarray) else "scalar", make(value, order="C")
+
+
+def _tensor_values(tensor: torch.Tensor, name: str) -> Values:
+    if (dtype := dtype_of(tensor)) is None:
+        raise _cannot_carry(name, tensor.type())
+    if tensor.numel() <= _COPIED_VALUES:
+        try:
+            return to_host(tensor.to_dense(), copy=True)
+        except (TypeError, RuntimeError):
+            raise _cannot_carry(name, tensor.type()) from None
+    if (view := view_of(tensor)) is not None:
+        return view
+    return LazyArray(dtype, tuple(tensor.shape), lambda: host_pieces(tensor, PIECE_BYTES))
 
 
 def _cannot_carry(name: str, kind: str) -> ConfigError:
@@ -77,17 +92,17 @@ def _cannot_carry(name: str, kind: str) -> ConfigError:
     )
 
 
-def rebuild(tree: Any, arrays: Mapping[str, Array]) -> Any:
+def rebuild(tree: Any, arrays: Mapping[str, Values]) -> Any:
     if not isinstance(tree, list):
         return tree
     tag, content = tree
     match tag:
         case "tensor":
-            return as_tensor(arrays[content])
+            return as_tensor(whole(arrays[content]))
         case "array":
-            return arrays[content]
+            return whole(arrays[content])
         case "scalar":
-            return arrays[content][()]
+            return whole(arrays[content])[()]
         case "int":
             return int(content, 16)
         case "float":
