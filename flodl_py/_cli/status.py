@@ -9,19 +9,32 @@ from statistics import median
 import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._net.address import Address
-from flodl_py._protocol.overview import HostView, Logged, Overview, RankView, Speed, gain_in_words
+from flodl_py._protocol.overview import (
+    Ending,
+    HostView,
+    Logged,
+    Overview,
+    RankView,
+    Speed,
+    gain_in_words,
+    time_in_words,
+)
 from flodl_py.errors import ConnectionLostError, DeadlineError
 
 _WATCH_EVERY_S = 1.0
 _EVENTS = 8
 _PIPE_WIDTH = 1000  # so that a line is never folded under grep
-_GAIN = "Estimated gain"  # a column that is left out while it is empty
+_RANK_HEADS = (
+    "Rank", "Host", "State", "Samples/s", "Share", "Samples", "Estimated gain", "Rejected", "Latest"
+)  # fmt: skip
+_HOST_HEADS = ("Host", "State", "Ranks", "Estimated gain", "Mbit/s", "Round trip", "Why")
 
 
 def show_status(controller: Address, *, as_json: bool, watch: bool) -> None:
@@ -40,39 +53,75 @@ def show_status(controller: Address, *, as_json: bool, watch: bool) -> None:
                 print(json.dumps(msgspec.to_builtins(news)), flush=True)
             else:
                 with console.capture() as captured:
-                    console.print(_render(news))
+                    console.print(_render(news), crop=False)
                 print("\n".join(map(str.rstrip, captured.get().splitlines())), flush=True)
 
 
 def _watch(controller: Address) -> Iterator[Overview | str]:
     """Outlasts a restart of the controller, once it has answered."""
     yield ask_for_status(controller)
+    heard_at = time.time()
     while True:
         time.sleep(_WATCH_EVERY_S)
         try:
             yield ask_for_status(controller)
+            heard_at = time.time()
         except (ConnectionLostError, DeadlineError) as error:
-            yield str(error)
+            yield f"{error} The last contact was at {_clock(heard_at)}."
+
+
+def _clock(at: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(at))
 
 
 def _render(overview: Overview | str) -> RenderableType:
     if isinstance(overview, str):
         return Text(printable(overview))
-    events = (
-        (time.strftime("%H:%M:%S", time.localtime(each.at)), each.event, each.detail)
-        for each in overview.events[-_EVENTS:]
-    )
+    ending = overview.ending if overview.state == "idle" else None
+    lines = [*(_ended(overview, ending) if ending else _summary(overview))]
+    lines += (f"Warning: {text}" for text in overview.warnings)
     by_rank = any(len(host.ranks) > 1 for host in overview.hosts)  # else the host's gain says it
-    ranks = [_rank(rank, with_gain=by_rank) for rank in overview.ranks]
+    ranks = [_rank(rank, with_gain=by_rank) for rank in (ending or overview).ranks]
+    lost = [(host.name, "lost", "", "", "", "", host.why) for host in overview.lost_hosts]
+    events = [(_clock(each.at), each.text) for each in overview.events[-_EVENTS:]]
     return Group(
-        *(Text(printable(line)) for line in _summary(overview)),
+        *(Text(printable(line)) for line in lines),
+        *_command(ending.export if ending else None),
         *_table(("Last run" * (overview.state != "running"), ""), _speed(overview.speed)),
-        *_table(("Rank", "Host", "State", "Samples/s", "Share", _GAIN, "Latest"), ranks),
-        *_table(
-            ("Host", "State", "Ranks", _GAIN, "Mbit/s", "Round trip"), map(_host, overview.hosts)
-        ),
-        *_table(("Time", "Event", ""), events),
+        *_table(_RANK_HEADS, ranks),
+        *_table(_HOST_HEADS, [*map(_host, overview.hosts), *lost]),
+        *_table(("Time", "Event"), events),
     )
+
+
+def _command(line: str | None) -> list[RenderableType]:
+    """Neither folded nor cut, so that it can be copied."""
+    return [Segments([Segment(f"  {printable(line)}\n")])] if line else []
+
+
+def _name(overview: Overview) -> str:
+    return f" {overview.run!r}" if overview.run else ""
+
+
+def _place(overview: Overview) -> str:
+    if overview.steps:
+        return f", step {(overview.epoch or 0) * overview.steps:,.0f} of {overview.steps:,}"
+    return f", epoch {overview.epoch:.2f} of {overview.epochs}" if overview.epochs else ""
+
+
+def _ended(overview: Overview, ending: Ending) -> Iterator[str]:
+    samples = sum(rank.samples or 0 for rank in ending.ranks)
+    work = time_in_words(overview.elapsed_s or 0) + f" and {samples:,} samples" * bool(samples)
+    head = f"{ending.kind.capitalize()}{_name(overview)} at {_clock(ending.at)}"
+    yield f"{head}{_place(overview)}, after {work}."
+    if ending.why:
+        yield ending.why
+    if ending.export and ending.kind != "finished":
+        yield "The same training command resumes from the last checkpoint."
+    if ending.export:
+        yield "To export the model, run this on the controller's machine:"
+    elif overview.run:
+        yield "The controller holds no checkpoint of it. It keeps them with --state DIR."
 
 
 def _summary(overview: Overview) -> Iterator[str]:
@@ -81,10 +130,11 @@ def _summary(overview: Overview) -> Iterator[str]:
         yield f"No run is under way: {len(overview.ranks)} of {needed} joined."
         return
     ranks = counted(sum(len(host.ranks) for host in overview.hosts), "rank")
-    name = f" {overview.run!r}" if overview.run else ""
-    epoch = f", epoch {overview.epoch:.2f} of {overview.epochs}" if overview.epochs else ""
     hosts = counted(len(overview.hosts), "host")
-    yield f"Running{name}: {ranks} on {hosts}, round {overview.round}{epoch}."
+    yield f"Running{_name(overview)}: {ranks} on {hosts}, round {overview.round}{_place(overview)}."
+    if overview.elapsed_s is not None:
+        left = "" if overview.left_s is None else f", about {time_in_words(overview.left_s)} left"
+        yield f"{time_in_words(overview.elapsed_s)} gone{left}."
     if rounds := overview.rounds:
         wait, transfer = median(r.wait_s for r in rounds), median(r.transfer_s for r in rounds)
         yield f"The median round waits {duration(wait)} and transfers for {duration(transfer)}."
@@ -105,10 +155,12 @@ def _rank(rank: RankView, *, with_gain: bool) -> Sequence[str]:
     return (
         "" if rank.rank is None else str(rank.rank),
         rank.host,
-        rank.state,
+        "costs time" if rank.holds_up else rank.state,
         figure(rank.samples_per_s) if rank.samples_per_s else "",
         "" if rank.share is None else f"{rank.share:.0%}",
+        "" if rank.samples is None else f"{rank.samples:,}",
         _gain(rank.estimated_gain, rank.state == "resting") if with_gain else "",
+        counted(rank.rejected_windows, "window") if rank.rejected_windows else "",
         rank.why or _logged(rank.metrics),
     )
 
@@ -121,7 +173,7 @@ def _host(host: HostView) -> Sequence[str]:
     rate = figure(host.link_mbit_per_s) if host.link_mbit_per_s else ""
     ranks = ", ".join(map(str, host.ranks))
     gain = _gain(host.estimated_gain, host.rests)
-    return host.name, host.state, ranks, gain, rate, duration(host.round_trip_ms / 1e3)
+    return host.name, host.state, ranks, gain, rate, duration(host.round_trip_ms / 1e3), ""
 
 
 def _gain(gain: float | None, rests: bool) -> str:
@@ -129,8 +181,9 @@ def _gain(gain: float | None, rests: bool) -> str:
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> list[RenderableType]:
+    """Without the columns that are empty."""
     table, rows = Table(box=None, pad_edge=False, show_header=any(heads)), list(rows)
-    shown = [i for i, head in enumerate(heads) if head != _GAIN or any(row[i] for row in rows)]
+    shown = [i for i in range(len(heads)) if any(row[i] for row in rows)]
     for i in shown:
         table.add_column(heads[i], overflow="fold")
     for row in rows:

@@ -1,21 +1,25 @@
-"""The recent past, for the status: rounds, what ranks logged, and events. All of it is bounded."""
+"""Takes each commit and each line of the log into the history. All of it is bounded."""
 
 import math
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 
+from flodl_py._controller.event_text import in_words
+from flodl_py._controller.history import Exit, History, Run, Training
+from flodl_py._controller.pace import Delays, Forecast
 from flodl_py._controller.rounds import Committed
-from flodl_py._protocol.overview import EventView, Logged, RoundView, Telemetry, Totals
+from flodl_py._protocol.overview import EventView, LostHost, RoundView, Telemetry, Totals
 from flodl_py._protocol.records import WORLD
 
 _ROUNDS = 120
 _EVENTS = 100
 _SHARE_ROUNDS = 16
-_METRICS = 64
-_POINTS = 400
+_TRAININGS = 8
+_LOST_HOSTS = 64
 _LONGEST_DETAIL = 500
 # Only the last of each is kept, or a long run or a stranger would push all else out.
 _CHATTER = {
@@ -24,113 +28,207 @@ _CHATTER = {
     "link measured",
     "waiting for late ranks",
     "waiting for the run to form",
+    "window rejected",
 }
 
 _read_telemetry = msgspec.msgpack.Decoder(Telemetry).decode
 
 
-class Series:
-    """A whole run in a fixed number of points, each the mean of equally many windows."""
+class Recent:
+    """Of the run, or the last one. It is not stored, since a few windows bring it all back."""
 
     def __init__(self) -> None:
-        self._buckets: list[tuple[float, float, int]] = []  # the mean epoch and value, of how many
-        self._width = 1
-
-    def add(self, epoch: float, value: float) -> None:
-        buckets, new = self._buckets, (epoch, value, 1)
-        if len(buckets) == _POINTS and buckets[-1][2] == self._width:
-            buckets[:] = map(_merged, buckets[::2], buckets[1::2])
-            self._width *= 2
-        is_open = buckets and buckets[-1][2] < self._width
-        buckets.append(_merged(buckets.pop(), new) if is_open else new)
-
-    def points(self) -> list[tuple[float, float]]:
-        return [(epoch, value) for epoch, value, _ in self._buckets]
-
-
-def _merged(a: tuple[float, float, int], b: tuple[float, float, int]) -> tuple[float, float, int]:
-    part = b[2] / (count := a[2] + b[2])
-    return a[0] * (1 - part) + b[0] * part, a[1] * (1 - part) + b[1] * part, count
-
-
-class RunJournal:
-    def __init__(self, run_id: str) -> None:
-        self.id = run_id
         self.rounds: deque[RoundView] = deque(maxlen=_ROUNDS)
-        self.latest: Telemetry | None = None
         self.by_rank: dict[int, Telemetry] = {}
-        self.logged_by: dict[int, Logged] = defaultdict(dict)
-        self.logged: Logged = {}
-        self.series: dict[str, Series] = defaultdict(Series)
-        self._weights: deque[Mapping[int, float]] = deque(maxlen=_SHARE_ROUNDS)
+        self.weights: deque[Mapping[int, float]] = deque(maxlen=_SHARE_ROUNDS)
+        self.forecast = Forecast()
+        self.delays = Delays()
+        self.members: tuple[int, ...] = ()
+        self.window_at: float | None = None
 
     def shares(self) -> dict[int, float]:
         sums: Counter[int] = Counter()
-        for weights in self._weights:
+        for weights in self.weights:
             sums.update(weights)
         total = sum(sums.values())
         return {rank: sums[rank] / total for rank in sums} if 0 < total < math.inf else {}
 
-    def add_average(self, weights: Mapping[int, float], notes: Mapping[int, bytes]) -> None:
-        if any(weights.values()):
-            self._weights.append(weights)
-        values: dict[str, list[float]] = defaultdict(list)
-        for rank, note in notes.items():
-            try:
-                self.latest = self.by_rank[rank] = told = _read_telemetry(note)
-            except (msgspec.DecodeError, UnicodeDecodeError):  # it is not a training's
-                continue
-            for name, value in told.metrics.items():
-                if name in self.logged or len(self.logged) < _METRICS:
-                    self.logged[name] = self.logged_by[rank][name] = _for_json(value)
-                    if isinstance(value, float):
-                        values[name].append(value)
-        for name, each in values.items():
-            assert self.latest
-            self.logged[name] = _for_json(mean := sum(value / len(each) for value in each))
-            if math.isfinite(mean):
-                self.series[name].add(self.latest.epoch, mean)
-
-
-def _for_json(value: float | str) -> float | str:
-    return value if isinstance(value, str) or math.isfinite(value) else str(value)
-
 
 class Journal:
-    def __init__(self) -> None:
-        self.started_at = time.time()
+    def __init__(
+        self, history: History | None = None, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.history = history or History()
+        self.clock = clock
+        self.started_at = clock()
         self.totals = Totals()
-        self.events: deque[EventView] = deque(maxlen=_EVENTS)
-        self._run = RunJournal("")
+        self.recent = Recent()
 
-    def of_run(self, run_id: str | None) -> RunJournal:
-        """With no run, the last one's, which stays on show until another forms."""
-        if run_id not in (None, self._run.id):
-            assert run_id is not None
-            self._run = RunJournal(run_id)
-        return self._run
+    @property
+    def training(self) -> Training | None:
+        """The run's. With no run, the last one's stays on show until another forms."""
+        run = self.history.run
+        return self.history.trainings.get(run.lineage) if run and run.lineage is not None else None
 
-    def add_round(self, done: Committed) -> None:
+    @property
+    def open_run(self) -> Run | None:
+        run = self.history.run
+        return run if run and run.ended_at is None else None
+
+    def add_round(self, done: Committed, *, trains: bool = False) -> list[int]:
+        """Returns the ranks that tell of a rejected window."""
         outcome, totals = done.outcome, self.totals
         totals.rounds += 1
         totals.nbytes += done.nbytes
         totals.wait_s += done.wait_s
         totals.transfer_s += done.transfer_s
         if outcome.group != WORLD:
-            return
-        run = self.of_run(outcome.run)
+            return []
+        run = self.open_run or self._begin_run()
+        run.trains |= trains
+        if not (run.trains or run.has_trained):
+            run.lineage = None
         times = done.wait_s, done.transfer_s
         facts = done.op, done.nbytes, len(outcome.ranks), *times, done.attempts
-        run.rounds.append(RoundView(outcome.number, time.time(), *facts))
-        if done.op == "average":
-            run.add_average(done.weights, outcome.notes)
+        self.recent.rounds.append(RoundView(outcome.number, self.clock(), *facts))
+        if done.op != "average":
+            return []
+        if any(done.weights.values()):
+            self.recent.weights.append(done.weights)
+        reports = {}
+        for rank, note in outcome.notes.items():
+            try:
+                reports[rank] = _read_telemetry(note)
+            except (msgspec.DecodeError, UnicodeDecodeError):  # it is not a training's
+                continue
+        if not reports:
+            return []
+        self._time_the_window(reports, outcome.members)
+        return self._add_window(run, reports, outcome.rejected)
+
+    def _time_the_window(self, reports: Mapping[int, Telemetry], members: tuple[int, ...]) -> None:
+        recent = self.recent
+        recent.by_rank.update(reports)
+        if members != recent.members:
+            recent.members, recent.delays = members, Delays()
+            recent.forecast.restart()
+        if recent.window_at is not None:  # a report gives the epoch as of the window before
+            recent.forecast.add(recent.window_at, max(told.epoch for told in reports.values()))
+        recent.window_at = self.clock()
+        work_s = {rank: told.progress.work_s for rank, told in reports.items()}
+        recent.delays.add({rank: seconds for rank, seconds in work_s.items() if seconds})
+
+    def _add_window(
+        self, run: Run, reports: Mapping[int, Telemetry], rejected: tuple[int, ...]
+    ) -> list[int]:
+        first = max(reports.values(), key=lambda told: told.epoch)
+        training, news = self._training_of(run, first), []
+        training.move_to(first)
+        self._count_time(run)
+        for rank, told in reports.items():
+            progress, work = told.progress, training.work_of(rank, told.progress.process)
+            if progress.rejected > work.process.rejected:
+                work.why_rejected, work.rejected_at = progress.why_rejected, self.clock()
+                news.append(rank)
+            work.process.samples, work.process.rejected = told.trained, progress.rejected
+            work.process.last_window = 0 if rank in rejected else progress.samples
+            # A controller that has no history may still take over a training in mid-run.
+            training.elapsed_s = max(training.elapsed_s, progress.seconds)
+        training.log({rank: told.metrics for rank, told in reports.items()})
+        return news
+
+    def _training_of(self, run: Run, told: Telemetry) -> Training:
+        history, lineage = self.history, told.progress.lineage
+        if not (training := history.trainings.pop(lineage, None)):
+            training, lost = Training(told.run, lineage), history.lost_hosts.items()
+            history.lost_hosts = {name: host for name, host in lost if host.at > run.formed_at}
+        history.trainings[lineage] = training
+        _keep_last(history.trainings, _TRAININGS)
+        run.lineage, run.has_trained = lineage, True
+        return training
+
+    def _count_time(self, run: Run) -> None:
+        if training := self.training:
+            training.elapsed_s += max(self.clock() - run.counted_at, 0.0)
+        run.counted_at = self.clock()
 
     def add_event(self, level: str, event: str, fields: Mapping[str, object]) -> None:
         self.totals.events[event] = self.totals.events.get(event, 0) + 1
+        self._follow(level, event, fields)
+        events = self.history.events
         detail = ", ".join(f"{key}: {value}" for key, value in fields.items() if value != [])
-        earlier = [e for e in self.events if e.event == event] if event in _CHATTER else []
+        earlier = [e for e in events if e.event == event] if event in _CHATTER else []
         for each in earlier:
-            self.events.remove(each)
-        count = 1 + sum(each.count for each in earlier)
-        text = detail[:_LONGEST_DETAIL].encode(errors="replace").decode()
-        self.events.append(EventView(time.time(), level, event, text, count))
+            events.remove(each)
+        count, text = 1 + sum(each.count for each in earlier), in_words(event, fields)
+        events.append(EventView(self.clock(), level, event, _short(detail), count, _short(text)))
+        del events[:-_EVENTS]
+
+    def _follow(self, level: str, event: str, fields: Mapping[str, object]) -> None:
+        history, run, now = self.history, self.open_run, self.clock()
+        match event, fields:
+            case "run formed", _:
+                self._begin_run()
+            case "run resumed", _ if not run:
+                self._begin_run()
+            case "run ended", _ if run:
+                self._count_time(run)
+                self.end_run()
+            case "rank admitted", {"rank": int(rank)} if run:
+                run.exits.pop(rank, None)
+            case "rank left" | "rank lost", {"rank": int(rank), "host": str(host)} if run:
+                gone = Exit("left" if event == "rank left" else "lost", now, host)
+                gone.why = _short(str(fields.get("why", "")))
+                run.exits.setdefault(rank, gone).host = host
+                if (training := self.training) and rank in training.ranks:
+                    training.ranks[rank].host = host
+            case "draining", {"host": str(host)} if run:
+                run.drained.add(host)
+            case "checkpoint stored", _ if history.run and (training := self.training):
+                training.has_checkpoint |= history.run.has_trained
+            case "relay gone", {"host": str(host), "why": str(why)}:
+                history.lost_hosts.pop(host, None)
+                if level != "info" or why != "was shut down":
+                    history.lost_hosts[host] = LostHost(host, now, _short(f"it {why}"))
+                    _keep_last(history.lost_hosts, _LOST_HOSTS)
+
+    def _begin_run(self) -> Run:
+        last, now = self.training, self.clock()
+        resumed = last.lineage if last and not last.is_finished else None
+        self.history.run, self.recent = Run(now, now, resumed), Recent()
+        return self.history.run
+
+    def end_run(self) -> None:
+        if run := self.open_run:
+            run.ended_at = self.clock()
+            if not run.has_trained:
+                run.lineage = None
+
+    def note_finish(self, lineage: str) -> None:
+        if run := self.history.run:
+            run.is_finished = True
+        if training := self.history.trainings.get(lineage):
+            training.is_finished = True
+
+    def note_failure(self, rank: int, line: str, age_s: float) -> bool:
+        """Of a process that is so old. Returns whether it is news: its launcher may tell it too."""
+        run, now = self.history.run, self.clock()
+        if run is None:
+            return True
+        gone = run.exits.get(rank)
+        left_at = gone.at if gone else run.ended_at
+        if left_at is not None and left_at < now - age_s:  # before this process began
+            return True
+        if gone and gone.state == "failed":
+            return False
+        run.exits[rank] = Exit("failed", left_at or now, gone.host if gone else "", _short(line))
+        return True
+
+
+def _keep_last(items: dict[str, Any], count: int) -> None:
+    while len(items) > count:
+        del items[next(iter(items))]
+
+
+def _short(text: str) -> str:
+    return text[:_LONGEST_DETAIL].encode(errors="replace").decode()

@@ -10,8 +10,9 @@ from flodl_py._protocol.records import Amount, Count, Name
 
 Logged: TypeAlias = dict[str, float | str]
 RankState: TypeAlias = Literal[
-    "joining", "working", "syncing", "waited for", "resting", "away", "left", "lost"
+    "joining", "working", "syncing", "waited for", "resting", "away", "left", "lost", "failed"
 ]
+EndingKind: TypeAlias = Literal["finished", "stopped", "failed"]
 StrategyMode: TypeAlias = Literal["exact", "divided", "whole", "alone"]
 Gain: TypeAlias = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
@@ -46,6 +47,16 @@ def gain_in_words(gain: float, *, rests: bool = False) -> str:
     """Of a rank or host, to the speed-up."""
     verb = "cost" if round(gain, 2) < 0 else "add"
     return f"{f'would {verb}' if rests else f'{verb}s'} {abs(gain):.2f}x"
+
+
+def time_in_words(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days or hours:
+        return f"{days} d {hours} h" if days else f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
 class Progress(Struct, frozen=True, array_like=True):
@@ -87,6 +98,12 @@ class HostView(Struct, frozen=True):
     rests: bool = False  # all its ranks do
 
 
+class LostHost(Struct, frozen=True):
+    name: str
+    at: float
+    why: str
+
+
 class RankView(Struct, frozen=True):
     rank: int | None  # None until it is given a number
     host: str
@@ -97,6 +114,19 @@ class RankView(Struct, frozen=True):
     metrics: Logged = {}
     why: str = ""  # it is gone
     estimated_gain: float | None = None
+    holds_up: float | None = None  # the part of the time for which others wait for it, if much
+    rejected_windows: int = 0
+    why_rejected: str = ""  # the last of them
+
+
+class Ending(Struct, frozen=True):
+    """Of the last run."""
+
+    kind: EndingKind
+    at: float
+    why: str
+    export: str | None  # the command that gives the model, if a checkpoint is stored
+    ranks: list[RankView]  # with their shares of all the training's samples
 
 
 class RoundView(Struct, frozen=True):
@@ -116,6 +146,7 @@ class EventView(Struct):
     event: str
     detail: str
     count: int = 1  # of a kind that repeats, of which only the last is kept
+    text: str = ""  # all of it as a sentence
 
 
 class Totals(Struct):
@@ -148,6 +179,13 @@ class Overview(Struct, frozen=True):
     events: list[EventView]
     totals: Totals
     speed: Speed | None = None
+    steps: int | None = None  # of a training that counts those, as one epoch
+    elapsed_s: float | None = None
+    left_s: float | None = None
+    ending: Ending | None = None  # until another run forms
+    lost_hosts: list[LostHost] = []
+    gaps: dict[str, list[tuple[float, float]]] = {}  # by metric: the epochs where it was not finite
+    warnings: list[str] = []
 
 
 class RelayFacts(Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from flodl_py._protocol.overview import Overview, RankState, RelayFacts, StrategyMode
+from flodl_py._protocol.overview import EndingKind, Overview, RankState, RelayFacts, StrategyMode
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
@@ -50,6 +50,11 @@ def _run(overview: Overview) -> Iterator[Metric]:
     yield _one("running", "1 while there is a run.", overview.state == "running")
     yield _one("world_size", "Ranks that form a run.", overview.world_size)
     yield _one("epoch", "How far the training is.", overview.epoch)
+    yield _one("elapsed_seconds", "Of the training, through its resumes.", overview.elapsed_s)
+    yield _one("estimated_left_seconds", "At the recent pace.", overview.left_s)
+    ending = overview.ending.kind if overview.ending else None
+    endings = {kind: kind == ending for kind in get_args(EndingKind)}
+    yield _many("ended", "1 for how the last run ended, until another forms.", "kind", endings)
     yield _one("waiting_seconds", "For how long a round has lacked a rank.", overview.waited_s)
     yield _one("rounds_total", "Committed rounds.", totals.rounds)
     yield _one("round_bytes_total", "One rank's payload in them, before any codec.", totals.nbytes)
@@ -80,6 +85,7 @@ def _hosts(overview: Overview) -> Iterator[Metric]:
     hosts = overview.hosts  # relays that share a name share a series
     yield _one("hosts", "Relays that the controller knows.", len(hosts))
     up = {host.name: host.state != "silent" for host in hosts}
+    up |= {host.name: False for host in overview.lost_hosts}
     yield _many("host_up", "1 while the relay is heard.", "host", up)
     rates = {h.name: h.link_mbit_per_s * 1e6 / 8 for h in hosts if h.link_mbit_per_s}
     yield _many("host_link_bytes_per_second", "As last measured.", "host", rates)
@@ -92,7 +98,7 @@ def _hosts(overview: Overview) -> Iterator[Metric]:
 def _ranks(overview: Overview) -> Iterator[Metric]:
     states = dict.fromkeys(get_args(RankState), 0) | Counter(r.state for r in overview.ranks)
     yield _many("ranks", "Ranks in each state.", "state", states)
-    members = [r for r in overview.ranks if r.state not in ("joining", "left", "lost")]
+    members = [r for r in overview.ranks if r.state not in ("joining", "left", "lost", "failed")]
     labels = [(str(rank.rank), rank.host) for rank in members]
 
     def by_rank(name: str, text: str, values: list[float | None]) -> Metric:
@@ -100,7 +106,11 @@ def _ranks(overview: Overview) -> Iterator[Metric]:
 
     yield by_rank("rank_samples_per_second", "Its pace.", [r.samples_per_s for r in members])
     yield by_rank("rank_share", "Of the recent rounds' weight.", [r.share for r in members])
-    yield by_rank("rank_samples_total", "Committed by its process.", [r.samples for r in members])
+    yield by_rank("rank_samples_total", "That it has committed.", [r.samples for r in members])
+    rejected: list[float | None] = [r.rejected_windows for r in members]
+    yield by_rank("rank_rejected_windows_total", "Dropped before the sum.", rejected)
+    delays: list[float | None] = [r.holds_up or 0.0 for r in members]
+    yield by_rank("rank_holds_up", "The part of the time for which others wait, if much.", delays)
     late: list[float | None] = [r.state == "waited for" for r in members]
     yield by_rank("rank_waited_for", "1 while a round lacks it.", late)
     resting: list[float | None] = [r.state == "resting" for r in members]

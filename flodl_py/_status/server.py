@@ -1,5 +1,6 @@
 """Serves health, metrics and the page. Nothing here can change a run, so it asks for no salt."""
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
@@ -25,6 +26,8 @@ _PAGE = {
     "/": ("text/html", "index.html"),
     "/page.css": ("text/css", "page.css"),
     "/page.js": ("text/javascript", "page.js"),
+    "/words.js": ("text/javascript", "words.js"),
+    "/tables.js": ("text/javascript", "tables.js"),
     "/plots.js": ("text/javascript", "plots.js"),
 }
 _HEADERS = {
@@ -34,6 +37,9 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _IDLE_S = 15.0
+_WAIT = "wait=1"  # the page's `Prefer` header, from RFC 7240
+_WAIT_S = 1.0
+_LINGER_S = 0.3  # for a page that is between two requests
 
 # aiohttp logs a traceback for each malformed request, which a port scan would fill the log with.
 _SILENT = logging.Logger("flodl status", logging.CRITICAL)
@@ -73,10 +79,21 @@ async def _serving(
 ) -> AsyncIterator[None]:
     address = local_address(sock)
     is_private = is_loopback(address.host)
+    now, closing = asyncio.get_running_loop().time, asyncio.Event()
+    watched_until = 0.0
+
+    async def hold() -> None:
+        """So that a page hears how the run ended, even if the controller exits with it."""
+        nonlocal watched_until
+        watched_until = now() + _WAIT_S + _LINGER_S
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(closing.wait(), _WAIT_S)
 
     async def answer(kind: str, body: Callable[[], bytes], request: web.Request) -> web.Response:
         if is_private and not _is_own_name(request):
             raise web.HTTPForbidden(text="Ask for this page as localhost, or by its address.\n")
+        if request.headers.get("Prefer") == _WAIT:
+            await hold()
         try:
             content = body()
         except Exception as error:
@@ -99,4 +116,7 @@ async def _serving(
         log.info("serving the status", url=f"http://{Address(host, address.port)}{home}")
         yield
     finally:
+        closing.set()
+        if now() < watched_until:
+            await asyncio.sleep(_LINGER_S)
         await runner.cleanup()

@@ -54,7 +54,7 @@ def test_the_page_follows_a_training_through_failures(cluster, page, tmp_path):
     expect(page.locator("#rounds rect.transfer").first).to_be_visible()
     expect(page.locator("#hosts tbody td:first-child")).to_have_text(["h0", "h1"])
     paces = page.locator("#ranks tbody td:nth-child(4)").all_text_contents()
-    assert float(paces[0]) > float(paces[1]) > 0
+    assert float(paces[0].replace(",", "")) > float(paces[1]) > 0
     expect(page.locator("#strategy")).to_contain_text("whole batches on 2 ranks")
     found = samples(url)
     assert found["flodl_rank_share", "h0", "0"] > found["flodl_rank_share", "h1", "1"] > 0
@@ -69,8 +69,8 @@ def test_the_page_follows_a_training_through_failures(cluster, page, tmp_path):
     expect(page.get_by_role("status")).to_contain_text("Waiting for rank 1 for")
     slow.kill()
     expect(page.locator("#ranks .tag").last).to_have_text("lost")
-    expect(page.locator("#events")).to_contain_text("rank lost")
-    expect(page.locator("#summary")).to_contain_text("1 rank on 2 hosts")
+    expect(page.locator("#events")).to_contain_text("Rank 1 on h1 was lost")
+    expect(page.locator("#summary")).to_contain_text("1 rank on 1 host")
     expect(page.get_by_role("status")).to_be_hidden()
 
     daemons.controller.kill()

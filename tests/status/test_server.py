@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from flodl_py._protocol.overview import (
+    Ending,
     EventView,
     HostView,
+    LostHost,
     Overview,
     RankView,
     RelayFacts,
@@ -105,7 +107,7 @@ def test_it_is_read_only_and_bad_requests_cost_nothing(cluster):
         stray.sendall(b"\x16\x03\x01 not HTTP\r\n\r\n")
         assert b" 400 " in stray.recv(100)
     assert get(url + "healthz", headers={"Host": "localhost:9"}) == "ok\n"
-    for asset in ("", "page.css", "page.js", "plots.js"):
+    for asset in ("", "page.css", "page.js", "plots.js", "tables.js", "words.js"):
         assert re.findall(r"https?://[\w.]+", get(url + asset)) in ([], ["http://www.w3.org"])
 
 
@@ -156,6 +158,6 @@ def test_the_manual_lists_every_metric_and_key(cluster):
     url, manual = url_of(daemons.controller), (ROOT / "docs" / "status.md").read_text()
     served = get(url + "metrics") + metrics.of_relay(RelayFacts(True, 0, 0)).decode()
     assert set(re.findall(r"# TYPE (\w+)", served)) == set(re.findall(r"`(flodl_\w+)`", manual))
-    kinds = (Overview, HostView, RankView, RoundView, EventView, Totals, Speed)
+    kinds = (Overview, HostView, RankView, RoundView, EventView, Totals, Speed, Ending, LostHost)
     keys = {key for kind in kinds for key in kind.__struct_fields__}
     assert keys <= set(re.findall(r"`(\w+)`", manual.partition("## JSON")[2]))

@@ -1,15 +1,14 @@
 // Polls status.json and draws it. Strings go in only as text nodes, and never as markup.
 
-import { duration, number, roundsPlot, seriesPlot } from "./plots.js";
+import { roundsPlot, seriesPlot } from "./plots.js";
+import { drawEvents, drawHosts, drawRanks, isMember, tone } from "./tables.js";
+import {
+  byId, clock, count, duration, element, faint, number, rate, say, span, times, update, whole,
+} from "./words.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 5000;
 const NOTABLE_WAIT_S = 1;
-const TONES = {
-  running: "good", connected: "good", working: "good", syncing: "good",
-  forming: "warning", draining: "warning", joining: "warning", "waited for": "warning",
-  silent: "error", lost: "error",
-};
 const EXPLANATIONS = {
   exact: "Each batch is divided among the ranks, and the gradients are averaged at every step.",
   divided: "Each batch is divided among the ranks, and the weights are averaged after each window.",
@@ -17,71 +16,7 @@ const EXPLANATIONS = {
   alone: "One rank trains. Any other rests, and keeps a copy of the weights.",
 };
 
-const byId = (id) => document.getElementById(id);
-const shown = (value) => (typeof value === "number" ? number(value) : value);
-const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
-const times = (ratio) => `${ratio.toFixed(2)}×`;
-const rate = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
-
-function element(name, className, ...children) {
-  const node = Object.assign(document.createElement(name), { className });
-  node.append(...children);
-  return node;
-}
-
-const cell = (...children) => element("td", "", ...children);
-const prose = (...children) => element("td", "prose", ...children);
-const faint = (text) => element("span", "faint", text);
-const tag = (state) => element("span", `tag ${TONES[state] ?? "faint"}`, state);
-const figure = (value, format) => element("td", "number", value === null ? "" : format(value));
-
-// A row that has not changed stays, so that a selection in it survives.
-function fill(id, rows, whenEmpty) {
-  const body = byId(id).tBodies[0];
-  const none = Object.assign(prose(faint(whenEmpty)), { colSpan: 9 });
-  const fresh = (rows.length ? rows : [[none]]).map((cells) => element("tr", "", ...cells));
-  const isSame = (row, i) => row.isEqualNode(body.rows[i]);
-  if (fresh.length !== body.rows.length) body.replaceChildren(...fresh);
-  else fresh.forEach((row, i) => isSame(row, i) || body.rows[i].replaceWith(row));
-}
-
-function gainCell(gain, rests) {
-  if (gain === null) return cell();
-  const costs = Number(gain.toFixed(2)) < 0;
-  const verb = costs ? "cost" : "add";
-  const text = `${rests ? `would ${verb}` : `${verb}s`} ${times(Math.abs(gain))}`;
-  return cell(element("span", rests ? "faint" : costs ? "warning" : "", text));
-}
-
-function rankRow(rank) {
-  const bar = Object.assign(element("progress", ""), { value: rank.share ?? 0 });
-  const share = rank.share === null ? [] : [bar, `${Math.round(rank.share * 100)}%`];
-  const logged = Object.entries(rank.metrics).map(([name, value]) => `${name} ${shown(value)}`);
-  return [
-    figure(rank.rank, String), prose(rank.host), cell(tag(rank.state)),
-    figure(rank.samples_per_s, number), cell(...share),
-    figure(rank.samples, (samples) => samples.toLocaleString("en")),
-    gainCell(rank.estimated_gain, rank.state === "resting"),
-    prose(faint(rank.why || logged.join(", "))),
-  ];
-}
-
-function hostRow(host) {
-  return [
-    prose(host.name), cell(tag(host.state)), prose(host.ranks.join(", ")),
-    gainCell(host.estimated_gain, host.rests),
-    figure(host.link_mbit_per_s, rate),
-    figure(host.round_trip_ms / 1e3, duration), figure(host.peers, String),
-  ];
-}
-
-function eventRow({ at, level, event, detail, count: repeats }) {
-  return [
-    cell(faint(new Date(at * 1e3).toLocaleTimeString("en-GB"))),
-    cell(element("span", level, repeats > 1 ? `${event} (${repeats} times)` : event)),
-    prose(faint(detail)),
-  ];
-}
+const endingOf = (status) => (status.state === "idle" ? status.ending : null);
 
 function drawSpeed({ speed, state }) {
   byId("speed").hidden = !speed;
@@ -92,66 +27,132 @@ function drawSpeed({ speed, state }) {
   const estimated = [];
   (speed.is_alone_measured ? measured : estimated).push(fact(times(speed.speedup), alone));
   estimated.push(fact(times(speed.estimated_useful_speedup), "as fast to the same loss"));
-  byId("measured").replaceChildren(...measured);
-  byId("estimated").replaceChildren(...estimated);
-  byId("strategy-head").textContent = state === "running" ? "Strategy" : "Strategy of the last run";
-  byId("strategy").textContent = speed.strategy;
-  byId("explanation").textContent = EXPLANATIONS[speed.mode];
+  update(byId("measured"), measured);
+  update(byId("estimated"), estimated);
+  say("strategy-head", state === "running" ? "Strategy" : "Strategy of the last run");
+  say("strategy", speed.strategy);
+  say("explanation", EXPLANATIONS[speed.mode]);
 }
 
 function drawPlots(status) {
-  const rounds = byId("rounds");
-  const series = Object.entries(status.series).map(([name, points]) => {
-    const latest = element("span", "", `by epoch, now ${shown(status.metrics[name])}`);
+  const [rounds, unit, stretch] = [byId("rounds"), status.steps ? "step" : "epoch", status.steps ?? 1];
+  const [curves, gaps] = [status.series, status.gaps].map((each) => new Map(Object.entries(each)));
+  const figures = [...new Set([...curves.keys(), ...gaps.keys()])].map((name) => {
+    const value = status.metrics[name];
+    const isBroken = ["nan", "inf", "-inf"].includes(value);
+    const text = `by ${unit}, ${status.state === "running" ? "now" : "last"} ${number(value)}`;
+    const latest = element("span", isBroken ? "error" : "faint", text);
     const caption = element("figcaption", "", element("h2", "", name), latest);
-    return { name, points, node: element("figure", "", caption, element("div", "")) };
+    return [name, element("figure", "", caption, element("div", ""))];
   });
   const top = window.scrollY; // the page is shorter until the plots are in
-  byId("plots").replaceChildren(...series.map(({ node }) => node), rounds);
+  byId("plots").replaceChildren(...figures.map(([, node]) => node), rounds);
   const area = rounds.lastElementChild;
   const width = area.clientWidth;
-  for (const { name, points, node } of series) node.lastChild.append(seriesPlot(width, name, points));
+  for (const [name, node] of figures) {
+    const points = (curves.get(name) ?? []).map(([epoch, value]) => [epoch * stretch, value]);
+    const spans = (gaps.get(name) ?? []).map((ends) => ends.map((epoch) => epoch * stretch));
+    node.lastChild.append(seriesPlot(width, `${name} by ${unit}`, points, spans));
+  }
   area.replaceChildren(status.rounds.length ? roundsPlot(width, status.rounds) : faint("None yet."));
   window.scrollTo({ top });
 }
 
+function place({ steps, epoch, epochs }) {
+  if (steps) return [`step ${whole(epoch * steps)} of ${whole(steps)}`];
+  return epochs ? [`epoch ${epoch.toFixed(2)} of ${epochs}`] : [];
+}
+
 function summary(status) {
-  const ranksIn = (...states) => status.ranks.filter((rank) => states.includes(rank.state)).length;
-  if (status.state !== "running") return `${ranksIn("joining")} of ${count(status.world_size, "rank")} joined`;
-  const ranks = count(status.ranks.length - ranksIn("joining", "left", "lost"), "rank");
-  const epoch = status.epochs ? ` · epoch ${status.epoch.toFixed(2)} of ${status.epochs}` : "";
-  return `${ranks} on ${count(status.hosts.length, "host")} · round ${status.round}${epoch}`;
+  if (endingOf(status)) return place(status);
+  if (status.state !== "running") return [`${status.ranks.length} of ${count(status.world_size, "rank")} joined`];
+  const hosts = status.hosts.filter((host) => host.ranks.length);
+  const ranks = count(status.ranks.filter(isMember).length, "rank");
+  return [`${ranks} on ${count(hosts.length, "host")}`, `round ${status.round}`, ...place(status)];
 }
 
-function notify(text) {
-  Object.assign(byId("notice"), { textContent: text, hidden: !text });
+function timeText({ state, elapsed_s: gone, left_s: left, epochs }, isLive) {
+  if (state !== "running" || gone === null) return "";
+  const rest = left === null ? "time left not yet known" : `about ${span(left)} left`;
+  return `${span(gone)} gone${isLive && epochs ? ` · ${rest}` : ""}`;
 }
 
-function draw(status) {
-  document.title = `flodl: ${status.state}`;
-  byId("run").textContent = status.run ?? "";
-  Object.assign(byId("state"), { textContent: status.state, className: tag(status.state).className });
-  byId("summary").textContent = summary(status);
+function drawHeader(status, isLive) {
+  const state = endingOf(status)?.kind ?? (isLive ? status.state : "no contact");
+  document.title = `flodl: ${state}`;
+  say("run", status.run ?? "");
+  say("state", state);
+  byId("state").className = `tag ${tone(state)}`;
+  say("summary", summary(status).join(" · "));
+  say("time", timeText(status, isLive));
   const progress = status.epochs ? { value: status.epoch / status.epochs } : {};
   Object.assign(byId("progress"), { hidden: !status.epochs, ...progress });
+}
+
+function drawEnding(status, isLive) {
+  const ending = endingOf(status);
+  byId("ending").hidden = !ending;
+  if (!ending) return;
+  const { kind, at, why, ranks, export: command } = ending;
+  const samples = ranks.reduce((sum, rank) => sum + (rank.samples ?? 0), 0);
+  const work = span(status.elapsed_s) + (samples ? ` and ${count(samples, "sample")}` : "");
+  const resume = kind === "finished" ? "" : "The same training command resumes from the last checkpoint. ";
+  const none = status.run ? "The controller holds no checkpoint of it. It keeps them with --state DIR." : "";
+  byId("ending").className = kind;
+  byId("verdict").className = tone(kind);
+  say("verdict", kind[0].toUpperCase() + kind.slice(1));
+  say("totals", `At ${clock(at)}, after ${work}.${isLive ? "" : " The controller has gone since."}`);
+  say("why", why);
+  say("advice", command ? `${resume}To export the model, run this on the controller's machine:` : none);
+  say("export", command ?? "");
+}
+
+function notice(status, heardAt, isLive) {
+  if (endingOf(status)) return "";
+  if (!isLive) {
+    const ago = span(Date.now() / 1e3 - heardAt);
+    return `The controller does not answer. Last contact was at ${clock(heardAt)}, ${ago} ago, `
+      + "and all below is from then.";
+  }
   const late = status.waiting_for;
   const who = `rank${late.length > 1 ? "s" : ""} ${late.join(", ")}`;
-  notify(status.waited_s >= NOTABLE_WAIT_S ? `Waiting for ${who} for ${duration(status.waited_s)}` : "");
-  fill("ranks", status.ranks.map(rankRow), "No rank is connected.");
-  fill("hosts", status.hosts.map(hostRow), "No relay is connected.");
-  fill("events", status.events.map(eventRow).reverse(), "None yet.");
+  return status.waited_s >= NOTABLE_WAIT_S ? `Waiting for ${who} for ${duration(status.waited_s)}` : "";
+}
+
+function draw(status, heardAt, isLive) {
+  drawHeader(status, isLive);
+  drawEnding(status, isLive);
+  say("notice", notice(status, heardAt, isLive));
+  byId("notice").className = `notice ${isLive ? "warning" : "error"}`;
+  update(byId("warnings"), status.warnings.map((text) => element("li", "", text)));
+  byId("warnings").hidden = !status.warnings.length;
+  // A long window makes long waits, so others are not blamed beside the rank that is known to be slow.
+  const isSlowAwaited = status.ranks.some((rank) => rank.holds_up && rank.state === "waited for");
+  const isWaitLong = status.waited_s >= NOTABLE_WAIT_S && !isSlowAwaited;
+  drawRanks((endingOf(status) ?? status).ranks, { isLive, isWaitLong });
+  drawHosts(status, isLive);
+  drawEvents(status.events);
   drawSpeed(status);
   drawPlots(status);
 }
 
+let last = null;
+
+// The server holds each request for a second, and answers at once as it exits. So the page learns
+// how a run ended even in a hidden tab, whose timers the browser slows.
 async function poll() {
-  const status = await fetch("status.json", { signal: AbortSignal.timeout(TIMEOUT_MS) })
+  const began = performance.now();
+  const options = { headers: last ? { Prefer: "wait=1" } : {}, cache: "no-store" };
+  const status = await fetch("status.json", { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) })
     .then((response) => response.json())
     .catch(() => null);
-  setTimeout(poll, POLL_MS);
-  document.body.classList.toggle("stale", !status);
-  if (status) draw(status);
-  else notify("The controller does not answer. This is the last that it said.");
+  const wasHeld = performance.now() - began > POLL_MS / 2;
+  const isFirst = !last;
+  if (status) last = { status, heardAt: Date.now() / 1e3 };
+  if (status && (wasHeld || isFirst)) poll();
+  else setTimeout(poll, POLL_MS);
+  if (last) draw(last.status, last.heardAt, Boolean(status));
+  else say("notice", "The controller does not answer.");
 }
 
 poll();

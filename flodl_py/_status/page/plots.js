@@ -1,17 +1,11 @@
 // Two kinds of plot, as SVG elements that fill a given width.
 
+import { duration, isExtreme } from "./words.js";
+
 const HEIGHT = 170;
-const MARGIN = { left: 50, right: 14, top: 8, bottom: 20 };
-
-export function number(value) {
-  const size = Math.abs(value);
-  const isExtreme = size !== 0 && (size < 1e-3 || size >= 1e6);
-  return isExtreme ? value.toExponential(1) : String(Number(value.toPrecision(4)));
-}
-
-export function duration(seconds) {
-  return seconds < 1 ? `${Number((seconds * 1e3).toPrecision(2))} ms` : `${seconds.toFixed(1)} s`;
-}
+const MARGIN = { right: 18, top: 8, bottom: 20 };
+const DIGIT_WIDTH = 7;
+const FLAT = 1e-6; // of a value, within which it differs only by the rounding of a float32
 
 function shape(name, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", name);
@@ -20,10 +14,18 @@ function shape(name, attributes, ...children) {
   return node;
 }
 
-// Maps values to pixels, and picks a few round ones to mark.
-function scale(values, from, to, leastStep = 0) {
+// With as many digits as tell a tick from the next.
+function label(tick, step, largest) {
+  const exponent = (value) => Math.floor(Math.log10(value) + 1e-9);
+  if (tick === 0) return "0";
+  if (!isExtreme(largest)) return tick.toFixed(Math.max(-exponent(step), 0));
+  return tick.toExponential(Math.max(exponent(Math.abs(tick)) - exponent(step), 0));
+}
+
+// Picks a few round values to mark, and gives each value's place from 0 to 1.
+function scale(values, format, leastStep = 0) {
   let [low, high] = [Math.min(...values), Math.max(...values)];
-  if (high - low <= Math.abs(high) * 1e-9) {
+  if (high - low <= Math.abs(high) * FLAT) {
     const pad = Math.abs(high) / 10 || 1;
     [low, high] = [low && low - pad, high + pad];
   }
@@ -32,36 +34,50 @@ function scale(values, from, to, leastStep = 0) {
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / step);
   const ticks = Array.from({ length: 6 }, (_, i) => (first + i) * step).filter((t) => t <= high);
-  const at = (value) => from + ((value / 2 - low / 2) / (high / 2 - low / 2)) * (to - from);
-  return { at, ticks };
+  const largest = Math.max(-low, high);
+  return {
+    part: (value) => (value / 2 - low / 2) / (high / 2 - low / 2),
+    ticks: ticks.map((tick) => [tick, format(tick, step, largest)]),
+  };
 }
 
-function frame(width, title, xs, ys, formatX, formatY, leastStepX) {
-  const right = width - MARGIN.right;
-  const x = scale(xs, MARGIN.left, right, leastStepX);
-  const y = scale(ys, HEIGHT - MARGIN.bottom, MARGIN.top);
+function frame(width, title, across, up) {
+  const left = 10 + DIGIT_WIDTH * Math.max(2, ...up.ticks.map(([, text]) => text.length));
+  const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
+  const x = (value) => left + across.part(value) * (right - left);
+  const y = (value) => bottom + up.part(value) * (MARGIN.top - bottom);
   const svg = shape("svg", { width, height: HEIGHT, role: "img", "aria-label": title });
-  for (const tick of y.ticks) {
-    const at = y.at(tick);
+  for (const [tick, text] of up.ticks) {
     svg.append(
-      shape("line", { class: "grid", x1: MARGIN.left, x2: right, y1: at, y2: at }),
-      shape("text", { x: MARGIN.left - 6, y: at + 4, "text-anchor": "end" }, formatY(tick)),
+      shape("line", { class: "grid", x1: left, x2: right, y1: y(tick), y2: y(tick) }),
+      shape("text", { class: "up", x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, text),
     );
   }
-  for (const tick of x.ticks) {
-    const place = { x: x.at(tick), y: HEIGHT - 4, "text-anchor": "middle" };
-    svg.append(shape("text", place, formatX(tick)));
+  let free = 0; // from where a label would not touch the one before
+  for (const [tick, text] of across.ticks) {
+    const half = (DIGIT_WIDTH * text.length) / 2;
+    if (x(tick) - half < free || x(tick) + half > width) continue;
+    free = x(tick) + half + DIGIT_WIDTH;
+    svg.append(shape("text", { class: "across", x: x(tick), y: HEIGHT - 4, "text-anchor": "middle" }, text));
   }
-  return { svg, x: x.at, y: y.at };
+  return { svg, x, y };
 }
 
-export function seriesPlot(width, name, points) {
-  const [epochs, values] = [points.map(([epoch]) => epoch), points.map(([, value]) => value)];
-  const { svg, x, y } = frame(width, `${name} by epoch`, epochs, values, number, number, 0);
-  const path = points.map(([epoch, value]) => `${x(epoch)},${y(value)}`).join(" ");
+// `gaps` are where the value was NaN or infinite, each as its first and last place.
+export function seriesPlot(width, title, points, gaps) {
+  const [places, values] = [points.map(([place]) => place), points.map(([, value]) => value)];
+  const up = points.length ? scale(values, label) : { ticks: [] };
+  const { svg, x, y } = frame(width, title, scale([...places, ...gaps.flat()], label), up);
+  const height = HEIGHT - MARGIN.bottom - MARGIN.top;
+  for (const [from, to] of gaps) {
+    const box = { class: "gap", x: x(from) - 1, width: x(to) - x(from) + 2, y: MARGIN.top, height };
+    svg.append(shape("rect", box, shape("title", {}, "NaN or infinite")));
+  }
+  if (!points.length) return svg;
+  const path = points.map(([place, value]) => `${x(place)},${y(value)}`).join(" ");
   svg.append(
     shape("polyline", { class: "line", points: path }),
-    shape("circle", { class: "dot", cx: x(epochs.at(-1)), cy: y(values.at(-1)), r: 3 }),
+    shape("circle", { class: "dot", cx: x(places.at(-1)), cy: y(values.at(-1)), r: 3 }),
   );
   return svg;
 }
@@ -70,7 +86,7 @@ export function roundsPlot(width, rounds) {
   const [first, last] = [rounds[0].number - 0.5, rounds.at(-1).number + 0.5];
   const xs = [first, Math.max(last, first + 20)];
   const ys = [0, ...rounds.map((round) => round.wait_s + round.transfer_s)];
-  const { svg, x, y } = frame(width, "Time of each round", xs, ys, String, duration, 1);
+  const { svg, x, y } = frame(width, "Time of each round", scale(xs, String, 1), scale(ys, duration));
   const bar = (round, kind, from, to) => {
     const [left, right] = [x(round.number - 0.4), x(round.number + 0.4)];
     const height = Math.max(y(from) - y(to), 1);
