@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # sbatch [--nodes N] [--gpus-per-node N] deploy/train.sbatch SCRIPT [ARG...]
 #
-# Submit it from a folder that all nodes share, with flodl on the PATH. Two minutes before the time
-# limit it stores a checkpoint and ends, and the same command then resumes.
+# Submit it from a folder that all nodes share, with flodl on the PATH. It stores a checkpoint when it
+# is cancelled or requeued, and two minutes before its time limit. The same command then resumes.
 #SBATCH --job-name=flodl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -10,6 +10,7 @@
 #SBATCH --time=1:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --no-kill
+#SBATCH --open-mode=append
 set -euo pipefail
 : "${1:?name the training script}"
 
@@ -17,6 +18,7 @@ ranks_per_node=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 state=${FLODL_STATE:-flodl-state}
 port=$((20000 + SLURM_JOB_ID % 10000)) # jobs may share a node
 export FLODL_CONTROLLER=$SLURMD_NODENAME:$port
+export FLODL_RESCUE_DIR=${FLODL_RESCUE_DIR:-$state} # for when the controller's node is lost
 
 # In a file, so that `flodl status` can use it from a login node.
 if [[ -z ${FLODL_SALT:-}${FLODL_SALT_FILE:-} ]]; then
@@ -26,16 +28,21 @@ if [[ -z ${FLODL_SALT:-}${FLODL_SALT_FILE:-} ]]; then
 fi
 echo "The controller is at $FLODL_CONTROLLER."
 
-flodl controller --world-size $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
-  --listen "0.0.0.0:$port" --state "$state" &
+# Slurm sends SIGTERM to every process at once, but the ranks need the controller to save.
+(
+  trap '' TERM
+  trap - INT # which would be lost while it starts
+  exec flodl controller --world-size $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
+    --listen "0.0.0.0:$port" --state "$state"
+) &
 controller=$!
-trap 'kill "$controller" && wait "$controller" || true' EXIT
+trap 'kill -INT "$controller" && wait "$controller" || true' EXIT
 
 # The first three options keep Slurm from ending the other nodes' tasks when one is lost.
+# The grace is long because Slurm has its own, KillWait.
 srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  flodl run -n "$ranks_per_node" --max-restarts 3 "$@" &
+  flodl run -n "$ranks_per_node" --max-restarts 3 --stop-grace 600 "$@" &
 ranks=$!
 
-# A signal from Slurm would reach the relays too, which the ranks need for their last window.
-trap 'flodl stop; wait "$ranks"; exit $?' USR1
+trap 'trap "" USR1 TERM; flodl stop || true; wait "$ranks"; exit $?' USR1 TERM
 wait "$ranks"

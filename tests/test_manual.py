@@ -83,7 +83,7 @@ runpy.run_path({str(ROOT / "examples/train_lm.py")!r}, run_name="__main__")
 @pytest.mark.parametrize("length", ["briefly", pytest.param("in full", marks=pytest.mark.slow)])
 def test_the_readmes_commands_train_on_two_machines(tmp_path, length):
     (block,) = (block for block in blocks("README.md", "sh") if "flodl doctor" in block)
-    make_salt, export_salt, serve, doctor, train, status, export = filter(None, block.splitlines())
+    serve, invite, doctor, train, status, export = block.splitlines()
     if length == "briefly":
         (tmp_path / "examples").mkdir()
         (tmp_path / "examples/train_lm.py").write_text(BRIEFLY)
@@ -94,17 +94,18 @@ def test_the_readmes_commands_train_on_two_machines(tmp_path, length):
 
         def start(host, line):
             line = line.replace("node1:", f"{network.addresses[0]}:")
-            shell = ["bash", "-ec", f'cd "$0"\n{export_salt}\nexec {line}', tmp_path]
-            return stack.enter_context(Process([*network.on(host), *shell], env))
+            shell = ["bash", "-ec", f'cd "$0"\nexec {line}', tmp_path]
+            config = {"XDG_CONFIG_HOME": str(tmp_path / f"config-{host}")}
+            return stack.enter_context(Process([*network.on(host), *shell], env | config))
 
         def output(host, line):
             process = start(host, line)
             assert process.wait() == 0, process.lines
             return "\n".join(process.lines)
 
-        output(0, make_salt)
         controller = start(0, serve)
-        controller.wait_for("listening")
+        controller.wait_for("run this on each machine")
+        output(1, output(0, invite))
         assert "sync time" in output(1, doctor)
         launchers = [start(host, train) for host in range(2)]
         controller.wait_for("run formed", seconds=300)

@@ -45,21 +45,14 @@ def read_salt(path: Path) -> Salt:
 
 
 def find_salt(configured_file: Path | None = None) -> Salt | None:
-    if path := find_salt_file(configured_file):
-        return read_salt(path)
-    return parse_salt(digits, "FLODL_SALT") if (digits := variable("FLODL_SALT")) else None
+    if digits := variable("FLODL_SALT"):
+        return parse_salt(digits, "FLODL_SALT")
+    path = variable("FLODL_SALT_FILE") or configured_file
+    return read_salt(Path(path)) if path else None
 
 
-def find_salt_file(configured_file: Path | None) -> Path | None:
-    """The file that the salt comes from, which is none if FLODL_SALT holds it."""
-    if variable("FLODL_SALT"):
-        return None
-    name = variable("FLODL_SALT_FILE")
-    return Path(name) if name else configured_file
-
-
-def require_salt(given: str | bytes | None = None, configured_file: Path | None = None) -> Salt:
-    salt = find_salt(configured_file) if given is None else parse_salt(given, "salt")
+def require_salt(given: str | bytes | None = None) -> Salt:
+    salt = find_salt() if given is None else parse_salt(given, "salt")
     if salt is None:
         raise ConfigError(
             "No salt is set. Run `flodl invite` on the controller's machine, and paste its line "

@@ -14,7 +14,7 @@ from flodl_py._cli import reaper
 from flodl_py._cli.output import forward
 
 _DRAIN_S = 1.0  # when asked to stop, for whoever reads our output
-_STOP_SIGNALS: tuple[signal.Signals, ...] = ()
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _in_thread(call: Callable[[], object]) -> asyncio.Event:

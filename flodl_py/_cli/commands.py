@@ -163,6 +163,31 @@ def relay(
 
 
 @app.command()
+def invite(controller: _Controller = None) -> None:
+    """Print one line that lets another machine in. It works once, for ten minutes."""
+    from flodl_py._base.variables import variable
+    from flodl_py._cli.invitation import accept_line
+    from flodl_py._cli.requests import ask_for_code
+    from flodl_py._cli.settings import controller_address
+
+    address = controller_address(controller)
+    is_named = bool(controller or variable("FLODL_CONTROLLER"))
+    typer.echo(accept_line(address, ask_for_code(address), is_named=is_named))
+
+
+@app.command()
+def accept(
+    controller: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+    code: Annotated[str, typer.Argument(metavar="CODE", help="From `flodl invite`.")],
+) -> None:
+    """Fetch a controller's salt and store it, so that commands here need no variable."""
+    from flodl_py._cli import invitation
+    from flodl_py._cli.settings import controller_addresses
+
+    typer.echo(invitation.accept(controller_addresses(controller, "The address"), code))
+
+
+@app.command()
 def status(
     controller: _Controller = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON.")] = False,

@@ -91,10 +91,3 @@ def _fetch_salt(controller: Address, code: bytes) -> Salt:
     finally:
         sock.close()
     return received[0]
-
-
-def invitation(listening: Address, salt_file: Path | None) -> dict[str, str]:
-    command = f"flodl run --controller {_quoted([candidates(listening)[0].address])} train.py"
-    if salt_file is None:
-        return {"command": command, "after": "setting FLODL_SALT as it is here"}
-    return {"command": f"FLODL_SALT_FILE=salt {command}", "after": f"copying {salt_file} there"}

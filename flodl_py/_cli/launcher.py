@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.deadlines import SAME_SIGNAL_S, Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._cli.children import Children
@@ -51,8 +51,7 @@ class _Launcher:
         self._stop_relay = asyncio.Event()
 
     async def run(self) -> int:
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        stopped = stop_signal(*hang_up)
+        stopped = stop_signal(signal.SIGHUP, same_signal_s=SAME_SIGNAL_S)
         reasons_to_stop: list[asyncio.Future[Any]] = [stopped]
         async with contextlib.AsyncExitStack() as stack:
             controller = self._settings.controller

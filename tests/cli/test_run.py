@@ -4,6 +4,7 @@ import signal
 import subprocess
 import textwrap
 import threading
+import time
 
 import psutil
 import pytest
@@ -256,3 +257,27 @@ def test_ranks_get_the_grace_that_is_asked_for_and_the_relay_its_flags(cluster, 
         launcher.wait_for_text("ready")
         launcher.signal(signal.SIGTERM)
         assert launcher.wait() == 0
+
+
+def test_ranks_keep_their_relay_when_every_process_is_signalled_and_twice(script, launch):
+    path = script("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        with flodl_py.connect() as group:
+            print("ready")
+            while signal.SIGTERM not in signal.sigpending() or not os.path.exists(sys.argv[1]):
+                group.barrier()
+            print("a last round on", group.average([np.ones(1)]).ranks)
+    """)
+    signalled = path.with_name("signalled")
+    launcher = launch("--stop-grace", 30, path, signalled)
+    launcher.wait_for_text("ready")
+    family = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children()]
+    for _ in range(2):
+        for process in family:
+            process.terminate()
+        time.sleep(0.1)  # or the kernel would merge the two
+    signalled.touch()
+    assert launcher.wait() == 0, launcher.lines
+    assert "[rank 0] a last round on (0,)" in launcher.lines
+    assert launcher.events("stopped", component="relay")

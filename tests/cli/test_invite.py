@@ -1,0 +1,153 @@
+"""`flodl invite` and `flodl accept`, and the salts that they store."""
+
+import base64
+import re
+import shlex
+import socket
+import stat
+
+import pytest
+
+from flodl_py._base.salt import Salt
+from flodl_py._cli.invitation import accept
+from flodl_py._net.address import Address, parse_address
+from flodl_py._protocol import invitation
+from flodl_py._protocol.invitation import Invitations, parse_code, redeem
+from flodl_py._protocol.parsing import Feeder, read
+from flodl_py._rendezvous.stored_salts import salt_for, store_own_salt, store_salt
+from flodl_py.errors import AuthenticationError, ConfigError
+from tests.harness.forkserver import NO_TORCH
+from tests.harness.processes import FLODL, Process, flodl
+from tests.harness.proxy import Proxy
+
+SALT = Salt.generate()
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    return tmp_path / "config"
+
+
+def exchange(invitations, code, alter=bytes):
+    """The salt that a guest gets, with no socket between."""
+    request, answer, received = bytearray(), bytearray(), []
+
+    def guest():
+        received.append((yield from redeem(request.extend, parse_code(code))))
+        yield from read(1)
+
+    def controller():
+        yield from read(len(invitation.MAGIC))
+        yield from invitations.answer(answer.extend)
+        yield from read(1)
+
+    feeder = Feeder(guest())
+    Feeder(controller()).feed(request)
+    feeder.feed(alter(answer))
+    return received[0]
+
+
+def test_a_code_works_once_and_for_ten_minutes():
+    now = 0
+    invitations = Invitations(SALT, lambda: now)
+    first, second = invitations.issue(), invitations.issue()
+    now = 599
+    assert exchange(invitations, first) == SALT
+    with pytest.raises(AuthenticationError, match="has been used"):
+        exchange(invitations, first)
+    now = 600
+    with pytest.raises(AuthenticationError, match="has expired"):
+        exchange(invitations, second)
+    with pytest.raises(AuthenticationError, match="does not know this code"):
+        exchange(Invitations(SALT, lambda: 0), second)
+
+
+def test_an_altered_answer_gives_no_salt():
+    invitations = Invitations(SALT, lambda: 0)
+    for place in (5, 40, 60, -1):  # the key, the salt, the tag and the MAC
+
+        def flip(answer, place=place):
+            answer[place] ^= 1
+            return answer
+
+        with pytest.raises(AuthenticationError, match="altered"):
+            exchange(invitations, invitations.issue(), flip)
+
+
+def test_open_codes_are_bounded_and_none_is_dropped_for_a_new_one():
+    invitations = Invitations(SALT, lambda: 0)
+    codes = [invitations.issue() for _ in range(invitation.MAX_INVITATIONS)]
+    with pytest.raises(ConfigError, match="256 codes are open"):
+        invitations.issue()
+    exchange(invitations, codes[7])
+    assert exchange(invitations, invitations.issue()) == exchange(invitations, codes[0]) == SALT
+
+
+def test_a_code_may_be_typed_as_people_type_it():
+    code = "aboi23-cdefgh-jklmnp-qrst77"
+    assert len(parse_code(code)) * 8 == 120
+    for typed in (code.upper(), f" {code.replace('-', ' ')}\r\n", code.replace("oi", "01")):
+        assert parse_code(typed) == parse_code(code)
+    for bad, cause in ((code[:-1], "has 23"), (code[:-1] + "é", "other characters")):
+        with pytest.raises(ConfigError, match=cause):
+            parse_code(bad)
+
+
+def test_one_pasted_line_lets_commands_in_and_shows_no_secret_on_the_wire(cluster, config):
+    daemons = cluster([1])
+    proxy = daemons.own(Proxy(daemons.address))
+    before = flodl("status", "--controller", proxy.address)
+    assert (before.returncode, "flodl invite" in before.stderr) == (2, True)
+
+    invited = flodl("invite", "--controller", proxy.address, env=daemons.env)
+    code = re.fullmatch(rf"flodl accept {proxy.address} (\S+)\n", invited.stdout)[1]
+    line = shlex.split(invited.stdout)[1:]
+    accepted = flodl(*line)
+    assert accepted.returncode == 0, accepted.stderr
+    assert flodl("status", "--controller", proxy.address).returncode == 0
+    for path in (config / "flodl" / "salts", *config.glob("flodl/salts/*")):
+        assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
+
+    again = flodl(*line)
+    assert (again.returncode, "has been used" in again.stderr) == (1, True)
+    daemons.controller.wait_for("invitation refused", code="used")
+    said = "".join([*daemons.controller.lines, accepted.stdout, again.stderr]).encode()
+    for secret in (bytes.fromhex(daemons.salt), parse_code(code)):
+        for form in (secret, secret.hex().encode(), base64.b32encode(secret), code.encode()):
+            assert form not in proxy.up.seen + proxy.down.seen + said
+
+
+def test_a_controllers_own_machine_needs_no_variable_and_a_failure_spends_no_code(
+    tmp_path, monkeypatch
+):
+    serve = ["controller", "--world-size", 1, "--listen", "127.0.0.1:0", "--status", "off"]
+    with Process([*FLODL, *serve, "--state", tmp_path], server=NO_TORCH) as controller:
+        address = controller.wait_for("listening")["address"]
+        assert f"invite --controller {address}" in controller.wait_for_text("on each machine")
+        code = flodl("invite", "--controller", address).stdout.split()[-1]
+        address = parse_address(address, "it")
+
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "salt"))  # a file
+        with pytest.raises(ConfigError, match="Cannot store the salt"):
+            accept([address], code)
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "guest"))
+        monkeypatch.setenv("FLODL_SALT", SALT.secret.hex())
+        hangs_up = Proxy(None)
+        report = accept([parse_address(hangs_up.address, "it"), address], code)
+        hangs_up.close()
+    assert f"flodl run --controller {address}" in report
+    assert "Unset FLODL_SALT" in report
+    assert salt_for(address) == SALT
+    monkeypatch.delenv("FLODL_SALT")
+    assert salt_for(address).secret.hex() == (tmp_path / "salt").read_text().strip()
+
+
+def test_a_stored_salt_serves_each_name_of_its_controller_and_no_other():
+    store_salt(Address("LocalHost", 7001), SALT)
+    assert salt_for(Address("127.0.0.1", 7001)) == salt_for(Address("localhost", 7001)) == SALT
+    with pytest.raises(ConfigError, match="No salt is set"):
+        salt_for(Address("localhost", 7002))
+    store_own_salt(7002, own := Salt.generate())
+    assert salt_for(Address("127.0.0.1", 7002)) == own
+    assert salt_for(Address(socket.gethostname(), 7002)) == own

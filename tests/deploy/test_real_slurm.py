@@ -1,0 +1,112 @@
+"""The batch file on a real Slurm: however a job ends, no rank loses more than a window."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from tests.deploy.files import SBATCH
+from tests.deploy.slurm import Slurm, slurm_works
+from tests.harness.processes import wait_until
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(400),
+    pytest.mark.skipif(not slurm_works(), reason="needs root, Slurm and munge"),
+]
+
+# Each process notes its steps. A window has ended when the weights changed between two of them.
+TRAIN = """
+import os, secrets, time, torch, flodl_py
+model = torch.nn.Linear(4, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+run = flodl_py.join(model, optimizer)
+notes = open(f"steps-{os.environ['SLURMD_NODENAME']}-{secrets.token_hex(4)}", "w", buffering=1)
+window, weights = 0, model.weight.tolist()
+for step in run.steps(10**6):
+    window += weights != model.weight.tolist()
+    optimizer.zero_grad()
+    (model(torch.randn(8, 4)) - torch.randn(8, 1)).square().mean().backward()
+    optimizer.step()
+    weights = model.weight.tolist()
+    print(step, window, file=notes)
+    time.sleep(0.02)
+"""
+START_S = 120
+WINDOWS = 4  # more than may be lost
+
+
+class Training:
+    def __init__(self, slurm, folder):
+        self.slurm, self._folder = slurm, folder
+        (folder / "train.py").write_text(TRAIN)
+
+    def submit(self, *flags):
+        self.job = self.slurm.submit(*flags, SBATCH, "train.py")
+
+    def notes(self):
+        """{process: [(step, window)]}"""
+        texts = {path.name: path.read_text() for path in self._folder.glob("steps-*")}
+        lines = {name: text.split("\n")[:-1] for name, text in texts.items()}
+        return {name: [tuple(map(int, x.split())) for x in lines[name]] for name in lines}
+
+    def wait_for(self, condition, what):
+        try:
+            wait_until(lambda: time.sleep(0.2) or condition(), what, START_S)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.slurm.output(self.job)}") from None
+
+    def wait_for_state(self, *states):
+        self.wait_for(lambda: self.slurm.state(self.job) in states, f"the job is {states}")
+
+    def wait_for_progress(self, ranks):
+        """Until so many are some windows past every step so far."""
+        last = max((step for notes in self.notes().values() for step, _ in notes), default=0)
+
+        def ahead():
+            windows = [{w for step, w in notes if step > last} for notes in self.notes().values()]
+            return sum(len(each) > WINDOWS for each in windows) >= ranks
+
+        self.wait_for(ahead, "the training has gone on")
+
+    def lost_windows(self, earlier):
+        """For each of these processes, in how many of its windows a step was taken again."""
+        notes = self.notes()
+        counts = Counter(step for each in notes.values() for step, _ in each)
+        return [len({w for step, w in notes[name] if counts[step] > 1}) for name in sorted(earlier)]
+
+
+@pytest.fixture
+def training(tmp_path):
+    with Slurm(tmp_path) as slurm:
+        yield Training(slurm, tmp_path)
+
+
+def test_a_requeue_and_a_cancel_lose_nothing(training):
+    training.submit()
+    training.wait_for_progress(2)
+    training.slurm.run("scontrol", "requeue", training.job)
+    training.wait_for_state("PENDING")
+    training.wait_for_progress(2)
+    training.slurm.run("scancel", training.job)
+    training.wait_for_state("CANCELLED")
+    earlier = training.notes()
+    training.submit()
+    training.wait_for_progress(2)
+    assert training.lost_windows(earlier) == [0] * 4
+
+
+def test_a_lost_node_costs_its_window_and_the_time_limit_nothing(training):
+    training.submit()
+    training.wait_for_progress(2)
+    earlier = training.notes()
+    training.slurm.lose("n2")
+    training.slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=lost")
+    training.wait_for_progress(1)
+    assert training.slurm.state(training.job) == "RUNNING"
+    # Within two minutes, so Slurm sends its warning at its next look at the clock.
+    training.slurm.run("scontrol", "update", f"JobId={training.job}", "EndTime=now+100")
+    training.wait_for_state("COMPLETED", "FAILED", "NODE_FAIL")
+    training.submit("--nodes=1")
+    training.wait_for_progress(1)
+    assert training.lost_windows(earlier) in ([0, 0], [0, 1])
