@@ -26,6 +26,11 @@ def pytest_collection_finish():
     gc.freeze()  # a pass over all that was imported would stall the ranks and proxies in here
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 

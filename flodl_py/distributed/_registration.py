@@ -1,4 +1,4 @@
-"""Tells torch the backend's name.
+"""Tells torch the backend's name, and a rank's GPU.
 
 torch's `torch.backends` entry point runs this in every `import torch`, so it loads nothing else
 until the backend is asked for. For the same reason, torch is not imported at the top.
@@ -8,6 +8,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from flodl_py._base.own_gpu import select_when_cuda_starts
 
 NAME = "flodl"
 
@@ -26,6 +28,7 @@ class _Plugins(dict[str, Any]):
 def register() -> None:
     import torch.distributed as dist
 
+    select_when_cuda_starts()
     if not dist.is_available() or NAME in dist.Backend.backend_list:
         return
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])

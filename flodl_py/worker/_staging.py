@@ -1,6 +1,7 @@
 """Brings torch tensors into host memory for a round, and takes the result back to them."""
 
 from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -24,6 +25,18 @@ _CARRIERS = {
     torch.float8_e4m3fn: torch.uint8,
     torch.float8_e5m2: torch.uint8,
 }
+
+_pinned: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # of every `Staging`
+
+
+def pinned_bytes(nbytes: int) -> int:
+    """What a pinned buffer of this size takes, since torch rounds it up to a power of two."""
+    return nbytes and 1 << (nbytes - 1).bit_length()
+
+
+def _pinned_so_far() -> int:
+    buffers = (reference() for reference in _pinned.valuerefs())  # a copy, so safe among threads
+    return sum(len(buffer) for buffer in buffers if buffer is not None)
 
 
 def pinning_is_affordable(staging_bytes: int, local_ranks: int, available: int) -> bool:
@@ -112,32 +125,35 @@ class Staging:
         return {i: raw[i].view(tensors[i].dtype).view(tensors[i].shape) for i in raw}
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
-        total = nbytes + sum(map(len, self._buffers.values()))
-        ranks = int(text) if (text := variable("LOCAL_WORLD_SIZE")).isdecimal() else 1
-        if not torch.cuda.is_available():
-            why = "there is no CUDA device"
-        elif not pinning_is_affordable(total, ranks, self._available):
+        if torch.cuda.is_available():  # an MPS device shares the host's memory, and needs no pin
+            size = pinned_bytes(nbytes)
+            total = size + _pinned_so_far()
+            ranks = int(text) if (text := variable("LOCAL_WORLD_SIZE")).isdecimal() else 1
             why = f"{self._available} bytes of memory are too few to lock {total} of them a rank"
-        else:
-            try:
-                return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-            except RuntimeError as error:
-                why = str(error).partition("\n")[0]  # a C++ backtrace follows
-        if not self._noticed:
-            self._noticed = True
-            get_logger("worker").warning("staging is pageable, so device copies block", why=why)
+            if pinning_is_affordable(total, ranks, self._available):
+                try:
+                    buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                    return _pinned.setdefault(id(buffer), buffer)
+                except RuntimeError as error:
+                    why = str(error).partition("\n")[0]  # a C++ backtrace follows
+            if not self._noticed:
+                self._noticed = True
+                get_logger("worker").warning("staging is pageable, so device copies block", why=why)
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
 def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.cuda.Event]:
     """Copy each (target, source). CUDA copies are only queued, and end with these events."""
     queued: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-    events = []
+    events, uses_mps = [], False
     with torch.inference_mode():
         for target, source in pairs:
             if target.is_cuda or source.is_cuda:
                 device = target.device if target.is_cuda else source.device
                 queued.setdefault(device, []).append((target, source))
+            elif (target.is_mps or source.is_mps) and _are_alike(target, source):
+                target.copy_(source, non_blocking=True)
+                uses_mps = True
             else:
                 target.copy_(source)
         for device, copies in queued.items():
@@ -147,4 +163,11 @@ def copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.c
                     target.copy_(source, non_blocking=True)
             events.append(stream.record_event())
             torch.cuda.current_stream(device).wait_event(events[-1])
+    if uses_mps:  # it has one stream, so there is nothing to overlap with
+        torch.mps.synchronize()
     return events
+
+
+def _are_alike(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Any other copy goes through a temporary, which torch may free before MPS has read it."""
+    return target.dtype == source.dtype and target.is_contiguous() and source.is_contiguous()

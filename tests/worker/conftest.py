@@ -4,11 +4,6 @@ import torch
 from flodl_py.worker import Accelerator, _ternary, _tiles
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def acc(request):
     """An accelerator of each backend, so that both answer to the same references."""

@@ -1,3 +1,5 @@
+from weakref import WeakValueDictionary
+
 import numpy as np
 import pytest
 import torch
@@ -18,12 +20,13 @@ def pins(monkeypatch):
     def allocate(nbytes, pin_memory=False, **options):
         if pin_memory:
             asked.append(nbytes)
-            if nbytes == 13:
+            if nbytes == 16:
                 raise RuntimeError("out of locked memory\nframe #0: c10::Error")
         return empty(nbytes, **options)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(_staging, "_pinned", WeakValueDictionary())
     return asked
 
 
@@ -39,8 +42,65 @@ def test_staging_is_pinned_until_the_host_cannot_afford_it(pins, monkeypatch, ca
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     staging = Staging()
     assert [len(staging.slot(key, 100)) for key in "aabc"] == [100] * 4
-    assert pins == [100]
+    assert pins == [128]
     assert capfd.readouterr().err.count("pageable") == 1
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "taken"), [(0, 0), (1, 1), (64, 64), (65, 128), (MIB + 1, 2 * MIB)]
+)
+def test_a_pinned_buffer_takes_a_power_of_two(nbytes, taken):
+    assert _staging.pinned_bytes(nbytes) == taken
+
+
+def test_the_gate_counts_what_torch_rounds_up_and_all_of_a_process_s_staging(pins, monkeypatch):
+    monkeypatch.setattr(_staging, "available_bytes", lambda: 6 * 200)
+    Staging().slot("a", 129)
+    assert pins == []
+    first, second = Staging(), Staging()
+    first.slot("a", 65), second.slot("a", 65)
+    assert pins == [128]
+    assert first.slot("a", 128).data_ptr() == first.slot("a", 65).data_ptr()
+    del first
+    second.slot("b", 65)
+    assert pins == [128, 128]
+
+
+class OnMps(torch.Tensor):
+    """A stand-in, whose non-blocking copies happen only when the device is waited for."""
+
+    is_cpu, is_mps, queue = False, True, ()
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        def call():
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*arguments, **options or {})
+
+        if function is torch.Tensor.copy_ and options:
+            cls.queue += (call,)
+            return arguments[0]
+        return call()
+
+
+def test_mps_tensors_are_staged_with_one_wait_each_way_and_no_notice(monkeypatch, capfd):
+    waits = []
+
+    def synchronize():
+        waits.append(len([call() for call in OnMps.queue]))
+        OnMps.queue = ()
+
+    monkeypatch.setattr(torch.mps, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    plain = [torch.ones(3), torch.full((2,), 2), torch.full((2, 2), 3.0).T]
+    staging, tensors = Staging(), [each.as_subclass(OnMps) for each in plain]
+    for array in staging.arrays(tensors, fetch=True):
+        array *= 2
+    assert plain[0].tolist() == [1, 1, 1]
+    staging.write_back(tensors)
+    assert [each.unique().item() for each in plain] == [2, 4, 6]
+    assert waits == [2, 2]
+    assert not capfd.readouterr().err
 
 
 def test_a_failure_to_pin_is_one_short_notice(pins, capfd):
