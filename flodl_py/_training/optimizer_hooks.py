@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from flodl_py._training.cuda_graphs import refuse_a_captured_step, refusing_replays
 from flodl_py._training.step_scaling import Arguments
 
 Before: TypeAlias = Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Arguments | None]
@@ -30,6 +31,7 @@ def around_steps(before: Before, after: After) -> Iterator[None]:
         if not _listeners:
             _registered.enter_context(register_optimizer_step_pre_hook(_before))
             _registered.enter_context(register_optimizer_step_post_hook(_after))
+            _registered.enter_context(refusing_replays())
         _listeners.append((before, after))
     try:
         yield
@@ -43,6 +45,7 @@ def around_steps(before: Before, after: After) -> Iterator[None]:
 def _before(
     optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Arguments:
+    refuse_a_captured_step()
     for before, _ in tuple(_listeners):
         positional, keywords = before(optimizer, positional, keywords) or (positional, keywords)
     return positional, keywords
