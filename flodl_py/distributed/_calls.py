@@ -13,7 +13,7 @@ from flodl_py.distributed._collectives import Collectives
 from flodl_py.distributed._errors import mistake, unsupported
 from flodl_py.distributed._lane import Job, for_any_thread
 from flodl_py.distributed._links import Links
-from flodl_py.distributed._work import Work
+from flodl_py.distributed._work import Work, all_of
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 ByRank: TypeAlias = dict[int, Tensor]
@@ -42,6 +42,7 @@ class CollectiveMethods(_Base):  # type: ignore[misc]
         self._links = links
         self._timeout_s = timeout_s
         self._submitted = 0
+        self._coalesced: list[Work] | None = None  # inside torch's `_coalescing_manager`
         self._run = Collectives(links.lane.group, links.ranks)
 
     def barrier(self, *rest: Any, **named: Any) -> Work:
@@ -153,6 +154,20 @@ class CollectiveMethods(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    def _start_coalescing(self, device: object) -> None:
+        """The calls go one by one all the same, and `_end_coalescing` gives one work for them."""
+        self._coalesced = []
+
+    def _end_coalescing(self, device: object) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return all_of(works)
+
+    def _new_work(self, name: str, outputs: list[Tensor]) -> Work:
+        work = Work(name, outputs)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
     def _all_reduce(self, tensors: list[Tensor], options: Options) -> Work:
         arguments.check_reducible("all_reduce", tensors, options.op)
         call = partial(self._run.all_reduce, tensors, options.op)
@@ -203,7 +218,7 @@ class CollectiveMethods(_Base):  # type: ignore[misc]
         tensors = [*outputs, *inputs]
         if not allows_sparse:
             arguments.check_dense(name, tensors)
-        work = Work(name, list(outputs))
+        work = self._new_work(name, list(outputs))
         job = Job(for_any_thread(call, tensors), work, options.timeout_s or self._timeout_s)
         self._submitted += 1
         self._links.lane.submit(job, blocking=options.blocking)

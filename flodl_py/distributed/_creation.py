@@ -7,6 +7,7 @@ import torch.distributed as dist
 from flodl_py._rendezvous.torch_store import host_of
 from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.distributed._errors import for_torch, unsupported
+from flodl_py.distributed._old_torch import shut_down_when_destroyed
 from flodl_py.distributed._process_group import ProcessGroup
 from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
@@ -15,6 +16,7 @@ from flodl_py.errors import FlodlError
 def create_process_group(name: str, options: Any, pg_options: object) -> ProcessGroup:
     if pg_options is not None:
         raise unsupported("pg_options", "Leave it out.")
+    shut_down_when_destroyed()
     store, timeout_s = options.store, options.timeout.total_seconds()
     ranks, default = options.global_ranks_in_group, dist.group.WORLD
     try:

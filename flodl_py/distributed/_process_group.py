@@ -17,6 +17,15 @@ from flodl_py.distributed._world import World
 from flodl_py.errors import FlodlError
 
 
+class _PlainBackend:
+    """What torch asks of a device's backend before it takes a path that is meant for NCCL."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+
 class ProcessGroup(CollectiveMethods):
     def __init__(
         self, backend: str, store: Store, world: World, links: Links, timeout_s: float
@@ -31,7 +40,7 @@ class ProcessGroup(CollectiveMethods):
         tensor = only_tensor("send", tensors)
         check_dense("send", [tensor])
         check_rank("send", target, self.size())
-        work = Work(f"send to rank {target}", [tensor])
+        work = self._new_work(f"send to rank {target}", [tensor])
         try:
             self._links.send(work, tensor, target, tag, self._timeout_s)
         except FlodlError as error:
@@ -88,11 +97,11 @@ class ProcessGroup(CollectiveMethods):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
 
+    def _get_backend(self, device: torch.device) -> _PlainBackend:
+        return _PlainBackend()
+
     def monitored_barrier(self, *_: Any, **__: Any) -> NoReturn:
         raise unsupported("monitored_barrier", "Use barrier: the controller logs who is late.")
-
-    def _start_coalescing(self, device: torch.device) -> NoReturn:
-        raise unsupported("_coalescing_manager with a device", "Leave the device out.")
 
     def split_group(self, *_: Any, **__: Any) -> NoReturn:
         raise unsupported("split_group", "Use new_group.")
@@ -106,6 +115,6 @@ class ProcessGroup(CollectiveMethods):
     def _receive(self, name: str, tensors: Sequence[Tensor], sources: set[int], tag: int) -> Work:
         tensor = only_tensor("recv", tensors)
         check_dense("recv", [tensor])
-        work = Work(name, [tensor])
+        work = self._new_work(name, [tensor])
         self._links.inbox.post(work, tensor, sources, tag, self._timeout_s)
         return work

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
+from torch.futures import Future, collect_all
 
 from flodl_py.distributed._errors import for_torch, mistake, timed_out
 
@@ -82,3 +82,15 @@ class Work(dist.Work):
         if self._error:
             raise self._error
         return self._outputs
+
+
+def all_of(works: list[Work]) -> Work:
+    """It ends with the last of them, or with the first error."""
+    whole = Work("coalesced calls", [tensor for work in works for tensor in work._outputs])
+
+    def finish(_: object) -> None:
+        whole.finish(next(filter(None, map(Work.exception, works)), None))
+
+    futures: list[Future[Any]] = [work.get_future() for work in works]
+    collect_all(futures).add_done_callback(finish)
+    return whole

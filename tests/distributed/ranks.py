@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 import flodl_py
@@ -20,6 +21,10 @@ from tests.harness.processes import PATIENCE_S
 
 _SERVER = ForkServer(f"import {__name__}, flodl_py.distributed._creation", TORCH)
 _COMMAND = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+
+# The tests use today's names, and run on the oldest torch that is allowed too.
+vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def _send(pipe, value):
@@ -58,7 +63,7 @@ class Ranks:
             own = {"RANK": str(rank), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
             own["FLODL_LOG_LEVEL"] = "error"  # the daemons would report each killed rank
             with theirs:
-                variables = os.environ | env(rank) | own
+                variables = os.environ | own | env(rank)
                 self.processes.append(_SERVER.popen(_COMMAND, variables, theirs.fileno(), 1, 2))
             self._pipes.append(ours)
 
@@ -91,6 +96,12 @@ class Ranks:
         self.kill()
         for pipe in self._pipes:
             pipe.close()
+
+
+def since_torch(version):
+    return pytest.mark.skipif(
+        torch.__version__ < version, reason=f"its calls are torch {version}'s"
+    )
 
 
 def on_every_rank(body):

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import flodl_py
-from tests.distributed.ranks import on_every_rank
+from tests.distributed.ranks import on_every_rank, since_torch
 
 RANKS = range(3)
 FOLDS = {
@@ -129,6 +129,7 @@ def test_objects_travel():
     assert roots == (words if rank == 1 else [None] * 3)
 
 
+@since_torch("2.13")
 @on_every_rank
 def test_a_new_group_counts_ranks_in_its_own_order():
     group = dist.new_group([2, 0], sort_ranks=False)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import flodl_py
-from tests.distributed.ranks import on_every_rank
+from tests.distributed.ranks import on_every_rank, since_torch
 
 
 @on_every_rank
@@ -71,6 +71,7 @@ def test_a_finished_call_lets_go_of_its_tensor():
     assert reference() is None
 
 
+@since_torch("2.13")
 @on_every_rank
 def test_a_timeout_ends_that_group_on_all_ranks_and_no_other():
     group = dist.new_group()

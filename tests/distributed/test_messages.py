@@ -127,3 +127,17 @@ def test_recv_lets_go_of_its_tensor_without_the_collector():
         assert not any(reference() is not None for reference in references[:-2])
     finally:
         gc.enable()
+
+
+@on_every_rank
+def test_calls_that_are_coalesced_on_a_device_end_as_one():
+    """As torch 2.6 makes `batch_isend_irecv` of CUDA tensors."""
+    rank, received, total = dist.get_rank(), torch.empty(1), torch.ones(1)
+    with dist._coalescing_manager(device=torch.device("cpu")):
+        dist.irecv(received, (rank - 1) % 3)
+        dist.isend(torch.tensor([float(rank)]), (rank + 1) % 3)
+        dist.all_reduce(total)
+    assert (received, total) == ((rank - 1) % 3, 3)
+    mismatch = pytest.raises(flodl_py.SchemaMismatchError)
+    with mismatch, dist._coalescing_manager(device=torch.device("cpu")):
+        dist.all_reduce(torch.ones(1 + rank))
