@@ -1,5 +1,7 @@
 """The wires: how an average is rounded between hosts. Each has a name in `Wire`, and a codec.
 
+Every codec is idempotent: what it has decoded, it encodes again without changing a bit.
+
 An int8 or ternary payload is an f32 scale for each group, and then the codes.
 
 Ternary is the worker's packed form of one row: a trit takes two bits, where 00 is 0, 01 is +1,
@@ -12,8 +14,9 @@ import numpy as np
 
 from flodl_py._reduce.codecs import Codec, Plain, SumOverflowError
 from flodl_py._reduce.dtypes import BF16, F32, U8, Array, Bytes
+from flodl_py._reduce.sparse import Sparse
 
-Wire: TypeAlias = Literal["f32", "bf16", "int8", "ternary"]
+Wire: TypeAlias = Literal["f32", "bf16", "int8", "ternary", "sparse"]
 
 GROUP = 128
 TRITS_PER_BYTE = 4
@@ -27,7 +30,9 @@ _BYTE_TRITS = ((_PAIRS & 1) - (_PAIRS >> 1 & 1)).astype(F32)  # 256 x 4
 _GATHER_PAIRS = np.uint32(1 << 24 | 1 << 18 | 1 << 12 | 1 << 6)  # into a word's top byte
 _MEAN = np.full(GROUP, 1 / GROUP, F32)  # a product with this is quick, and its sum stays in range
 _RANGE = np.finfo(F32)
+_NEARLY = np.float32(1 - 2**-15)  # a mean of equal values is rounded by less
 _LEVELS = np.float32(127)
+_SMALLEST_STEP = 256 * _RANGE.smallest_subnormal  # a smaller one is too coarse to span its peak
 _LARGEST_STEP = np.nextafter(_RANGE.max / _LEVELS, np.float32(0))
 
 
@@ -39,6 +44,14 @@ def _rows(values: Array) -> Array:
     if spare := -len(values) % GROUP:
         values = np.concatenate([values, np.zeros(spare, values.dtype)])
     return values.reshape(-1, GROUP)
+
+
+def _peaks(magnitudes: Array) -> Array:
+    # Magnitudes sort as their bits do, NaN last, and integers reduce faster than floats.
+    peaks: Array = magnitudes.view(np.int32).max(axis=1).view(F32)
+    if not np.isfinite(peaks).all():
+        raise SumOverflowError
+    return peaks
 
 
 def _join(scales: Array, codes: Array) -> Bytes:
@@ -65,12 +78,7 @@ class Int8:
     def encode(self, values: Array) -> Bytes:
         rows = _rows(values)
         work = np.abs(rows)
-        # Magnitudes sort as their bits do, NaN last, and integers reduce faster than floats.
-        peaks = work.view(np.int32).max(axis=1).view(F32)
-        if not np.isfinite(peaks).all():
-            raise SumOverflowError
-        # A step that is too small for a normal float is coarse, so it must be rounded up.
-        steps = np.minimum(peaks / _LEVELS + _RANGE.smallest_subnormal, _LARGEST_STEP)
+        steps = (_peaks(work) / _LEVELS).clip(_SMALLEST_STEP, _LARGEST_STEP)
         np.rint(np.divide(rows, steps[:, None], out=work), out=work)
         return _join(steps, work.reshape(-1)[: len(values)].astype(np.int8))
 
@@ -88,15 +96,15 @@ class Ternary:
     def encode(self, values: Array) -> Bytes:
         rows = _rows(values)
         magnitudes = np.abs(rows)
-        bars = magnitudes @ _MEAN
-        if not np.isfinite(bars).all():
-            raise SumOverflowError
+        peaks = _peaks(magnitudes)
+        bars = np.minimum(magnitudes @ _MEAN, peaks)
         bars *= KEEP_ABOVE_MEAN
         bars[-1] *= GROUP / (len(values) % GROUP or GROUP)  # the padding is no part of the mean
-        kept = magnitudes > bars[:, None]
+        kept = magnitudes >= np.maximum(bars, _RANGE.smallest_normal)[:, None]
         marks = kept.astype(F32)
         shares = np.maximum(marks @ _MEAN, _MEAN[0])
-        scales = np.minimum(np.multiply(magnitudes, marks, out=marks) @ _MEAN / shares, _RANGE.max)
+        scales = np.multiply(magnitudes, marks, out=marks) @ _MEAN / shares
+        scales = np.where(scales >= peaks * _NEARLY, peaks, scales.clip(_RANGE.smallest_normal))
         pairs = kept.view(U8) + (kept & (rows < 0)).view(U8)
         codes = (pairs.reshape(-1).view("<u4") * _GATHER_PAIRS >> 24).astype(U8)
         return _join(scales, codes)[: self.nbytes(len(values))]
@@ -108,4 +116,9 @@ class Ternary:
         return _scaled(trits.view(F32), scales, count)
 
 
-LOSSY: dict[Wire, Codec] = {"bf16": Plain(BF16), "int8": Int8(), "ternary": Ternary()}
+LOSSY: dict[Wire, Codec] = {
+    "bf16": Plain(BF16),
+    "int8": Int8(),
+    "ternary": Ternary(),
+    "sparse": Sparse(),
+}

@@ -8,7 +8,7 @@ from flodl_py._reduce import error_feedback
 from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import F32, U8
 from flodl_py._reduce.layout import Chunk
-from flodl_py._reduce.wires import GROUP, Int8, Ternary
+from flodl_py._reduce.wires import GROUP, LOSSY, Int8, Ternary
 from flodl_py.worker import quantize_ternary
 
 FINITE = st.floats(width=32, allow_nan=False, allow_infinity=False)
@@ -29,7 +29,7 @@ def round_trip(codec, values):
 @given(VALUES)
 def test_int8_is_within_half_a_step_of_each_value(values):
     for exact, decoded in zip(groups(values), groups(round_trip(Int8(), values)), strict=True):
-        assert abs(decoded - exact).max() <= abs(exact).max() / 253 + 1e-44
+        assert abs(decoded - exact).max() <= abs(exact).max() / 253 + 2e-43
 
 
 @given(VALUES)
@@ -37,7 +37,15 @@ def test_ternary_keeps_signs_and_never_adds_to_the_error(values):
     for exact, decoded in zip(groups(values), groups(round_trip(Ternary(), values)), strict=True):
         assert len(set(abs(decoded)) - {0}) <= 1
         assert (decoded * exact >= 0).all()
-        assert np.linalg.norm(decoded - exact) <= 0.95 * np.linalg.norm(exact) + 1e-40
+        assert np.linalg.norm(decoded - exact) <= 0.95 * np.linalg.norm(exact) + 2e-37
+
+
+@pytest.mark.parametrize("codec", LOSSY.values(), ids=LOSSY)
+@given(VALUES, st.integers(0, 9000), st.integers(-150, 125))
+def test_what_was_decoded_is_encoded_again_to_the_same_bits(codec, odd, count, exponent):
+    noise = np.ldexp(np.random.default_rng(count).normal(size=count), exponent).astype(F32)
+    once = round_trip(codec, np.concatenate([odd, noise])).astype(F32)
+    assert round_trip(codec, once).astype(F32).tobytes() == once.tobytes()
 
 
 @pytest.mark.parametrize("count", [1, 4, 17, 128, 1000])
@@ -53,7 +61,7 @@ def test_the_packing_matches_the_published_example():
     assert Ternary().encode(np.array([1, -1, 0, 1], F32))[4:].tolist() == [0x49, 0, 0, 0]
 
 
-@pytest.mark.parametrize("codec", [Int8(), Ternary()], ids=["int8", "ternary"])
+@pytest.mark.parametrize("codec", [Int8(), Ternary(), LOSSY["sparse"]])
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 def test_a_sum_that_is_not_finite_is_never_encoded(codec, bad):
     with pytest.raises(SumOverflowError):
