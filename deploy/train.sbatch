@@ -31,7 +31,6 @@ echo "The controller is at $FLODL_CONTROLLER."
 # Slurm sends SIGTERM to every process at once, but the ranks need the controller to save.
 (
   trap '' TERM
-  trap - INT # which would be lost while it starts
   exec flodl controller --world-size $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
     --listen "0.0.0.0:$port" --state "$state"
 ) &

@@ -2,26 +2,34 @@
 
 import contextlib
 import os
+import socket
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import psutil
 
+from flodl_py._base.system import IS_LINUX
 from flodl_py._net.address import Address
 from flodl_py._protocol.records import ProcessId
 
 State: TypeAlias = Literal["running", "stopped", "dead"]
 
 
-def this_process() -> ProcessId | None:
+def namespace(kind: Literal["pid", "net"]) -> str | None:
+    """The same text for processes that share one, and another on any other machine."""
+    if not IS_LINUX:  # the machine is the only one
+        return f"{socket.gethostname()} {psutil.boot_time()}"
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        namespace = Path("/proc/self/ns/pid").readlink()
-        if Path("/proc/self").readlink() != Path(str(os.getpid())):
+        if kind == "pid" and Path("/proc/self").readlink() != Path(str(os.getpid())):
             return None  # this /proc shows another namespace's numbers
+        return f"{boot} {Path('/proc/self/ns', kind).readlink()}"
     except OSError:
         return None
-    return ProcessId(f"{boot} {namespace}", os.getpid())
+
+
+def this_process() -> ProcessId | None:
+    return ProcessId(found, os.getpid()) if (found := namespace("pid")) else None
 
 
 def find_process(identity: ProcessId | None) -> psutil.Process | None:

@@ -16,6 +16,7 @@ import weakref
 
 import numpy as np
 
+from flodl_py._base.system import IS_LINUX
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ProtocolError
 
@@ -39,8 +40,14 @@ class Segment:
                 self._backed_bytes = stop
 
 
+def _check_the_system() -> None:
+    if not IS_LINUX:
+        raise OSError(errno.ENOTSUP, "Ranks share memory only on Linux")
+
+
 def create_segment(nbytes: int) -> Segment:
     """Raises OSError if there is no room. Pages are taken only by `Segment.reserve`."""
+    _check_the_system()
     room = os.statvfs(_FOLDER)
     if room.f_blocks and (free := room.f_bavail * room.f_frsize) < nbytes:
         raise OSError(errno.ENOSPC, f"{_FOLDER} has {free} bytes free, and {nbytes} are needed")
@@ -53,6 +60,7 @@ def create_segment(nbytes: int) -> Segment:
 
 
 def _named_socket() -> tuple[socket.socket, str]:
+    _check_the_system()
     name = f"flodl-{secrets.token_hex(16)}"
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:

@@ -23,7 +23,8 @@ _VANISHED = Failure(
 def read_notice(sock: socket.socket) -> Notice:
     """An empty one if the host daemon has gone."""
     try:
-        data = sock.recv(_MAX_NOTICE_BYTES)
+        with sock.makefile("rb", buffering=0) as lines:  # unbuffered, so the next one stays unread
+            data = lines.readline(_MAX_NOTICE_BYTES)
     except ConnectionError:
         return Notice()
     try:

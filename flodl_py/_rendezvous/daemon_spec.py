@@ -1,8 +1,5 @@
 """What ranks and their host daemon tell each other. None of it is secret."""
 
-import os
-import socket
-import struct
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,8 +7,7 @@ from msgspec import Struct
 from flodl_py._base.variables import variable
 from flodl_py._net.address import Address, parse_status
 from flodl_py._protocol.records import Failure
-
-_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
+from flodl_py._rendezvous.daemon_socket import is_same_user as is_same_user
 
 
 class Extras(Struct, frozen=True):
@@ -53,9 +49,3 @@ class Notice(Struct, frozen=True):
 
     ready: DaemonPorts | None = None
     failure: Failure | None = None
-
-
-def is_same_user(handle: socket.socket) -> bool:
-    """Abstract names have no permissions, so both ends check."""
-    peer = handle.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(peer)[1] == os.geteuid())

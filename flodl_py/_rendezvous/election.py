@@ -1,11 +1,6 @@
-"""The ranks of a host elect one to start their host daemon: whichever binds its name first.
-
-The name is in the abstract namespace of Unix sockets, so it is free again as the daemon dies, and
-no file is left behind.
-"""
+"""The ranks of a host elect one to start their host daemon: whichever binds its name first."""
 
 import contextlib
-import errno
 import hmac
 import os
 import socket
@@ -20,7 +15,8 @@ import msgspec
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import Salt
 from flodl_py._rendezvous.daemon_handle import DaemonHandle, read_notice
-from flodl_py._rendezvous.daemon_spec import HostDaemonSpec, is_same_user
+from flodl_py._rendezvous.daemon_socket import claim, is_same_user, socket_address
+from flodl_py._rendezvous.daemon_spec import HostDaemonSpec
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError
 
 _RETRY_S = 0.01
@@ -29,7 +25,9 @@ _RETRY_S = 0.01
 def daemon_name(spec: HostDaemonSpec, salt: Salt) -> str:
     """Every user can list these names, so the salt is only the key of a digest."""
     text = f"flodl daemon {os.geteuid()} {spec.lead is not None} {spec.label}"
-    return "\0flodl-" + hmac.digest(salt.secret, text.encode(errors="replace"), "sha256")[:16].hex()
+    return socket_address(
+        hmac.digest(salt.secret, text.encode(errors="replace"), "sha256")[:16].hex()
+    )
 
 
 def find_or_start_daemon(spec: HostDaemonSpec, salt: Salt) -> DaemonHandle:
@@ -52,10 +50,10 @@ def _try_once(
 ) -> DaemonHandle | None:
     """None if another rank's daemon is about to listen, or has just ended."""
     with contextlib.ExitStack() as on_error:
-        sock = on_error.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        sock = on_error.enter_context(socket.socket(socket.AF_UNIX))
         sock.settimeout(patience_s)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            elected = _bind(listener, name)
+        with socket.socket(socket.AF_UNIX) as listener:
+            elected = claim(listener, name)
             try:
                 sock.connect(name)  # before the host daemon starts, so that it always has a rank
             except (ConnectionError, BlockingIOError):
@@ -77,17 +75,6 @@ def _try_once(
     if elected:
         raise ConnectionLostError("This host's relay ended as it started. See the log above.")
     return None
-
-
-def _bind(listener: socket.socket, name: str) -> bool:
-    try:
-        listener.bind(name)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            return False
-        raise
-    listener.listen(socket.SOMAXCONN)
-    return True
 
 
 def _start(listener: socket.socket, spec: HostDaemonSpec, salt: Salt) -> None:

@@ -10,7 +10,6 @@ import secrets
 import socket
 import time
 from functools import partial
-from pathlib import Path
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -19,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import Salt
+from flodl_py._net.process import namespace
 from flodl_py._protocol.records import Failure
 from flodl_py._rendezvous.typed_store import TypedStore
 from flodl_py.errors import AuthenticationError, ConfigError, DeadlineError, FlodlError
@@ -66,12 +66,8 @@ def _check_seal_version(theirs: int, their_rank: int, own_rank: int) -> None:
 
 def host_identity() -> str:
     """Ranks share a relay if they share a loopback interface and a user."""
-    parts = [socket.gethostname(), str(os.geteuid())]
-    try:
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        parts.append(str(Path("/proc/self/ns/net").readlink()))
-    except OSError:
-        parts.append(secrets.token_hex(8))  # a relay of its own is never wrong
+    network = namespace("net") or secrets.token_hex(8)  # a relay of its own is never wrong
+    parts = [socket.gethostname(), str(os.geteuid()), network]
     return hashlib.sha256(" ".join(parts).encode(errors="replace")).hexdigest()
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from flodl_py._base.deadlines import SAME_SIGNAL_S
+from flodl_py._base.system import IS_LINUX
 from flodl_py._localsgd.actions import Interrupted
 
 
@@ -67,7 +68,8 @@ def start_data_worker(theirs: Callable[[int], object] | None, number: int) -> No
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    if IS_LINUX:  # macOS cannot name a signal's sender, and has neither of those supervisors
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
     if theirs:
         theirs(number)

@@ -20,6 +20,8 @@ import types
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+NOT_LINUX = ROOT / "tests" / "harness" / "not_linux"  # passed on, if this process has it
+PYTHONPATH = os.pathsep.join([str(ROOT), *[str(NOT_LINUX)] * (str(NOT_LINUX) in sys.path)])
 _NUMBER = struct.Struct("i")
 
 
@@ -32,7 +34,7 @@ class ForkServer:
     def enable(cls):
         """Servers get the environment as it is now. Until then, every process starts afresh."""
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # pools do not fork
-        cls._env = os.environ | one_thread | {"PYTHONPATH": str(ROOT)}
+        cls._env = os.environ | one_thread | {"PYTHONPATH": PYTHONPATH}
 
     def __init__(self, preload, parent=None):
         """`preload` is the code that imports. It adds to what `parent` has loaded."""
@@ -63,7 +65,7 @@ class ForkServer:
 
 
 def _read_at_start(env):
-    variables = {"PYTHONPATH": str(ROOT), **env}
+    variables = {"PYTHONPATH": PYTHONPATH, **env}
     return {
         name: variables[name] for name in variables if name.startswith(("PYTHON", "LC_", "LANG"))
     }

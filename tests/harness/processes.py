@@ -11,7 +11,8 @@ import time
 
 import psutil
 
-from tests.harness.forkserver import FRESH, NO_TORCH, ROOT
+from tests.harness.forkserver import FRESH, NO_TORCH, PYTHONPATH
+from tests.harness.forkserver import ROOT as ROOT
 
 FLODL = [sys.executable, "-m", "flodl_py"]
 PATIENCE_S = 60  # only a failing test waits this long
@@ -51,7 +52,7 @@ class Process:
     """A process whose output, stdout and stderr together, can be waited on."""
 
     def __init__(self, command, env=None, server=FRESH, cwd=None):
-        env = os.environ | {"FLODL_LOG_FORMAT": "json", "PYTHONPATH": str(ROOT)} | (env or {})
+        env = os.environ | {"FLODL_LOG_FORMAT": "json", "PYTHONPATH": PYTHONPATH} | (env or {})
         (its_input, to_it), (from_it, its_output) = os.pipe(), os.pipe()
         self.stdin, self._output = os.fdopen(to_it, "w"), os.fdopen(from_it)
         try:

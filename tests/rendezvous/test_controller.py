@@ -57,7 +57,7 @@ def test_a_relay_on_the_default_port_is_used_and_a_wrong_salt_is_named(launch, n
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_a_name_that_another_user_holds_is_not_trusted():
     spec, salt = HostDaemonSpec("test", Address("127.0.0.1", 9)), Salt.generate()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+    with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(daemon_name(spec, salt))
         with contextlib.ExitStack() as stack:
             os.seteuid(NOBODY)
