@@ -22,12 +22,17 @@ def start_daemons(
     extras: Extras,
     *,
     connects: bool = True,
+    address: str | None = None,
 ) -> ManagedRelay:
-    """Every rank calls this, and each that `connects` counts. The controller is up by then."""
+    """Every rank calls this, and each that `connects` counts. The controller is up by then.
+
+    Other hosts reach this one at `address`, if it is given.
+    """
     store_host = store.host or socket.gethostname()
-    participant = Participant(store, rank, address_towards(store_host), salt, connects=connects)
+    own = address or address_towards(store_host)
+    participant = Participant(store, rank, own, salt, connects=connects)
     if rank == 0:
-        return _lead(store, participant, size, extras)
+        return _lead(store, participant, size, extras, is_named=bool(address))
     result, endpoint, salt = participant.await_result()
     if result.beside_the_controller:  # it may have to start that again
         return ManagedRelay(_leading_spec(result.rendezvous_id, endpoint, extras), salt)
@@ -44,11 +49,14 @@ def _leading_spec(label: str, at: ControllerEndpoint, extras: Extras) -> HostDae
     return HostDaemonSpec(label, Address(at.host, at.port), Lead(at.world_size, at.alone, extras))
 
 
-def _lead(store: TypedStore, participant: Participant, size: int, extras: Extras) -> ManagedRelay:
+def _lead(
+    store: TypedStore, participant: Participant, size: int, extras: Extras, *, is_named: bool
+) -> ManagedRelay:
     infos = participant.collect_infos(size)
     with contextlib.ExitStack() as on_error:
         try:
             salt, endpoint = participant.agree_on_salt(infos), _choose_endpoint(store, infos)
+            endpoint.hosts_the_store &= not is_named  # whose name may lead over another network
             relay = ManagedRelay(_leading_spec(participant.rendezvous_id, endpoint, extras), salt)
             on_error.callback(relay.close)
             relay.locate()
