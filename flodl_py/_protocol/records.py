@@ -108,6 +108,7 @@ class Call(Struct, frozen=True, array_like=True):
     feedback: Name | None = None  # the key under which rounding errors are carried
     scatters: bool = False  # each member keeps a slice of the result, so none may be missing
     contents: Name = ""  # which tensors these are; a feedback key forgets any others' errors
+    always_rounds: bool = False  # the result to the wire, even on one host
 
     def supersedes(self, other: "Call") -> bool:
         return self.feedback == other.feedback and self.contents != other.contents
