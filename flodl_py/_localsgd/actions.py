@@ -9,6 +9,7 @@ import xxhash
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.inventory import Amendment
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
 from flodl_py._localsgd.profile import RankProfile
@@ -156,7 +157,7 @@ class AmendWeights(WeightsAction[None]):
 
 
 class AdoptWeights(WeightsAction[None]):
-    arrays: Mapping[str, Array]
+    arrays: Mapping[str, Values]
     shared: tuple[str, ...]
 
 

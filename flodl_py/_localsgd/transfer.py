@@ -14,10 +14,10 @@ import xxhash
 from flodl_py._base.limits import MIB
 from flodl_py._localsgd.actions import RunRound
 from flodl_py._localsgd.connection import run_round
-from flodl_py._localsgd.lazy_array import Values, byte_pieces
+from flodl_py._localsgd.lazy_array import Values, byte_pieces, whole
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, MODEL, Header, TrainingSnapshot
-from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Array, Bytes
+from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Bytes
 
 PIECE_BYTES = 64 * MIB  # in one round, which bounds what a bystander must hold
 
@@ -44,8 +44,8 @@ class Contents(msgspec.Struct, frozen=True):
     entries: dict[str, Entry]
 
 
-def _bytes(array: Array) -> Bytes:
-    return array.reshape(-1).view(U8)
+def _bytes(values: Values) -> Bytes:
+    return whole(values).reshape(-1).view(U8)
 
 
 def digest_of_result(snapshot: TrainingSnapshot) -> int:
@@ -74,8 +74,8 @@ async def hear_contents(local: LocalState, donor: int) -> Contents:
 
 
 async def deliver(
-    local: LocalState, donor: int, contents: Contents, held: Mapping[str, Array], wanted: list[str]
-) -> tuple[dict[str, Array], tuple[int, ...]]:
+    local: LocalState, donor: int, contents: Contents, held: Mapping[str, Values], wanted: list[str]
+) -> tuple[dict[str, Values], tuple[int, ...]]:
     """The `wanted` arrays, from among those `held` or from the donor, and who saw it through."""
     entries = contents.entries
     arrays = {n: held[n] for n in wanted if n in held and Entry.of(held[n]) == entries[n]}

@@ -13,6 +13,7 @@ import xxhash
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import buffers
+from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.model_tensor import Model, ModelTensor
 from flodl_py._localsgd.outer_step import Outer, Rescaled, step
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Selection, Spread, as_real
@@ -69,7 +70,7 @@ class Weights:
             case a.AmendWeights(arrays, shared):
                 self._amend(arrays, shared)
             case a.AdoptWeights(arrays, shared):
-                self._adopt(arrays, shared)
+                self._adopt({name: whole(each) for name, each in arrays.items()}, shared)
         return None
 
     @property

@@ -16,13 +16,15 @@ from torch.optim.optimizer import (
 )
 
 from flodl_py._client.connecting import find_replica_destination
+from flodl_py._localsgd import lazy_array
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.events import Signalled
 from flodl_py._localsgd.gains import UNSCALED, InnerScale
 from flodl_py._localsgd.inventory import Inventory
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.spec import Description, TrainingOptions
 from flodl_py._protocol.records import Failure
-from flodl_py._reduce.dtypes import BY_NAME, Array
+from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py._training import state_codec
 from flodl_py._training.batches import IterableBatches
 from flodl_py._training.ddp_channel import Answers, DdpChannel
@@ -146,11 +148,11 @@ class Primary(_Member):
             raise
 
     def _tell(self, kind: _Kind) -> Answers:
-        arrays: dict[str, Array] = {}
+        arrays: dict[str, Values] = {}
         with self._sharing_failure():
             directive = self._write_directive(kind, arrays)
         _, answers = self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
-        self._channel.share_arrays(arrays.values())
+        self._channel.share_arrays(map(lazy_array.whole, arrays.values()))
         self._channel.share_tensors(self._objects.tensors.named(directive.written))
         if answers.signalled:
             self._driver.send(Signalled())
@@ -158,7 +160,7 @@ class Primary(_Member):
             self.stop()
         return answers
 
-    def _write_directive(self, kind: _Kind, arrays: dict[str, Array]) -> Directive:
+    def _write_directive(self, kind: _Kind, arrays: dict[str, Values]) -> Directive:
         replica, objects, state = self._driver.replica, self._objects, self._driver.local.replicated
         moves = objects.schedules.moves if objects.schedules else 0
         counts = (replica.resets, replica.weights.writes, moves)

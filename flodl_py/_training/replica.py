@@ -7,6 +7,7 @@ from typing import Any
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.evaluation_part import Part
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
@@ -122,7 +123,7 @@ class Replica:
             case a.ShowMetrics(by_rank, epoch) if self._metrics.is_due():
                 self._metrics.show(by_rank, epoch=epoch, ranks=len(by_rank))
             case a.Pack(with_optimizer):
-                arrays = self.weights.arrays()
+                arrays: dict[str, Values] = dict(self.weights.arrays())
                 return TrainingSnapshot(
                     self.script.header(arrays, with_optimizer=with_optimizer), arrays
                 )
