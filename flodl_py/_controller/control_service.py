@@ -17,11 +17,11 @@ from flodl_py._base.logs import Logger
 from flodl_py._controller.checkpoints import CheckpointStore, Draft, StoredCheckpoint
 from flodl_py._controller.machine import Controller
 from flodl_py._controller.roster import SessionId
+from flodl_py._controller.status_keeper import StatusKeeper
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
-from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import BASE_FILE, Manifest
 from flodl_py._reduce.dtypes import Bytes
@@ -68,7 +68,7 @@ class ControlService:
         store: CheckpointStore | None,
         machine: Controller,
         driver: Driver,
-        overview: Callable[[], Overview],
+        status: StatusKeeper,
         interval_s: float | None,
         deadlines: Deadlines,
         log: Logger,
@@ -76,7 +76,7 @@ class ControlService:
         self._store = store
         self._machine = machine
         self._driver = driver
-        self._overview = overview
+        self._status = status
         self._deposited = _Deposited()
         self._drains: set[asyncio.Task[Any]] = set()
         self._interval_s = interval_s
@@ -146,11 +146,15 @@ class ControlService:
                 return m.Receipt(await self._deposit(client, self._store, manifest)), None
             case m.Finish(lineage):
                 self._finished.append(lineage)
+                self._status.note_finish(lineage)
+                return m.Receipt(), None
+            case m.RankFailed(rank, line, age_s):
+                self._status.note_failure(rank, line, age_s)
                 return m.Receipt(), None
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None
             case m.AskStatus():
-                return m.Status(self._overview()), None
+                return m.Status(self._status.overview()), None
             case m.AskDrain(host):
                 return await self._drain(host), None
         raise unexpected(request)

@@ -7,17 +7,16 @@ import socket
 from collections.abc import AsyncIterator
 from typing import cast
 
-from flodl_py._base.logs import Logger, get_logger
+from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.guests import GuestService
-from flodl_py._controller.journal import Journal
 from flodl_py._controller.machine import Controller, ControllerConfig
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._controller.state_folder import StateFolder
-from flodl_py._controller.status_report import build_overview
+from flodl_py._controller.status_keeper import StatusKeeper
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
 from flodl_py._net.handshake_limiter import HandshakeLimiter
@@ -25,7 +24,6 @@ from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake, invitation
 from flodl_py._protocol.actions import Action, Peer
 from flodl_py._protocol.messages import AskInvitation, Request
-from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py.errors import ConfigError
 
@@ -87,27 +85,25 @@ async def running_controller(
     status: socket.socket | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
-    journal, now, deadlines = Journal(), asyncio.get_running_loop().time, config.deadlines
-    log = get_logger("controller", journal.add_event)
+    now, deadlines = asyncio.get_running_loop().time, config.deadlines
     snapshots = folder if folder and folder.lasts else None
     stored = snapshots.load() if snapshots else Snapshot()
     machine = Controller(config, stored, now(), lambda: secrets.token_hex(8), _locate)
+    keeper = StatusKeeper(machine, folder.path if folder else None)
+    log = keeper.log
     writer = _SnapshotWriter(snapshots, log)
 
     def perform(action: Action) -> None:
         if isinstance(action, Committed):
-            journal.add_round(action)
+            keeper.add_round(action)
         else:
             assert isinstance(action, SaveSnapshot)
             writer.store(action)
 
-    def overview() -> Overview:
-        return build_overview(machine, journal, now())
-
     driver = Driver(machine, log, perform, writer.retry)
     limiter = HandshakeLimiter(deadlines.handshake_s)
     store = CheckpointStore(folder.path) if folder else None
-    service = ControlService(store, machine, driver, overview, checkpoint_every_s, deadlines, log)
+    service = ControlService(store, machine, driver, keeper, checkpoint_every_s, deadlines, log)
     guests = GuestService(salt, log)
 
     def serve(connection: Connection) -> Parser[None]:
@@ -129,7 +125,8 @@ async def running_controller(
         if status:
             from flodl_py._status.server import serving_controller  # aiohttp is slow to import
 
-            await stack.enter_async_context(serving_controller(status, overview, log))
+            await stack.enter_async_context(serving_controller(status, keeper.overview, log))
+        await stack.enter_async_context(keeper.running())
         driver.flush()
         await stack.enter_async_context(accepting(sock, serve, deadlines, log))
         try:

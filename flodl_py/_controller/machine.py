@@ -341,7 +341,8 @@ class Controller:
                 self.outbox.log("warning", "rank refused", why=failure.text)
                 self.hosts.send(session.host, m.Dismiss(session.number, failure))
             elif self.groups:
-                self.outbox.log("info", "rank waits for admit()", rank=request.rank)
+                event = "rank waits to join" if request.trains else "rank waits for admit()"
+                self.outbox.log("info", event, rank=request.rank)
         self._arrivals.clear()
 
     def _try_to_form(self) -> None:

@@ -11,6 +11,7 @@ from flodl_py._controller.daemon import running_controller
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._net.address import Address, listen, local_address
+from flodl_py._status.port import listen_for_status
 
 
 @contextlib.asynccontextmanager
@@ -35,7 +36,8 @@ async def assemble_controller(
         if folder and only_run:
             CheckpointStore(folder.path).refuse_if_finished(only_run)
         sock = stack.enter_context(listen(address, "--listen"))
-        page = stack.enter_context(listen(status, "--status")) if status else None
+        identity = state or (Path() if only_run else local_address(sock).port)
+        page = stack.enter_context(listen_for_status(status, identity)) if status else None
         salt = salt_for(address := local_address(sock))
         daemon = running_controller(sock, salt, config, folder, checkpoint_every_s, status=page)
         yield address, await stack.enter_async_context(daemon)

@@ -6,7 +6,8 @@ import socket
 
 import msgspec
 
-from flodl_py._rendezvous.daemon_spec import Notice, is_same_user
+from flodl_py._rendezvous.daemon_socket import is_same_user
+from flodl_py._rendezvous.daemon_spec import Notice
 
 
 class HandleServer:

@@ -356,6 +356,14 @@ class Finish(Request, frozen=True):
     lineage: Name
 
 
+class RankFailed(Request, frozen=True):
+    """For the status, from a rank as it exits or from its launcher. Answered by a `Receipt`."""
+
+    rank: Rank
+    line: Name
+    age_s: float  # of its process
+
+
 class AskCheckpoint(Request, frozen=True):
     """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
 
@@ -414,5 +422,5 @@ AnyMessage: TypeAlias = (
     | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
-    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited
+    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed
 )  # fmt: skip
