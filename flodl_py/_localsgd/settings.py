@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from flodl_py._base.run_name import from_flags
 from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
 from flodl_py._localsgd.trees import ArrayName, leaves
@@ -24,7 +25,9 @@ def settings_in(snapshot: TrainingSnapshot) -> dict[str, str]:
     for prefix, path, leaf in found:
         names = [key for key in path if isinstance(key, str)]
         if names and _DERIVED.isdisjoint(names):
-            value = snapshot.arrays[leaf.name].tolist() if isinstance(leaf, ArrayName) else leaf
+            value = (
+                whole(snapshot.arrays[leaf.name]).tolist() if isinstance(leaf, ArrayName) else leaf
+            )
             # A Counter's keys are the setting, as in MultiStepLR's milestones.
             value = path[-1] if names[-1] == "milestones" != path[-1] else value
             values[prefix + names[-1].lstrip("_")].append(_text(value))
