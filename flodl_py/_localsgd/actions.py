@@ -45,6 +45,10 @@ class ReadClock(Action[float]):
     """For a task, which is not told the time."""
 
 
+class AwaitDevice(Action[None]):
+    """Until it has done the steps that are queued, whose time is no part of a sync's."""
+
+
 class Sleep(Action[None]):
     seconds: float
 

@@ -1,6 +1,7 @@
 """What this rank has done since its last committed window, and how fast it works."""
 
 from collections import deque
+from dataclasses import dataclass
 from statistics import fmean, median, median_low
 
 from msgspec.structs import replace
@@ -10,6 +11,15 @@ from flodl_py._localsgd.step_times import StepTimes
 
 _OUTLIER = 8  # times the median; a stall says nothing about the batches to come
 _FASTEST_PACE = 1e-9
+
+
+@dataclass
+class Batch:
+    samples: int
+    asked_at: float
+    excused_s: float = 0.0  # for which the rank did something else
+    ends_step: bool = False
+    is_deferred: bool = False  # its time will come from the device
 
 
 class StepCounter:
@@ -26,7 +36,8 @@ class StepCounter:
         self._profile = profile
         self._accumulations: deque[int] = deque(maxlen=5)
         self._timings: deque[tuple[float, int]] = deque(maxlen=48)  # seconds and samples a batch
-        self._open: tuple[float, int] | None = None  # the batch that the script is working on
+        self._open: Batch | None = None  # that the script is working on
+        self._deferred = 0  # batches that the script is done with, and its device is not
         self._step_times = StepTimes(profile.batch) if divides else None
         self._this_step: deque[tuple[float, int]] = deque(maxlen=256)  # its batches' timings
 
@@ -38,6 +49,11 @@ class StepCounter:
     @property
     def is_in_batch(self) -> bool:
         return self._open is not None
+
+    @property
+    def backlog_s(self) -> float:
+        """By which the device is behind the script. The oldest batch may be all but done."""
+        return max(self._deferred - 1, 0) * self._timings[-1][0] if self._timings else 0.0
 
     def profile(self) -> RankProfile:
         pace, fixed = 0.0, self._profile.fixed
@@ -74,20 +90,32 @@ class StepCounter:
         self.batches += 1
         self.unstepped += 1
         self._unstepped_samples += samples
-        self._open = (asked_at, samples)
+        self._open = Batch(samples, asked_at)
 
     def end_batch(self, at: float | None) -> bool:
         """Returns whether one was open. With no time, it says nothing of the pace."""
         batch, self._open = self._open, None
-        if batch and at is not None:
-            self._timings.append((at - batch[0], batch[1]))
-            self._time_the_step(self._timings[-1])
+        if batch and at is not None and not batch.is_deferred:
+            batch.ends_step = not self.unstepped
+            self._add_timing(batch, at - batch.asked_at)
         return batch is not None
 
-    def _time_the_step(self, timing: tuple[float, int]) -> None:
+    def defer_timing(self) -> Batch | None:
+        """Of the open batch, as it ends, until `add_deferred_timing`."""
+        if batch := self._open:
+            batch.ends_step, batch.is_deferred = not self.unstepped, True
+            self._deferred += 1
+        return batch
+
+    def add_deferred_timing(self, batch: Batch, seconds: float) -> None:
+        self._deferred -= 1
+        self._add_timing(batch, seconds)
+
+    def _add_timing(self, batch: Batch, seconds: float) -> None:
+        self._timings.append((max(seconds - batch.excused_s, 0.0), batch.samples))
         if self._step_times:
-            self._this_step.append(timing)
-            if not self.unstepped:
+            self._this_step.append(self._timings[-1])
+            if batch.ends_step:
                 seconds, samples = map(fmean, zip(*self._this_step, strict=True))
                 if all(samples for _, samples in self._this_step):  # a stand-in has none
                     self._step_times.add(seconds, samples)
@@ -95,7 +123,7 @@ class StepCounter:
 
     def excuse(self, seconds: float) -> None:
         if self._open:
-            self._open = (self._open[0] + seconds, self._open[1])
+            self._open.excused_s += seconds
 
     def step(self, *, is_cut_short: bool = False) -> None:
         """A step that is cut short by the end of its batches says nothing of the accumulation."""

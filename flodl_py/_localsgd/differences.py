@@ -1,5 +1,6 @@
 """Warns, once each, of ways in which the ranks differ that would silently change the model."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -42,6 +43,13 @@ class Differences:
                 "on what another holds out",
                 odd=name_ranks(odd),
                 fix="Seed any random_split, and change the dataset or sampler alike on all ranks.",
+            )
+        gpus = Counter(each.gpu for each in reports.values() if each.gpu)
+        if sharing := [rank for rank, each in reports.items() if gpus[each.gpu] > 1]:
+            await self._warn_if_leader(
+                "ranks share a GPU, so they only take turns on it",
+                sharing=name_ranks(sharing),
+                fix='Start one rank for each GPU, and put the model on "cuda" or cuda:LOCAL_RANK.',
             )
         firsts = [each.first_input for each in reports.values() if each.first_input]
         if len(set(firsts)) < len(firsts):

@@ -90,6 +90,7 @@ class LocalState:
         self.drain: Drain | None = None
         self.saving = Saving.UNTRIED
         self.checkpoint_was_due = False  # as of the last window
+        self.gpu = 0  # a digest of the one that the model is on
         self.has_read_loader = False
         self.data = 0  # a digest of the epoch's, once its loader has opened
         self.leads: Cause | None = None  # so the others copy its settings and extra state

@@ -95,6 +95,7 @@ class TrainingMachine:
                 case e.GradientsReady(count):
                     await self.gradients.send(count, self.timer.slack_s)
                 case e.BackwardEnded(is_stale):
+                    await a.AwaitDevice()
                     began = local.now
                     await self.gradients.finish(self.timer.slack_s, is_stale=is_stale)
                     local.counter.excuse(local.now - began)

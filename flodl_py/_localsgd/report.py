@@ -61,6 +61,7 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     rates: tuple[float, ...] = ()  # for ranks that rest to take over, and for exact ones to compare
     breaks_off: bool = False  # its script has left the loop between two steps
     awaits_epoch: bool = False  # and its scheduler cannot make up for one that it misses
+    gpu: int = 0  # a digest of its identity
     data: int = 0  # a digest of this epoch's
     size: int | None = None  # of the epoch, if its loader has changed
     steps: int | None = None  # that its script asks for, until the run has taken that up

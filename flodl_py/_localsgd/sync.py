@@ -174,6 +174,7 @@ class WindowSync:
             lacks_schedule=local.lacks_schedule,
             has_written=has_written,
             rates=await a.ReadRates() if tells_rates else (),
+            gpu=local.gpu,
             data=local.data,
             shape=await a.ReadStepShape() if state.awaits_first_step and counter.samples else None,
             stops=local.stops,

@@ -104,6 +104,7 @@ class Windows:
         if self.gave_up and local.last_round and local.last_round.absent:
             await a.Sleep(local.deadlines.heartbeat_s)  # it has nothing to do but ask again
         self.timer.must_check_in = False
+        await a.AwaitDevice()
         await self.saver.note_window()
         # Every rank is on its way to these, though perhaps after long work of its own.
         is_patient = bool(reason.evaluates) or reason.steps is not None
@@ -112,6 +113,7 @@ class Windows:
         return not reason.trains_on and await self.finish()
 
     async def finish(self) -> bool:
+        await a.AwaitDevice()
         try:
             report, decision = await self.sync.finish()
             if self.sync.spans and not (report.evaluates or report.leaving):

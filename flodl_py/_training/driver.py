@@ -24,6 +24,7 @@ from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import TrainingOptions
 from flodl_py._training.checkpoint_client import CheckpointClient
+from flodl_py._training.device_timer import DeviceTimer
 from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.peeks import Peeks
@@ -59,6 +60,7 @@ class TrainingDriver:
         self.hooks = GradientHooks(objects.tensors, self.machine.gradients, self.send)
         self._step_hooks = StepHooks(objects, self.machine, self.replica, self.hooks, self.send)
         self._peeks = Peeks(objects.inner, self.local.counter)
+        self._device = DeviceTimer(objects.tensors, self.local)
         self._sigterm = Sigterm()
         self._objects = objects
         self._log = get_logger("training")
@@ -108,12 +110,14 @@ class TrainingDriver:
             yield from self._peeks.again()
             wanted = e.BatchWanted(self.send(e.LoaderOpened()))
             self._peeks.begin()
+            self._device.follow_the_model()
             while self.send(wanted):
                 self.hooks.begin_batch()
                 self._step_hooks.begin_batch()
                 yield self._peeks.keep(self.replica.pop_batch())
                 self._check_the_thread()
                 self._step_hooks.end_batch()
+                self._device.end_batch()
 
     def next_batch(self) -> Any:
         assert self.replica.feed
@@ -169,6 +173,9 @@ class TrainingDriver:
 
     def _perform(self, action: Action[Any]) -> object:
         match action:
+            case a.TakeBatch():
+                self._device.begin_batch()
+                return self.replica.perform(action)
             case a.ScriptAction():
                 return self.replica.perform(action)
             case a.WeightsAction():
@@ -183,6 +190,8 @@ class TrainingDriver:
                 return cast(Future[object], task).done()
             case a.Wait(task):
                 return cast(Future[object], task).result()
+            case a.AwaitDevice():
+                self._device.wait()
             case a.ReadClock():
                 return self._now()
             case a.Log(level, event, fields):

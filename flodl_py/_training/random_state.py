@@ -46,6 +46,8 @@ class RandomState:
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.manual_seed_all(seed)
+        if torch.backends.mps.is_available():
+            torch.mps.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
         try:

@@ -287,6 +287,8 @@ class TrainingRank(Process):
                 pass
             case a.Inspect("the model has other tensors" | "weights were written between epochs"):
                 return False
+            case a.AwaitDevice():
+                pass
             case a.ReadHabits():
                 return "", 0
             case a.ReadLoader():
