@@ -44,6 +44,7 @@ class Ledger(Struct):
     pool: Ranges = ()
     done: int = 0  # samples committed in this epoch
     batches: int = 0  # committed in all epochs
+    samples: int = 0  # and these
     epoch_batches: int = 0  # in this one, where a divided batch counts once
     workers: dict[int, Assignment] = {}
     # For a scheduler, an epoch that the script cuts short counts as much as one rank took of it.
@@ -117,6 +118,7 @@ class Ledger(Struct):
         worker.slices = worker.slices[batches:]
         worker.taken += samples
         self.done += samples
+        self.samples += samples
         self.batches += batches
         if stream and (shards := self._shards_for(stream)):
             self.hear(rank, stream)

@@ -55,6 +55,7 @@ class ReplicatedState(Struct):
     once_shared: tuple[str, ...] = ()  # and not now
     steps: StepLoop | None = None  # if the script counts those, and not epochs
     stopped: bool = False  # by a script, so only the closing window is left
+    branches: tuple[tuple[str, int], ...] = ()  # see `histories.py`
 
     @staticmethod
     def initial(
