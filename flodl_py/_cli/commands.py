@@ -89,7 +89,8 @@ def run(
     max_restarts: Annotated[int, _option("N", "Start a rank that fails again, up to N times.")] = 0,
     max_wait: _MaxWait = None,
     state: Annotated[
-        Path | None, _option("DIR", "Keep checkpoints here, and resume from them.")
+        Path | None,
+        _option("DIR", "Keep checkpoints here, and resume from them. With --controller, stand by."),
     ] = None,
     checkpoint_every: _CheckpointEvery = None,
     run: _Run = None,
@@ -150,6 +151,10 @@ def relay(
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,
     dial_only: _DialOnly = False,
+    state: Annotated[
+        Path | None,
+        _option("DIR", "Stand by: copy checkpoints here, and replace a lost controller."),
+    ] = None,
     status: Annotated[str | None, _address("For /metrics and /healthz. Default: off.")] = None,
     config: _Config = None,
     listen_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # from `flodl run`

@@ -30,6 +30,7 @@ class RelayFile(msgspec.Struct):
     peer_listen: str | None = None
     advertise: str | None = None
     dial_only: bool = False
+    state: str | None = None
     status: str | None = None
     salt_file: str | None = None
 

@@ -19,6 +19,7 @@ from flodl_py._cli.lease import RankLease
 from flodl_py._cli.settings import LaunchSettings
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.machine import ControllerConfig
+from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal
 from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
@@ -30,7 +31,9 @@ _RESTART_PAUSE_S = 0.2  # keeps a relay that dies at once from spinning
 
 def launch(settings: LaunchSettings) -> int:
     """Returns the exit status."""
-    if settings.state and settings.origin:  # now, and not once the script has loaded its model
+    if settings.state and settings.controller:  # now, or the relay would start again and again
+        StateFolder(settings.state).close()
+    elif settings.state and settings.origin:  # now, and not once the script has loaded its model
         CheckpointStore(settings.state).refuse_if_no_origin(settings.run, settings.origin)
     return uvloop.run(_Launcher(settings).run())
 
@@ -128,6 +131,8 @@ class _Launcher:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
         arguments += [f"--name={self._settings.name}", "--status=off"]
         arguments += self._settings.peering.flags()
+        if self._settings.controller and self._settings.state:
+            arguments.append(f"--state={self._settings.state}")
         while not self._stop_relay.is_set():
             status = await children.run(
                 arguments, environment, self._stop_relay, descriptors=[sock.fileno()], outlasts=True

@@ -39,6 +39,7 @@ class RelaySettings:
     peering: Peering
     status: Address | None
     salt_file: Path | None
+    state: Path | None  # with one, it stands by
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ def relay_settings(config: Path | str | None, **flags: Any) -> RelaySettings:
         peering,
         given.status(None),
         path_in(config, "salt_file", file.salt_file),
+        _path(flags.get("state")) or path_in(config, "state", file.state),
     )
 
 
@@ -141,7 +143,7 @@ def launch_settings(ranks: int | None, max_restarts: int, **flags: Any) -> Launc
     if max_restarts < 0:
         raise ConfigError(f"--max-restarts must not be negative, but is {max_restarts}.")
     target = given.controller()
-    for value, flag in map(given.pick, ("max_wait", "state", "checkpoint_every", "status")):
+    for value, flag in map(given.pick, ("max_wait", "checkpoint_every", "status")):
         if target and value is not None:
             raise ConfigError(f"Give {flag} to the controller at {target}: it decides for the run.")
     origin = find_origin(run := find_run_name(flags["run"]), flags["origin"])
