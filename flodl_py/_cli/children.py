@@ -119,6 +119,10 @@ class Children:
         """Once the others have ended, lets the child that outlasts them end."""
         self._held.close()
 
+    @property
+    def is_released(self) -> bool:
+        return self._held.closed
+
     def close(self) -> None:
         self.release()
         os.close(self._lifeline)

@@ -113,8 +113,12 @@ class _Launcher:
                     for local, rank in enumerate(leased.ranks)
                 )
             )
-            self._stop_relay.set()
             children.release()
+            if self._settings.stands_by:  # it may be the controller, which other hosts still need
+                stopped = asyncio.create_task(self._stop_ranks.wait())
+                await asyncio.wait([relay, stopped], return_when="FIRST_COMPLETED")
+                stopped.cancel()
+            self._stop_relay.set()
             await relay
         return statuses
 
@@ -131,13 +135,18 @@ class _Launcher:
         arguments = ["-m", "flodl_py", "relay", "--listen-fd", str(sock.fileno())]
         arguments += [f"--name={self._settings.name}", "--status=off"]
         arguments += self._settings.peering.flags()
-        if self._settings.controller and self._settings.state:
+        if self._settings.stands_by:
             arguments.append(f"--state={self._settings.state}")
-        while not self._stop_relay.is_set():
+        while not children.is_released:
             status = await children.run(
-                arguments, environment, self._stop_relay, descriptors=[sock.fileno()], outlasts=True
+                arguments,
+                environment,
+                self._stop_relay,
+                descriptors=[sock.fileno()],
+                grace_s=self._settings.stop_grace_s if self._settings.stands_by else None,
+                outlasts=True,
             )
-            if not self._stop_relay.is_set():
+            if not children.is_released:
                 self._log.warning("restarting the relay", why=_describe_exit(status))
                 await asyncio.sleep(_RESTART_PAUSE_S)
 

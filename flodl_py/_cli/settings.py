@@ -58,6 +58,10 @@ class LaunchSettings:
     peering: Peering
     status: Address | None
 
+    @property
+    def stands_by(self) -> bool:
+        return bool(self.controller and self.state)
+
 
 @dataclass(frozen=True)
 class _Sources:

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.deploy.files import SBATCH
-from tests.deploy.slurm import Slurm, slurm_works
+from tests.deploy.slurm import NODES, Slurm, slurm_works
 from tests.harness.processes import wait_until
 
 pytestmark = [
@@ -69,11 +69,20 @@ class Training:
 
         self.wait_for(ahead, "the training has gone on")
 
-    def lost_windows(self, earlier):
-        """For each of these processes, in how many of its windows a step was taken again."""
-        notes = self.notes()
-        counts = Counter(step for each in notes.values() for step, _ in each)
-        return [len({w for step, w in notes[name] if counts[step] > 1}) for name in sorted(earlier)]
+    def lose(self, node):
+        self.slurm.lose(node)
+        # What Slurm would conclude by itself after its SlurmdTimeout
+        self.slurm.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
+
+    def lost_windows(self, ranks):
+        """For each node, how many windows a job that is starting, on so many ranks, takes again."""
+        earlier = self.notes()
+        self.wait_for_progress(ranks)
+        counts = Counter(step for notes in self.notes().values() for step, _ in notes)
+        lost = dict.fromkeys(NODES, 0)
+        for name, notes in earlier.items():
+            lost[name.split("-")[1]] += len({window for step, window in notes if counts[step] > 1})
+        return lost
 
 
 @pytest.fixture
@@ -82,31 +91,25 @@ def training(tmp_path):
         yield Training(slurm, tmp_path)
 
 
-def test_a_requeue_and_a_cancel_lose_nothing(training):
+def test_a_requeue_a_time_limit_and_a_cancel_lose_nothing_and_a_lost_node_its_window(training):
+    """One training for all, since most of the time goes on starting jobs."""
+    slurm = training.slurm
     training.submit()
     training.wait_for_progress(2)
-    training.slurm.run("scontrol", "requeue", training.job)
+
+    slurm.run("scontrol", "requeue", training.job)
     training.wait_for_state("PENDING")
-    training.wait_for_progress(2)
-    training.slurm.run("scancel", training.job)
-    training.wait_for_state("CANCELLED")
-    earlier = training.notes()
-    training.submit()
-    training.wait_for_progress(2)
-    assert training.lost_windows(earlier) == [0] * 4
+    assert training.lost_windows(2) == {"n1": 0, "n2": 0}
 
-
-def test_a_lost_node_costs_its_window_and_the_time_limit_nothing(training):
-    training.submit()
-    training.wait_for_progress(2)
-    earlier = training.notes()
-    training.slurm.lose("n2")
-    training.slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=lost")
-    training.wait_for_progress(1)
-    assert training.slurm.state(training.job) == "RUNNING"
     # Within two minutes, so Slurm sends its warning at its next look at the clock.
-    training.slurm.run("scontrol", "update", f"JobId={training.job}", "EndTime=now+100")
-    training.wait_for_state("COMPLETED", "FAILED", "NODE_FAIL")
-    training.submit("--nodes=1")
+    slurm.run("scontrol", "update", f"JobId={training.job}", "EndTime=now+100")
+    training.wait_for_state("COMPLETED")
+    training.submit()
+    assert training.lost_windows(2) == {"n1": 0, "n2": 0}
+
+    training.lose("n2")
     training.wait_for_progress(1)
-    assert training.lost_windows(earlier) in ([0, 0], [0, 1])
+    slurm.run("scancel", training.job)
+    training.wait_for_state("CANCELLED")
+    training.submit("--nodes=1")
+    assert training.lost_windows(1) in ({"n1": 0, "n2": 0}, {"n1": 0, "n2": 1})

@@ -96,6 +96,35 @@ class Network:
         """An unplugged host's packets vanish, and neither end is told."""
         _run(f"ip -n {self._switch} link set port{host} {'master br0' if plugged else 'nomaster'}")
 
+    def change_address(self, host):
+        """As a new DHCP lease does. Connections from the old address go dead."""
+        name, self.addresses[host] = self._names[host], f"10.213.0.{host + 101}"
+        _run(f"ip -n {name} -4 address flush dev eth0")
+        _run(f"ip -n {name} address add {self.addresses[host]}/24 dev eth0")
+
+    def add_interface(self, host, interface, address):
+        """One that leads nowhere."""
+        name = self._names[host]
+        _run(f"ip -n {name} link add {interface} up type veth peer name to-{interface}")
+        _run(f"ip -n {name} link set to-{interface} up")
+        _run(f"ip -n {name} address add {address}/32 dev {interface}")
+
+    def behind_nat(self, host):
+        """Makes this host a home's router, and returns `on` for a machine in that home."""
+        router = self._names[host]
+        self._names.append(inside := f"{router}-inside")
+        _run(f"ip netns add {inside}")
+        _run(f"ip -n {router} link add lan up type veth peer name eth0 netns {inside}")
+        _run(f"ip -n {router} address add 10.213.1.1/24 dev lan")
+        _run(f"ip -n {inside} address add 10.213.1.2/24 dev eth0")
+        for interface in ("lo", "eth0"):
+            _run(f"ip -n {inside} link set {interface} up")
+        _run(f"ip -n {inside} route add default via 10.213.1.1")
+        rule = "chain out { type nat hook postrouting priority 100; oif eth0 masquerade; }"
+        script = f"echo 1 >/proc/sys/net/ipv4/ip_forward && nft 'table ip nat {{ {rule}; }}'"
+        subprocess.run([*self.on(host), "sh", "-c", script], check=True)
+        return self.on(-1)
+
     def __exit__(self, *_):
         self._stack.close()
         for name in (*self._names, self._switch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import struct
 import threading
 
 
@@ -61,7 +62,7 @@ class Proxy:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def aim_at(self, target):
-        self._target = split_address(target)
+        self._target = target and split_address(target)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -92,6 +93,15 @@ class Proxy:
         for sock in list(self._sockets):
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+
+    def reset(self):
+        """End every connection so far with a reset, which a close with no linger sends."""
+        sockets, self._sockets = self._sockets, []
+        for sock in sockets:
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                with socket.socket(fileno=sock.detach()) as ours:  # so no pump sends a FIN
+                    ours.shutdown(socket.SHUT_RD)  # which wakes the pump that reads it
 
     def close(self):
         with contextlib.suppress(OSError):
