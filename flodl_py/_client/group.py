@@ -235,13 +235,16 @@ class Group:
         root: int = 0,
         feedback: str | None = None,
         contents: str = "",
+        always_rounds: bool = False,
     ) -> Round:
         tensors = as_list(tensors)
         sends = contribution.contributes
         receives = not (op == "broadcast" and sends)
         with self._lock:
             schema, packed = self._runner.stager.pack(tensors, fetch=sends, in_place=receives)
-            call = Call(op, schema, wire, root, feedback, contents=contents)
+            call = Call(
+                op, schema, wire, root, feedback, contents=contents, always_rounds=always_rounds
+            )
             reply = self._runner.run(call, contribution, packed)
             if reply.result is not None:
                 packed.write(reply.result)

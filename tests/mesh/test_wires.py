@@ -6,6 +6,8 @@ import psutil
 import pytest
 
 from flodl_py import ConfigError, EvictedError, SchemaMismatchError
+from flodl_py._protocol.records import Contribution
+from flodl_py._reduce.wires import LOSSY
 from tests.harness.cluster import each, errors_of
 from tests.mesh.kit import average, await_route, inputs
 
@@ -28,7 +30,9 @@ def test_with_feedback_the_errors_do_not_add_up_however_the_weights_change(clust
         assert max(fed) < min(5 * one_round, plain / 5)
 
 
-@pytest.mark.parametrize(("wire", "share"), [("int8", 0.27), ("ternary", 0.08)])
+@pytest.mark.parametrize(
+    ("wire", "share"), [("int8", 0.27), ("ternary", 0.08), ("sparse", 0.4 / 32)]
+)
 def test_fewer_bytes_go_both_ways_and_wide_or_odd_tensors_are_safe(cluster, wire, share):
     hosts = cluster([1, 1], proxied=True)
     groups, proxy = hosts.connect_all(), hosts.proxies[0]
@@ -45,7 +49,8 @@ def test_fewer_bytes_go_both_ways_and_wide_or_odd_tensors_are_safe(cluster, wire
 
     for wide, *rest in each(groups, call):
         assert wide == (1 + (1 + 1e-12)) / 2
-        assert rest == pytest.approx([0, 9e38, 200 * 65504, 3], rel=1e-6)
+        kept = (1, 7) if wire == "sparse" else (3, 200)
+        assert rest == pytest.approx([0, kept[0] * 3e38, kept[1] * 65504, 3], rel=1e-6)
 
 
 def test_one_key_keeps_the_errors_of_each_shape_that_it_is_used_with(cluster):
@@ -95,6 +100,18 @@ def test_a_daemon_with_no_memory_for_the_errors_says_so_and_serves_on(cluster):
 def test_on_one_host_no_wire_rounds_anything(cluster):
     values = inputs(cluster([2]).connect_all(), 1000)
     assert np.array_equal(average(values, wire="ternary", feedback="k"), average(values))
+
+
+def test_training_can_have_a_result_rounded_on_one_host_too(cluster):
+    values = inputs(cluster([2]).connect_all(), 10_000)
+    codec, mean = LOSSY["sparse"], average(values)
+
+    def call(group):
+        group._in_place("average", values[group], Contribution(0, 1), "sparse", always_rounds=True)
+        return values[group]
+
+    for result in each(list(values), call):
+        assert np.array_equal(result, codec.decode(codec.encode(mean), len(mean)))
 
 
 def test_the_key_must_be_text_and_the_same_on_every_rank(cluster):
