@@ -5,21 +5,24 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from flodl_py._base.limits import Sizing
+from flodl_py._base.limits import MIB, Sizing
 from flodl_py._controller.roster import Member
 from flodl_py._controller.routing import Route, Router
 from flodl_py._protocol import records
+from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.scaling import scale_weights
 
 _CHUNK_S = 0.004  # on the slowest link; longer chunks leave it idle as a round starts and ends
+_LONGEST_CHUNK_S = 0.035  # for which the least size of a chunk gives way, down to an eighth
 _QUEUE_S = 0.06  # of data in flight beyond the round trip's; much more overflows a switch's queue
 _ROUND_TRIPS = 4  # of data in flight, so that a path that measured slow is still filled
 _MIN_WINDOW_CHUNKS = 4
 _CHUNKS_AN_OWNER = 4  # at least, in a round and in the window, so that all links stay busy
 _LONGEST_PATTERN = 64  # of owners, unless there are more owners than that
 _WIDEST_ELEMENT_BYTES = 16
+_CARRIED_BYTES = 32 * MIB  # of a group's rounding errors, past which relays own a star's chunks
 
 
 def make_plan(
@@ -32,7 +35,9 @@ def make_plan(
     *,
     rejected: Collection[int],
     headroom: bool,
+    feedback: Feedback | None = None,
 ) -> records.AttemptPlan:
+    """`feedback` has the rounding errors that the controller carries."""
     accepted = {rank: contributions[rank] for rank in sorted(contributions) if rank not in rejected}
     scales, divisor = _scales(call, accepted, headroom)
     ranks_on: dict[str, list[int]] = defaultdict(list)
@@ -49,10 +54,13 @@ def make_plan(
     # A gathered chunk is as large as all its contributions, and a host's as all of that host's.
     on_a_host = max(len(share.scales) for share in shares)
     spread = max({"all_gather": len(scales), "all_to_all": on_a_host}.get(call.op, 1), 1)
+    nbytes = layout_of(call.schema).nbytes
+    router.large_rounds += nbytes > sizing.brief_bytes
     if not one_host:
-        nbytes = layout_of(call.schema).nbytes
         shrink = _wire_bytes(call) / nbytes if nbytes else 1.0
-        route = router.route(tuple(ranks_on), nbytes * shrink * spread if scales else 0)
+        wire_bytes = nbytes * shrink * spread if scales else 0
+        may_own = feedback is None or _controller_may_own(call, feedback)
+        route = router.route(tuple(ranks_on), wire_bytes, controller_may_own=may_own)
         chunk_bytes, window_chunks = _cut(sizing, route, len(shares), nbytes * spread, shrink)
         owners = _pattern(route.shares, max(-(-nbytes * spread // chunk_bytes), 1))
         if call.op == "all_to_all":  # nothing is owned, but the owners say which links exist
@@ -60,7 +68,8 @@ def make_plan(
         detoured = route.detoured
     chunk_bytes = max(chunk_bytes >> (spread - 1).bit_length(), _WIDEST_ELEMENT_BYTES)
     # flodl ranks get their reply as bf16 even on one host, and all ranks must get the same bits.
-    narrow = not one_host or any(each.premultiplied for each in contributions.values())
+    has_flodl_ranks = any(each.premultiplied for each in contributions.values())
+    narrow = not one_host or has_flodl_ranks or call.always_rounds
     return records.AttemptPlan(
         id=attempt,
         call=call,
@@ -101,6 +110,16 @@ def _scales(
     return scale_weights(weights, premultiplied, headroom=headroom)
 
 
+def _controller_may_own(call: records.Call, feedback: Feedback) -> bool:
+    if call.feedback is None or call.wire == "f32":
+        return True
+    if call.contents:
+        feedback.drop(call.supersedes)
+    lanes = layout_of(call.schema).lanes.items()
+    count = sum((stop - start) // dtype.itemsize for dtype, (start, stop) in lanes)
+    return feedback.has_room(call, count, _CARRIED_BYTES)
+
+
 def _wire_bytes(call: records.Call) -> int:
     fold, total = Fold(call.op, call.wire), 0
     for dtype, (start, stop) in layout_of(call.schema).lanes.items():
@@ -117,8 +136,9 @@ def _cut(sizing: Sizing, route: Route, hosts: int, nbytes: int, shrink: float) -
     largest = min(min(sizing.chunk_bytes, route.slowest * _CHUNK_S) / shrink, room / least)
     if len(route.shares) > 1:
         largest = min(largest, nbytes / least)
-    chunk_bytes = sizing.block_bytes
-    while chunk_bytes > largest and chunk_bytes * min(shrink, 1) > sizing.min_chunk_bytes:
+    smallest = max(route.slowest * _LONGEST_CHUNK_S, sizing.min_chunk_bytes / 8)
+    smallest, chunk_bytes = min(smallest, sizing.min_chunk_bytes), sizing.block_bytes
+    while chunk_bytes > largest and chunk_bytes * min(shrink, 1) > smallest:
         chunk_bytes //= 2
     in_flight = (_ROUND_TRIPS * route.round_trip_s + _QUEUE_S) / route.cost / shrink
     return chunk_bytes, max(int(min(max(in_flight, least * chunk_bytes), room)) // chunk_bytes, 2)

@@ -1,11 +1,12 @@
 """Has each machine's link measured, one after the other, between rounds."""
 
+import math
 from dataclasses import dataclass
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._controller.hosts import Host, Hosts
-from flodl_py._controller.routing import ALIKE
+from flodl_py._controller.routing import ALIKE, Router
 from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.link_probe import LinkProber
 from flodl_py._protocol.messages import MeasureLink
@@ -17,12 +18,14 @@ _TOO_SLOW_TO_MEASURE = Bandwidth(125e3, 0.0)
 _LASTS_BEATS = 2400  # 10 minutes
 _RETRY_BEATS = 240
 _ROUND_TRIPS = 40  # that a measurement may take, beside its time on a short link
+_HOLD_PROBES = 4.5  # times `probe_s`: 0.9 s, which measures a link with a round trip of 40 ms
 
 
 @dataclass
 class _Job:
     helpers: tuple[str, ...]
     give_up_at: float
+    large_rounds: int  # before it began
 
 
 @dataclass
@@ -33,7 +36,14 @@ class _Record:
 
 
 class ProbeScheduler:
-    def __init__(self, hosts: Hosts, outbox: Outbox, deadlines: Deadlines, sizing: Sizing) -> None:
+    def __init__(
+        self,
+        hosts: Hosts,
+        outbox: Outbox,
+        deadlines: Deadlines,
+        sizing: Sizing,
+        router: Router | None = None,
+    ) -> None:
         self.prober = LinkProber(outbox, deadlines, sizing)
         self.jobs: dict[str, _Job] = {}  # by who is measured
         self._hosts = hosts
@@ -42,6 +52,19 @@ class ProbeScheduler:
         self._records: dict[str, _Record] = {}
         self._version = hosts.version
         self._may_start = False
+        self._router = router or Router(hosts, "auto", 0)
+        self._hold_s = _HOLD_PROBES * deadlines.probe_s
+        self._hold_ends_at = -math.inf
+
+    @property
+    def holds_rounds_until(self) -> float:
+        """A large round and a measurement would each slow the other.
+
+        The first round waits for all of it. A run that is under way pauses only briefly.
+        """
+        if not self.jobs:
+            return -math.inf
+        return self._hold_ends_at if self._router.large_rounds else math.inf
 
     def tick(self, now: float) -> None:
         known = self._hosts.by_id.keys() | {CONTROLLER}
@@ -67,10 +90,11 @@ class ProbeScheduler:
         hosts.version += 1
         self._version += 1
         best = max((each.bytes_per_s for each in hosts.bandwidths.values()), default=0.0)
-        if earlier and earlier.in_doubt and node in hosts.bandwidths:
+        was_shared = job.large_rounds != self._router.large_rounds
+        if earlier and (earlier.in_doubt or was_shared) and node in hosts.bandwidths:
             found = max(found, hosts.bandwidths[node], key=lambda each: each.bytes_per_s)
         else:  # noise only ever slows a link
-            record.in_doubt = found.bytes_per_s < ALIKE * best
+            record.in_doubt = was_shared or found.bytes_per_s < ALIKE * best
         record.due_at = now if record.in_doubt else now + _LASTS_BEATS * beat_s
         hosts.bandwidths[node] = found
         self._outbox.log(
@@ -94,9 +118,7 @@ class ProbeScheduler:
 
         A round waits only for hosts that were never measured, whose slices would be guesses.
         """
-        if not self._may_start or (
-            round_waits and self._hosts.by_id.keys() <= self._records.keys()
-        ):
+        if not self._may_start or (round_waits and not self._may_hold_a_round(now)):
             return
         self._may_start = False
         live = [host for host in self._hosts.by_id.values() if host.peer is not None]
@@ -117,6 +139,11 @@ class ProbeScheduler:
                 busy.update(map(self._machine, (node, *free)))
                 self._start(node, tuple(free), now)
 
+    def _may_hold_a_round(self, now: float) -> bool:
+        """Not just after another measurement, since the two pauses would add up."""
+        is_rested = not self._router.large_rounds or now >= self._hold_ends_at + self._hold_s
+        return is_rested and not self._hosts.by_id.keys() <= self._records.keys()
+
     def _able_to_help(self, node: str, live: list[Host]) -> list[str]:
         """One on each other machine, the fastest first."""
         reached = self._hosts.neighbours(node) if node else {host.id for host in live}
@@ -135,7 +162,9 @@ class ProbeScheduler:
     def _start(self, node: str, helpers: tuple[str, ...], now: float) -> None:
         known = self._hosts.by_id
         round_trip_s = 2 * max(known[n].round_trip_s for n in (node, *helpers) if n)
-        self.jobs[node] = _Job(helpers, now + self._deadlines.peer_s + _ROUND_TRIPS * round_trip_s)
+        give_up_at = now + self._deadlines.peer_s + _ROUND_TRIPS * round_trip_s
+        self.jobs[node] = _Job(helpers, give_up_at, self._router.large_rounds)
+        self._hold_ends_at = now + self._hold_s
         if node:
             self._hosts.send(node, MeasureLink(helpers))
         else:

@@ -2,10 +2,13 @@
 
 Costs are in seconds for each byte of the payload. Of H hosts, one that owns a share f sends and
 receives 1 + (H - 2) f payloads. The centre of a star carries one for each host.
+
+The owner of a chunk carries its rounding errors. Where the controller has no room for them, and
+the relays have no links, they own the chunks all the same and the controller only forwards.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Literal, TypeAlias
 
@@ -17,6 +20,7 @@ RouteChoice: TypeAlias = Literal["auto", "star", "mesh"]
 DAEMON_BYTES_PER_S = 400e6  # about what one daemon can encrypt and fold, each way
 ALIKE = 0.7  # speeds this close differ by noise, as likely as not
 _STAR_HANDICAP = 1.05  # at a tie the mesh wins, since it encrypts fewer bytes
+_BRIEF_S = 0.01  # on the links; a round that takes longer is bound by them, however small
 _SMALLEST_SHARE = 0.1  # of an equal one
 _REMEMBERED_HOST_SETS = 16
 
@@ -35,21 +39,28 @@ class Route:
 
 class Router:
     def __init__(self, hosts: Hosts, choice: RouteChoice, brief_bytes: int) -> None:
+        self.large_rounds = 0  # planned so far
         self._hosts = hosts
         self._choice = choice
         self._brief_bytes = brief_bytes
         self._version = hosts.version
-        self._known: dict[tuple[str, ...], tuple[Route, Route | None]] = {}
+        self._known: dict[tuple[str, ...], tuple[Route, Route | None, Route]] = {}
 
-    def route(self, hosts: tuple[str, ...], nbytes: float) -> Route:
+    def route(
+        self, hosts: tuple[str, ...], nbytes: float, *, controller_may_own: bool = True
+    ) -> Route:
         """For two hosts or more, whose payload is `nbytes` on the wire."""
         if self._version != self._hosts.version or len(self._known) > _REMEMBERED_HOST_SETS:
             self._version, self._known = self._hosts.version, {}
         if hosts not in self._known:
             speeds = self._speeds(hosts)
-            self._known[hosts] = self._star(hosts, speeds), self._mesh(hosts, speeds)
-        star, mesh = self._known[hosts]
-        if mesh is None or (self._choice == "auto" and nbytes <= self._brief_bytes):
+            star = self._star(hosts, speeds)
+            forwarded = self._forwarded(hosts, speeds, star)
+            self._known[hosts] = star, self._mesh(hosts, speeds), forwarded
+        star, mesh, forwarded = self._known[hosts]
+        is_brief = nbytes <= self._brief_bytes and nbytes * star.cost <= _BRIEF_S
+        star = star if controller_may_own else forwarded
+        if mesh is None or (self._choice == "auto" and is_brief and controller_may_own):
             return star
         is_quicker = mesh.seconds(nbytes) < _STAR_HANDICAP * star.seconds(nbytes)
         return mesh if is_quicker or self._choice == "mesh" else star
@@ -72,6 +83,18 @@ class Router:
         slowest = min(speeds.values())
         cost = max(remote / speeds[CONTROLLER], len(hosts) / DAEMON_BYTES_PER_S, 1 / slowest)
         return Route({CONTROLLER: 1.0}, (), cost, max(h.round_trip_s for h in known), slowest)
+
+    def _forwarded(self, hosts: tuple[str, ...], speeds: Mapping[str, float], star: Route) -> Route:
+        """With an owner on the controller's machine, the links carry just what a star's do."""
+        if local := [host for host in hosts if self._hosts.by_id[host].is_local]:
+            return replace(star, shares={local[0]: 1.0}, detoured=hosts)
+        fan = len(hosts) - 2
+        shares = _fill(list(hosts), dict.fromkeys(hosts, 1.0), speeds, fan)
+        cost = max(
+            2 * (len(hosts) - 1) / speeds[CONTROLLER],
+            *((1 + fan * shares.get(host, 0.0)) / speeds[host] for host in hosts),
+        )
+        return Route(shares, hosts, cost, 2 * star.round_trip_s, star.slowest)
 
     def _mesh(self, hosts: tuple[str, ...], speeds: Mapping[str, float]) -> Route | None:
         """An owner needs a link to every host that is not detoured.

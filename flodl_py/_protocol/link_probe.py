@@ -1,6 +1,8 @@
-"""Measures this daemon's link, without I/O: first the round trip, then down, then up.
+"""Measures this daemon's link, without I/O: first the round trip, and then the speed.
 
-Several helpers take part at once, so that the result is this link's speed and not one helper's.
+Helpers send each piece back, so the slower direction sets the pace. Several take part at once, so
+that the result is this link's speed and not one helper's. What is in flight starts small and grows
+only while it adds no delay: on a slow link, a queue would hold up rounds and heartbeats.
 """
 
 from bisect import bisect_right
@@ -15,17 +17,23 @@ from flodl_py._base.limits import Sizing
 from flodl_py._protocol.actions import Outbox, Peer
 from flodl_py._protocol.messages import Echo, Probe
 from flodl_py._protocol.records import Bandwidth
+from flodl_py._reduce.dtypes import Bytes
 
-_ROUND_TRIPS = 16  # twice what TCP needs to reach a long path's speed
-_LEAST_PIECES = 8
-_QUEUE_S = 0.03  # of delay, past which more pieces in flight would only wait
+_ROUND_TRIPS = 14  # about twice what TCP needs to reach a long path's speed
+_QUEUE_S = 0.02  # of delay, past which more in flight would only wait
+_FIRST_BYTES_PER_S = 250e3  # over a round trip, so that a long path needs fewer doublings
+_DOUBLINGS = 32  # at most in `probe_s`, so that a shaper's burst is spent before much is in flight
+_SLOW_LINK_TIMES = 3  # as long, until enough has come for a rate
 
 
 @dataclass
 class _Path:
-    sent_at: deque[float] = field(default_factory=deque)
+    sent: deque[tuple[float, int]] = field(default_factory=deque)  # when, and how many bytes
     round_trip_s: float = 0.0
     is_drained: bool = False
+    window_bytes: int = 0
+    in_flight_bytes: int = 0
+    grown_at: float = 0.0
 
 
 class LinkProber:
@@ -37,76 +45,88 @@ class LinkProber:
         self._filler = np.zeros(sizing.probe_bytes, np.uint8)
         self._number = 0
         self._paths: dict[Peer, _Path] = {}
-        self._rates: list[float] | None = None  # None while the round trip is measured
-        self._arrivals: list[float] = []
-        self._began_at = 0.0
+        # When, and how many bytes had come back by then. Empty while the round trip is measured.
+        self._arrivals: list[tuple[float, int]] = []
+        self._rate: float | None = None
 
-    def answer(self, peer: Peer, probe: Probe) -> None:
-        self._outbox.send(peer, Echo(probe.number), self._filler if probe.fill_echo else None)
+    def answer(self, peer: Peer, probe: Probe, payload: Bytes | None = None) -> None:
+        self._outbox.send(peer, Echo(probe.number), payload)
 
     def begin(self, helpers: Iterable[Peer], now: float) -> None:
         """In place of any earlier measurement. One whose helper is lost never ends."""
         self._number += 1
-        self._paths, self._rates = {peer: _Path() for peer in helpers}, None
-        for peer, path in self._paths.items():
-            path.sent_at.append(now)
-            self._outbox.send(peer, Probe(self._number))
+        self._paths, self._arrivals, self._rate = {peer: _Path() for peer in helpers}, [], None
+        for peer in self._paths:
+            self._send(peer, 0, now)
 
     def echoed(self, peer: Peer, echo: Echo, now: float) -> Bandwidth | None:
         """The result, once there is one."""
         path = self._paths.get(peer)
-        if echo.number != self._number or not (path and path.sent_at):
+        if echo.number != self._number or not (path and path.sent):
             return None
-        took_s = now - path.sent_at.popleft()
-        if self._rates is None:
-            path.round_trip_s = took_s
-            # A slow echo may only have queued behind the last measurement, which would make this
-            # one outlast its deadline. A second one has the path to itself.
-            if took_s > _QUEUE_S and not path.is_drained:
-                path.is_drained = True
-                path.sent_at.append(now)
-                self._outbox.send(peer, Probe(self._number))
-            waits = any(each.sent_at for each in self._paths.values())
-            return None if waits else self._next_phase(now)
-        self._arrivals.append(now)
-        if now < self._began_at + self._duration_s():
-            has_room = len(path.sent_at) + 2 <= self._sizing.probe_pieces
-            is_quick = took_s < 3 * path.round_trip_s + _QUEUE_S
-            self._send(peer, 2 if has_room and is_quick else 1, now)
-        return None if path.sent_at else self._next_phase(now)  # a slow helper is not waited for
+        sent_at, nbytes = path.sent.popleft()
+        path.in_flight_bytes -= nbytes
+        if not self._arrivals:
+            self._take_round_trip(peer, now - sent_at, now)
+            return None
+        if self._rate is None:
+            self._arrivals.append((now, self._arrivals[-1][1] + nbytes))
+            if self._has_run_long_enough():
+                self._rate = self._rate_of_second_half()
+            else:
+                self._grow(path, sent_at, now)
+                self._fill(peer, now)
+        if self._rate is None or path.sent:  # a slow helper is not waited for
+            return None
+        self.found, self._paths = Bandwidth(self._rate, self._round_trip_s()), {}
+        return self.found
 
-    def _next_phase(self, now: float) -> Bandwidth | None:
-        self._rates = [] if self._rates is None else [*self._rates, self._rate()]
-        if len(self._rates) == 2:
-            self.found, self._paths = Bandwidth(min(self._rates), self._round_trip_s()), {}
-            return self.found
-        self._number += 1
-        self._began_at, self._arrivals = now, []
-        for peer, path in self._paths.items():
-            path.sent_at.clear()
-            self._send(peer, 2, now)
-        return None
+    def _take_round_trip(self, peer: Peer, took_s: float, now: float) -> None:
+        path = self._paths[peer]
+        path.round_trip_s = took_s
+        # A slow echo may only have queued behind the last measurement, which would make this one
+        # outlast its deadline. A second one has the path to itself.
+        if took_s > _QUEUE_S and not path.is_drained:
+            path.is_drained = True
+            self._send(peer, 0, now)
+        if not any(each.sent for each in self._paths.values()):
+            self._arrivals = [(now, 0)]
+            piece = self._sizing.probe_bytes
+            for helper, each in self._paths.items():
+                wanted = min(int(each.round_trip_s * _FIRST_BYTES_PER_S), piece)
+                each.window_bytes, each.grown_at = max(wanted, piece // 8, 2), now
+                self._fill(helper, now)
 
-    def _send(self, peer: Peer, pieces: int, now: float) -> None:
-        downward = not self._rates
-        for _ in range(pieces):
-            self._paths[peer].sent_at.append(now)
-            self._outbox.send(
-                peer, Probe(self._number, downward), None if downward else self._filler
-            )
+    def _grow(self, path: _Path, sent_at: float, now: float) -> None:
+        is_quick = sent_at >= path.grown_at and now - sent_at < 2 * path.round_trip_s + _QUEUE_S
+        if is_quick and now - path.grown_at >= self._deadlines.probe_s / _DOUBLINGS:
+            most = self._sizing.probe_bytes * self._sizing.probe_pieces
+            path.window_bytes, path.grown_at = min(2 * path.window_bytes, most), now
 
-    def _rate(self) -> float:
-        """Over the second half, which a shaper's burst and TCP's slow start have left alone."""
-        half_s, arrivals = self._duration_s() / 2, self._arrivals
-        early = bisect_right(arrivals, self._began_at + half_s)
-        # On a link too slow to fill that half, the rest of what was in flight counts too.
-        in_time = bisect_right(arrivals, self._began_at + 2 * half_s)
-        stop = in_time if in_time - early >= _LEAST_PIECES else len(arrivals)
-        span_s = arrivals[stop - 1] - (arrivals[early - 1] if early else self._began_at)
-        return self._sizing.probe_bytes * (stop - early) / max(span_s, half_s / 2)
+    def _fill(self, peer: Peer, now: float) -> None:
+        path = self._paths[peer]
+        piece = min(path.window_bytes // 2, self._sizing.probe_bytes)
+        while path.in_flight_bytes + piece <= path.window_bytes:
+            self._send(peer, piece, now)
+
+    def _send(self, peer: Peer, nbytes: int, now: float) -> None:
+        path = self._paths[peer]
+        path.sent.append((now, nbytes))
+        path.in_flight_bytes += nbytes
+        self._outbox.send(peer, Probe(self._number), self._filler[:nbytes] if nbytes else None)
+
+    def _has_run_long_enough(self) -> bool:
+        (began_at, _), (now, nbytes) = self._arrivals[0], self._arrivals[-1]
+        times = 1 if nbytes >= 2 * self._sizing.probe_bytes else _SLOW_LINK_TIMES
+        least_s = times * self._deadlines.probe_s + _ROUND_TRIPS * self._round_trip_s()
+        return now - began_at >= least_s
+
+    def _rate_of_second_half(self) -> float:
+        """Which a shaper's burst and TCP's slow start have left alone."""
+        (began_at, _), (ended_at, total) = self._arrivals[0], self._arrivals[-1]
+        middle = bisect_right(self._arrivals, (began_at + ended_at) / 2, key=lambda each: each[0])
+        since, earlier = self._arrivals[middle - 1]
+        return (total - earlier) / (ended_at - since)
 
     def _round_trip_s(self) -> float:
         return max(path.round_trip_s for path in self._paths.values())
-
-    def _duration_s(self) -> float:
-        return self._deadlines.probe_s + _ROUND_TRIPS * self._round_trip_s()

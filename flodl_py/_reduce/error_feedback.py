@@ -49,6 +49,11 @@ class Feedback:
     def residual(self, key: Hashable, chunks: Sequence[Chunk]) -> Residual:
         return Residual(key, self.errors.get(key), chunks)
 
+    def has_room(self, key: Hashable, count: int, limit_bytes: int) -> bool:
+        """For the errors of `count` values. A key that is there keeps its place."""
+        held = sum(errors.nbytes for errors in self.errors.values())
+        return key in self.errors or held + count * F32.itemsize <= limit_bytes
+
     def drop(self, is_stale: Callable[[Any], bool]) -> None:
         for key in list(filter(is_stale, self.errors)):
             del self.errors[key]
