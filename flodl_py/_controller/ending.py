@@ -23,10 +23,10 @@ def ending_of(run: Run, training: Training | None, state: Path | None) -> Ending
 def _verdict(run: Run, ended_at: float) -> tuple[EndingKind, str]:
     if run.is_finished:
         return "finished", ""
-    last = {rank: gone for rank, gone in run.exits.items() if ended_at - gone.at < _SAME_CAUSE_S}
-    if not last:
+    if run.is_orphaned:
         return "failed", "The controller ended before the run did."
-    if all(gone.state == "left" and gone.host in run.drained for gone in last.values()):
+    last = {rank: gone for rank, gone in run.exits.items() if ended_at - gone.at < _SAME_CAUSE_S}
+    if last and all(gone.state == "left" and gone.host in run.drained for gone in last.values()):
         return "stopped", "The ranks were asked to leave."
     if faults := [rank for rank, gone in last.items() if gone.state != "left"]:
         rank = min(faults, key=lambda rank: (last[rank].state != "failed", last[rank].at))

@@ -172,6 +172,7 @@ class Run(Struct):
     has_trained: bool = False
     trains: bool = False
     is_finished: bool = False
+    is_orphaned: bool = False  # its controller ended first, and the next did not take it up
     drained: set[str] = set()  # hosts
     exits: dict[int, Exit] = {}
     ended_at: float | None = None

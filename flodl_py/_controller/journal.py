@@ -55,10 +55,8 @@ class Recent:
 
 
 class Journal:
-    def __init__(
-        self, history: History | None = None, clock: Callable[[], float] = time.time
-    ) -> None:
-        self.history = history or History()
+    def __init__(self, history: History, clock: Callable[[], float] = time.time) -> None:
+        self.history = history
         self.clock = clock
         self.started_at = clock()
         self.totals = Totals()
@@ -75,7 +73,7 @@ class Journal:
         run = self.history.run
         return run if run and run.ended_at is None else None
 
-    def add_round(self, done: Committed, *, trains: bool = False) -> list[int]:
+    def add_round(self, done: Committed, *, trains: bool) -> list[int]:
         """Returns the ranks that tell of a rejected window."""
         outcome, totals = done.outcome, self.totals
         totals.rounds += 1
@@ -198,9 +196,9 @@ class Journal:
         self.history.run, self.recent = Run(now, now, resumed), Recent()
         return self.history.run
 
-    def end_run(self) -> None:
+    def end_run(self, *, is_orphaned: bool = False) -> None:
         if run := self.open_run:
-            run.ended_at = self.clock()
+            run.ended_at, run.is_orphaned = run.counted_at, is_orphaned
             if not run.has_trained:
                 run.lineage = None
 

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from itertools import pairwise
 
 _MARK_EVERY_S = 1.0
 _FORECAST_FROM_S = 600.0
@@ -16,7 +17,6 @@ class Forecast:
     def __init__(self) -> None:
         self._marks: deque[tuple[float, float]] = deque()  # a time, and the epoch then
         self._epoch_s: float | None = None
-        self._gap_s = 0.0
 
     def restart(self) -> None:
         """For other ranks. The old pace stands in until theirs is known."""
@@ -29,7 +29,6 @@ class Forecast:
         if marks and (epoch == marks[-1][1] or at - marks[-1][0] < _MARK_EVERY_S):
             return
         if marks:
-            self._gap_s = at - marks[-1][0]
             self._epoch_s = (at - marks[0][0]) / (epoch - marks[0][1])
         marks.append((at, epoch))
         while len(marks) > 2 and at - marks[1][0] > _FORECAST_FROM_S:
@@ -39,8 +38,9 @@ class Forecast:
         if self._epoch_s is None or not self._marks:
             return None
         at, epoch = self._marks[-1]
-        # Between windows it counts down, but not through a stall.
-        left_s = (epochs - epoch) * self._epoch_s - min(now - at, 2 * self._gap_s)
+        # It counts down through the window that is not yet told and the open one, but no stall.
+        window_s = max((b[0] - a[0] for a, b in pairwise(self._marks)), default=0.0)
+        left_s = (epochs - epoch) * self._epoch_s - min(now - at, 2 * window_s)
         return max(left_s, 0.0) if math.isfinite(left_s) else None
 
 

@@ -38,7 +38,7 @@ class StatusKeeper:
         if refusal:
             self.log.warning("cannot read the history", why=refusal)
         if not machine.has_run:
-            journal.end_run()
+            journal.end_run(is_orphaned=True)
         self._stores_in = None if refusal else state
         self._stored = self._mark()
         self._cannot_store = False

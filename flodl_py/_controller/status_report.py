@@ -22,7 +22,7 @@ _WARNINGS_OF_A_KIND = 4
 
 
 def build_overview(
-    machine: Controller, journal: Journal, now: float, ending: Ending | None = None
+    machine: Controller, journal: Journal, now: float, ending: Ending | None
 ) -> Overview:
     roster, world = machine.roster, machine.groups.get(WORLD)
     recent, at = journal.recent, journal.clock()

@@ -1,6 +1,7 @@
 """Reading a daemon's status server."""
 
 import json
+import re
 import sys
 import urllib.request
 
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from flodl_py._protocol.overview import RankSpeed, Speed, Telemetry
 from tests.harness.cluster import each
 from tests.harness.forkserver import TORCH
-from tests.harness.processes import PATIENCE_S, Process, wait_until
+from tests.harness.processes import PATIENCE_S, Process, flodl, wait_until
 
 STATUS = ["--status", "127.0.0.1:0"]
 HOSTILE = '<img src=x onerror="document.title=1">[/red]\x1b[2J\n"} 1\\'
@@ -46,8 +47,14 @@ def speed(strategy="whole batches", *, is_alone_measured=True):
     return Speed(strategy, "whole", 300.0, 200.0, 1.5, is_alone_measured, 1.25)
 
 
-def told(gain, run=None, *, rests=False):
-    return msgspec.msgpack.encode(Telemetry(run="r", speed=RankSpeed(run, gain), rests=rests))
+def told(gain=None, run=None, **more):
+    return msgspec.msgpack.encode(Telemetry(run="r", speed=RankSpeed(run, gain), **more))
+
+
+def shown(daemons, *flags):
+    """By `flodl status`, with single spaces."""
+    text = flodl("status", "--controller", daemons.address, *flags, env=daemons.env).stdout
+    return re.sub(" +", " ", text)
 
 
 def tell(url, groups, notes):
@@ -57,7 +64,8 @@ def tell(url, groups, notes):
     return overview_when(url, lambda o: o["round"] >= done.number, "the round is in")
 
 
-def start_trainee(cluster, rank, pause_s, hold, policy="cadence"):
+def start_trainee(cluster, rank, pause_s, hold, policy="cadence", **variables):
     env = cluster.env | {"FLODL_RELAY": cluster.relay_of(rank), "RANK": str(rank)}
+    env |= {name: str(value) for name, value in variables.items()}
     command = [sys.executable, "-m", "tests.status.trainee", pause_s, HOSTILE, hold, policy]
     return cluster.own(Process(command, env, TORCH))

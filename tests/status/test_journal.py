@@ -247,8 +247,10 @@ def test_neither_an_old_failure_nor_a_later_process_makes_a_stop_a_failure(pair)
 
 
 def test_a_run_that_went_with_its_controller_has_failed(pair):
-    pair.journal.end_run()
-    assert pair.ending().kind == "failed"
+    pair.leave(1)
+    died_at, pair.now = pair.now, pair.now + 500
+    pair.journal.end_run(is_orphaned=True)
+    assert (pair.ending().kind, pair.ending().at) == ("failed", died_at)
 
 
 def test_a_history_of_format_1_opens_and_carries_on(tmp_path):

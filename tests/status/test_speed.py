@@ -4,23 +4,18 @@ import json
 import re
 
 from tests.harness.cluster import in_background
-from tests.harness.processes import flodl
 from tests.status.kit import (
     HOSTILE,
     STATUS,
     overview_when,
     samples,
+    shown,
     speed,
     start_trainee,
     tell,
     told,
     url_of,
 )
-
-
-def shown(daemons, *flags):
-    text = flodl("status", "--controller", daemons.address, *flags, env=daemons.env).stdout
-    return re.sub(" +", " ", text)
 
 
 def gains(overview, kind):

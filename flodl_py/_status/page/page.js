@@ -89,7 +89,7 @@ function drawHeader(status, isLive) {
   Object.assign(byId("progress"), { hidden: !status.epochs, ...progress });
 }
 
-function drawEnding(status, isLive) {
+function drawEnding(status, heardAt, isLive) {
   const ending = endingOf(status);
   byId("ending").hidden = !ending;
   if (!ending) return;
@@ -101,7 +101,8 @@ function drawEnding(status, isLive) {
   byId("ending").className = kind;
   byId("verdict").className = tone(kind);
   say("verdict", kind[0].toUpperCase() + kind.slice(1));
-  say("totals", `At ${clock(at)}, after ${work}.${isLive ? "" : " The controller has gone since."}`);
+  const gone = isLive ? "" : ` The controller has been gone since ${clock(heardAt)}.`;
+  say("totals", `At ${clock(at)}, after ${work}.${gone}`);
   say("why", why);
   say("advice", command ? `${resume}To export the model, run this on the controller's machine:` : none);
   say("export", command ?? "");
@@ -121,7 +122,7 @@ function notice(status, heardAt, isLive) {
 
 function draw(status, heardAt, isLive) {
   drawHeader(status, isLive);
-  drawEnding(status, isLive);
+  drawEnding(status, heardAt, isLive);
   say("notice", notice(status, heardAt, isLive));
   byId("notice").className = `notice ${isLive ? "warning" : "error"}`;
   update(byId("warnings"), status.warnings.map((text) => element("li", "", text)));
@@ -155,4 +156,5 @@ async function poll() {
   else say("notice", "The controller does not answer.");
 }
 
+window.addEventListener("resize", () => last && drawPlots(last.status));
 poll();
