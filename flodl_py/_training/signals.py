@@ -11,14 +11,31 @@ from types import FrameType
 
 from flodl_py._base.deadlines import SAME_SIGNAL_S
 from flodl_py._base.system import IS_LINUX
+from flodl_py._base.variables import integer
 from flodl_py._localsgd.actions import Interrupted
+from flodl_py.errors import ConfigError
+
+_MAX_STATUS = 255
+
+
+def sigterm_status() -> int:
+    """Of a rank that SIGTERM has ended in good order. To a Kubernetes Job, 0 would mean done."""
+    status = integer("FLODL_SIGTERM_STATUS") or 0
+    if not 0 <= status <= _MAX_STATUS:
+        raise ConfigError(f"FLODL_SIGTERM_STATUS must be from 0 to {_MAX_STATUS}, but is {status}.")
+    return status
 
 
 class Sigterm:
     def __init__(self) -> None:
+        self._status = sigterm_status()
         self.has_come = False
         self._came_at = 0.0
         self._interrupts = False
+
+    def exit(self, status: int) -> SystemExit:
+        """For a rank that leaves a run which has not finished."""
+        return SystemExit(status or (self._status if self.has_come else 0))
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

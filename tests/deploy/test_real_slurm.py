@@ -1,7 +1,8 @@
 """The batch file on a real Slurm: however a job ends, no rank loses more than a window."""
 
 import time
-from collections import Counter
+from itertools import chain
+from operator import itemgetter
 
 import pytest
 
@@ -29,7 +30,7 @@ for step in run.steps(10**6):
     (model(torch.randn(8, 4)) - torch.randn(8, 1)).square().mean().backward()
     optimizer.step()
     weights = model.weight.tolist()
-    print(step, window, file=notes)
+    print(step, window, time.time_ns(), file=notes)
     time.sleep(0.02)
 """
 START_S = 120
@@ -45,7 +46,7 @@ class Training:
         self.job = self.slurm.submit(*flags, SBATCH, "train.py")
 
     def notes(self):
-        """{process: [(step, window)]}"""
+        """{process: [(step, window, time)]}"""
         texts = {path.name: path.read_text() for path in self._folder.glob("steps-*")}
         lines = {name: text.split("\n")[:-1] for name, text in texts.items()}
         return {name: [tuple(map(int, x.split())) for x in lines[name]] for name in lines}
@@ -61,10 +62,12 @@ class Training:
 
     def wait_for_progress(self, ranks):
         """Until so many are some windows past every step so far."""
-        last = max((step for notes in self.notes().values() for step, _ in notes), default=0)
+        last = max((step for notes in self.notes().values() for step, *_ in notes), default=0)
 
         def ahead():
-            windows = [{w for step, w in notes if step > last} for notes in self.notes().values()]
+            windows = [
+                {w for step, w, _ in notes if step > last} for notes in self.notes().values()
+            ]
             return sum(len(each) > WINDOWS for each in windows) >= ranks
 
         self.wait_for(ahead, "the training has gone on")
@@ -78,10 +81,12 @@ class Training:
         """For each node, how many windows a job that is starting, on so many ranks, takes again."""
         earlier = self.notes()
         self.wait_for_progress(ranks)
-        counts = Counter(step for notes in self.notes().values() for step, _ in notes)
+        in_order = sorted(chain(*self.notes().values()), key=itemgetter(2))
+        last_taken = {step: at for step, _, at in in_order}
         lost = dict.fromkeys(NODES, 0)
         for name, notes in earlier.items():
-            lost[name.split("-")[1]] += len({window for step, window in notes if counts[step] > 1})
+            windows = {window for step, window, at in notes if at < last_taken[step]}
+            lost[name.split("-")[1]] += len(windows)
         return lost
 
 
