@@ -73,5 +73,7 @@ def _what_became_of_the_run(done: m.Drained) -> str:
         return f"{left}, and the training has finished. Its checkpoint is {done.checkpoint}."
     if done.checkpoint:
         return f"{left}, and the run has stopped. The same command resumes from {done.checkpoint}."
+    if done.rescue:
+        return f"{left}, and the run has stopped. {done.rescue}"
     why = "" if done.keeps_checkpoints else ", since the controller has no --state"
     return f"{left}, and the run has stopped. No new checkpoint was stored{why}. {_ON_A_RANK}"

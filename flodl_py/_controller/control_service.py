@@ -42,6 +42,7 @@ class _Deposited(NamedTuple):
     path: str = ""
     finished: bool = False
     failure: str = ""
+    rescue: str = ""
 
 
 class _Client:
@@ -150,6 +151,9 @@ class ControlService:
                 return m.Receipt(), None
             case m.RankFailed(rank, line, age_s):
                 self._status.note_failure(rank, line, age_s)
+                return m.Receipt(), None
+            case m.Rescued(advice):
+                self._deposited = _Deposited(rescue=advice)
                 return m.Receipt(), None
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None

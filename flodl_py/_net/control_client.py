@@ -60,6 +60,14 @@ class ControlClient:
             pass
         return frame
 
+    def fetch_piece(self, name: str, offset: int) -> Bytes:
+        """Of the checkpoint that the last inquiry found."""
+        self._channel.send(m.Fetch(name, offset))
+        _, piece = self._receive()
+        if piece is None or not len(piece):
+            raise ProtocolError(f"The checkpoint's {name} ended after {offset} bytes.")
+        return piece
+
     def fetch(self, manifest: Manifest, name: str) -> bytes:
         """A file of the checkpoint that the last inquiry found."""
         pieces, offset = [], 0

@@ -364,6 +364,12 @@ class RankFailed(Request, frozen=True):
     age_s: float  # of its process
 
 
+class Rescued(Request, frozen=True):
+    """A rank has saved to its own disk, since none is kept. Answered by a `Receipt`."""
+
+    advice: str
+
+
 class AskCheckpoint(Request, frozen=True):
     """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
 
@@ -398,6 +404,7 @@ class Drained(Message, frozen=True):
     checkpoint: str = ""  # the last that was sent meanwhile, if it was stored
     finished: bool = False
     failure: str = ""  # if it was not
+    rescue: str = ""  # what a rank that saved to its own disk says of that
 
 
 class CheckpointInfo(Message, frozen=True, tag="Shelved"):
@@ -422,5 +429,5 @@ AnyMessage: TypeAlias = (
     | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
-    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed
+    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed | Rescued
 )  # fmt: skip

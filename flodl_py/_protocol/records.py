@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from flodl_py import errors
 from flodl_py._base.limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
+from flodl_py._protocol.histories import Branch, History
 from flodl_py._reduce.chunk_codec import ChunkCodec
 from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._reduce.fold import Fold
@@ -224,7 +225,7 @@ class Bandwidth(Struct, frozen=True):
     round_trip_s: Amount  # to the farthest helper
 
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 BASE_FILE = "base.safetensors"  # the frozen tensors, which the controller stores only once
 
 
@@ -241,6 +242,13 @@ class Manifest(Struct, frozen=True):
     step: Count
     finished: bool
     files: dict[Name, StoredFile]
+    samples: Count | None = None
+    branches: tuple[Branch, ...] = ()
+    epoch: Amount | None = None  # for a list of checkpoints; None in a loop that counts steps
+
+    @property
+    def history(self) -> History:
+        return History(self.lineage, self.finished, self.samples, self.step, self.branches)
 
     def outranks(self, other: "Manifest") -> bool:
         """Whether `other` adds nothing to it. A history that forked may finish at a lower step."""
