@@ -49,13 +49,16 @@ class Controller:
         self._locate = locate
         self.roster = Roster(config.world_size, dict(stored.members), dict(stored.departed))
         self.hosts = Hosts(self.outbox, config.deadlines)
-        self._probes = ProbeScheduler(self.hosts, self.outbox, config.deadlines, config.sizing)
+        router = Router(self.hosts, config.route, config.sizing.brief_bytes)
+        self._probes = ProbeScheduler(
+            self.hosts, self.outbox, config.deadlines, config.sizing, router
+        )
         self._context = Context(
             self.roster,
             self.hosts,
             self.outbox,
             config.sizing,
-            Router(self.hosts, config.route, config.sizing.brief_bytes),
+            router,
             stored.incarnation + 1,
             self._store,
         )
@@ -84,7 +87,7 @@ class Controller:
                 if not (group and group.take_chunk(message, payload)):
                     return
             case m.Probe():  # also from `flodl doctor`
-                self._probes.prober.answer(peer, message)
+                self._probes.prober.answer(peer, message, payload)
                 return
             case m.Echo() if host:
                 if not (found := self._probes.prober.echoed(peer, message, now)):
@@ -159,8 +162,7 @@ class Controller:
         for host in self.hosts.overdue(now):
             self._lose_host(host, host.reason)
         self.hosts.beat(now)
-        if self._config.route != "star":
-            self._probes.tick(now)
+        self._probes.tick(now)
         self._check_late_ranks(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
         self._settle(now)
@@ -212,10 +214,10 @@ class Controller:
         self.hosts.attach(host, peer, now)
         self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
         self.outbox.send(peer, m.Welcome(self._config.world_size, self._config.max_wait_s))
+        if hello.bandwidth:
+            self._probes.recall(host.id, hello.bandwidth, now)
         if self._config.route != "star":
             host.address, host.links = hello.address, set(hello.links)
-            if hello.bandwidth:
-                self._probes.recall(host.id, hello.bandwidth, now)
             self.hosts.introduce(host)
         for outcome in hello.outcomes:
             if group := self.groups.get(outcome.group):
@@ -326,7 +328,9 @@ class Controller:
         groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
             self._probes.start_jobs(now, round_waits=any(group.has_offers for group in groups))
-        self._context.is_probing = bool(self._probes.jobs)
+        self._context.is_probing = now < self._probes.holds_rounds_until
+        if self._context.is_probing:
+            self.deadline = min(self.deadline, self._probes.holds_rounds_until)
         for group in groups:
             group.advance(now)
             self.deadline = min(self.deadline, group.grace_ends_at())

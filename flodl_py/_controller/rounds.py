@@ -29,7 +29,7 @@ from flodl_py._reduce.owner import ChunkOwner
 
 _NO_MEMORY = records.Failure(
     "config",
-    "The controller has no memory for this round's error feedback, which takes up to 8 bytes a "
+    "The controller has no memory for this round's error feedback, which takes up to 4 bytes a "
     'value. No tensor was changed. Give it more, or use --route mesh or wire="f32".',
 )
 
@@ -123,7 +123,8 @@ class Rounds:
         plan, index = attempt.plan, message.index
         if isinstance(message, Reduced):
             for host in plan.detoured:
-                hosts.send(host, message, payload)
+                if host != plan.owner(index):
+                    hosts.send(host, message, payload)
         elif attempt.owner is None:
             hosts.send(message.to or plan.owner(index), message, payload)
         elif parts := attempt.owner.add(message.host, index, payload):
@@ -272,6 +273,7 @@ class Rounds:
             context.router,
             rejected=self._rejected,
             headroom=self._headroom,
+            feedback=self.feedback,
         )
         knocking = bool(context.roster.waiting) or len(taken) < len(self._offers)
         if knocking or context.checkpoint_due or context.hosts.draining:
@@ -302,7 +304,8 @@ class Rounds:
     def _log_route(self, plan: records.AttemptPlan) -> None:
         context, route = self._context, (frozenset(plan.owners), plan.detoured)
         is_large = layout_of(plan.call.schema).nbytes > context.sizing.brief_bytes
-        if is_large and len(plan.shares) > 1 and route != self._logged_route:
+        is_forwarded = len(plan.detoured) == len(plan.shares)  # a star, as far as the links go
+        if is_large and len(plan.shares) > 1 and not is_forwarded and route != self._logged_route:
             self._logged_route, known = route, context.hosts.by_id
             context.outbox.log(
                 "info",

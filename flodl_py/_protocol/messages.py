@@ -48,10 +48,9 @@ class Leave(Message, frozen=True):
 
 
 class Probe(Message, frozen=True):
-    """Answered at once by an `Echo`. A payload on either is filler, to measure the link."""
+    """Answered at once by an `Echo`. That brings back any payload, to measure the link."""
 
     number: Count  # 0 only asks for a sign of life
-    fill_echo: bool = False
 
 
 class Echo(Message, frozen=True):

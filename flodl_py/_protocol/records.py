@@ -4,6 +4,7 @@ import sys
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from flodl_py import errors
 from flodl_py._base.limits import MAX_NOTE_BYTES, MAX_RANKS, MAX_SCHEMA_BYTES
@@ -114,6 +115,11 @@ class Call(Struct, frozen=True, array_like=True):
     def supersedes(self, other: "Call") -> bool:
         return self.feedback == other.feedback and self.contents != other.contents
 
+    @property
+    def errors_key(self) -> "Call":
+        """Where it names its contents, its rounding errors outlast a change of wire."""
+        return replace(self, wire="f32", always_rounds=False) if self.contents else self
+
 
 class Contribution(Struct, frozen=True, array_like=True):
     """What one rank brings to a round, apart from its payload."""
@@ -189,7 +195,7 @@ class AttemptPlan(Struct, frozen=True, array_like=True):
         if self.call.contents:
             feedback.drop(self.call.supersedes)
         carries = self.call.feedback is not None and self.narrow_result and chunks
-        residual = feedback.residual(self.call, chunks) if carries else None
+        residual = feedback.residual(self.call.errors_key, chunks) if carries else None
         return ChunkCodec(self.fold(), chunks, residual)
 
     def chunk_owner(self, chunk_codec: ChunkCodec) -> ChunkOwner:

@@ -1,5 +1,7 @@
 """The few blocks that the relay has at hand of a payload that comes over the socket."""
 
+import numpy as np
+
 from flodl_py._base.limits import Sizing
 from flodl_py._protocol.messages import Block, Want
 from flodl_py._reduce.dtypes import Bytes
@@ -29,11 +31,16 @@ class BlockQueue:
         self._blocks.append(payload)
 
     def view(self, start: int, stop: int) -> Bytes | None:
-        """These bytes, which lie in one block, if it has arrived."""
-        index, offset = divmod(start, self._block_bytes)
-        if index - self._first >= len(self._blocks):
+        """These bytes, which lie in one block or two, if they have arrived."""
+        size = self._block_bytes
+        indices = range(start // size, (stop - 1) // size + 1)
+        if indices.stop > self._first + len(self._blocks):
             return None
-        return self._blocks[index - self._first][offset : offset + stop - start]
+        first, *rest = (
+            self._blocks[index - self._first][max(start - index * size, 0) : stop - index * size]
+            for index in indices
+        )
+        return np.concatenate([first, *rest]) if rest else first
 
     def release(self, offset: int) -> Want | None:
         """All before `offset` is folded. The last blocks stay, so a small retry needs no resend."""

@@ -266,7 +266,7 @@ class Relay:
                 if group := self._groups.get(attempt_id.group):
                     group.take_chunk(message, payload)
             case m.Probe():
-                self._prober.answer(peer, message)
+                self._prober.answer(peer, message, payload)
             case m.Echo():
                 if found := self._prober.echoed(peer, message, now):
                     self.uplink.send(m.LinkMeasured(found))

@@ -23,6 +23,7 @@ class World(SimulatedCluster):
         self._results = {}
         self._last_plan = None
         self._owed = defaultdict(float)  # by call, what lossy results have fallen short of means
+        self._slack = 0.01
         self._recovered = set()
         self.start(faults_from=0.0 if rng.random() < 0.5 and not hosts else 1.0)  # links are up
 
@@ -59,9 +60,12 @@ class World(SimulatedCluster):
             *(h.relay.machine._groups for h in self.hosts),
         ]
         stores = (groups[WORLD].feedback.errors for groups in each_groups)
-        carried = sum(errors.get(plan.call, 0.0) for errors in stores)
+        key = plan.call.errors_key
+        held = [errors[key].astype(np.float32) for errors in stores if key in errors]
+        # They are kept as bf16, which rounds a little of the largest away in each round.
+        self._slack += sum(abs(each).max() for each in held) / 128
         owed = self._owed[plan.call]
-        assert np.allclose(carried, owed, atol=0.01), "errors were lost, or counted twice"
+        assert np.allclose(sum(held), owed, atol=self._slack), "errors were lost, or counted twice"
         if np.any(owed):
             self.reach("errors add up")
 
