@@ -2,11 +2,9 @@
 
 import contextlib
 
-import msgspec
 import numpy as np
 import pytest
 import xxhash
-from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
@@ -18,20 +16,20 @@ from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import positions
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.sampling import Sampling
-from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER, Header, TrainingSnapshot
+from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
 from flodl_py._localsgd.spec import RunSpec
 from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
 from flodl_py._training.schedule import Schedule, seek
-from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
-from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
+from flodl_py.errors import ConnectionLostError, FlodlError
+from tests.simulation.daemons import DEADLINES
 from tests.simulation.network import Process
 from tests.simulation.training.checks import UNAGREED
 from tests.simulation.training.model import WEIGHTS, TallyModel
 from tests.simulation.training.optimizer import OneCycle, Plateau, TallyOptimizer
+from tests.simulation.training.saving import Checkpoints
 from tests.simulation.training.session import Session
-from tests.simulation.training.store import Checkpoint
 from tests.simulation.training.tasks import sleep, spawn
 
 _STEPS_S = (0.01, 0.03, 0.1)  # for a whole batch
@@ -65,13 +63,14 @@ class TrainingRank(Process):
         self._profile = profile = RankProfile(self._batch_size, job.drops_last, least=job.least)
         self.local = LocalState(spec, job.options, DEADLINES, profile, state, WEIGHTS)
         self.machine = TrainingMachine(self.local)
+        self._checkpoints = Checkpoints(self)
         self._session = None
         self._buckets = {}  # the arrays of their rounds
         self._batches = 0  # that the script has counted
         self._mode = None  # of its last step
-        self._script_is_over = self._has_thawed = False
+        self.script_is_over = self._has_thawed = False
         self._gives_nan = job.has_scaler and rng.random() < 0.3  # its first scale is too high
-        self._was_cut_off = self._listens = self._is_signalled = self._is_interruptible = False
+        self._listens = self._is_signalled = self._is_interruptible = False
         self.later(0.0, lambda: spawn(self, self._main()))
 
     # The script
@@ -85,7 +84,7 @@ class TrainingRank(Process):
             ending = error.code
         except Exception as error:
             ending = error
-        self._script_is_over = True
+        self.script_is_over = True
         if self._listens and isinstance(ending, int | str | FlodlError):
             await self._ask(e.LoopLeft())
         self.ending = ending
@@ -240,8 +239,13 @@ class TrainingRank(Process):
             self.kill()
             return
         self._is_signalled = True
+        self._checkpoints.on_signal()
         if self._is_interruptible:
             self._session.end(a.Interrupted())
+
+    def hang_up(self):
+        if self._session:
+            self._session.end(ConnectionLostError("This rank was closed during the call."))
 
     def kill(self, *, silently=False):
         super().kill(silently=silently)
@@ -376,12 +380,10 @@ class TrainingRank(Process):
                     self._schedule.load_later(snapshot.header.schedule)
                 if with_optimizer:
                     self._load_optimizer(snapshot.arrays)
-            case c.Encode(snapshot):
-                return self._encode(snapshot)
-            case c.WriteLocally(manifest, files):
-                return await self._write_locally(Checkpoint(manifest, *files))
+            case c.CheckpointAction():
+                return await self._checkpoints.perform(action)
             case _:
-                return await self._ask_the_controller(action)
+                raise AssertionError(f"no driver performs {action}")
         return None
 
     def _load_optimizer(self, arrays):
@@ -431,56 +433,3 @@ class TrainingRank(Process):
         elif action.op == "barrier":
             self.world.checks.note_roll_call(self, outcome)
         return outcome
-
-    def _encode(self, snapshot):
-        if self.slot.lacks_memory:
-            self.has_failed_to_save = True
-            raise MemoryError
-        header = replace(snapshot.header, replicated=snapshot.header.replicated.at_rest())
-        self.world.checks.check_checkpoint(
-            self, snapshot.arrays[MODEL + "tally"], header.replicated
-        )
-        arrays = {name: array.copy() for name, array in snapshot.arrays.items()}
-        arrays[OPTIMIZER][1] = False  # stale or not, it is the best that a resumed run has
-        return msgspec.json.encode(header), arrays
-
-    async def _write_locally(self, checkpoint):
-        await sleep(self, 0.05)
-        if self.slot.disk_is_full:
-            self.has_failed_to_save = True
-            raise ConfigError("No space left on device")
-        self.world.rescued.append(checkpoint)
-        if self.local.replicated.saver != self.local.rank and self.local.is_current:
-            self.world.reach("another rank saved")
-        return "folder"
-
-    async def _ask_the_controller(self, action):
-        world, host = self.world, self.slot.host
-        if isinstance(action, c.FindCheckpoint) and not self.local.is_fresh:
-            world.on_saving()
-        await sleep(self, 0.3 if isinstance(action, c.Upload) else 4 * HOST_LATENCY_S)
-        daemons = (host.relay, world.controller)
-        if any(not daemon.alive or daemon.frozen for daemon in daemons) or any(
-            route.up_at > world.clock.now for route in host.routes
-        ):
-            self._was_cut_off = True
-            raise ConnectionLostError("The relay cannot reach the controller.")
-        match action:
-            case c.FindCheckpoint(lineage):
-                return world.store.find(lineage)
-            case c.Download():
-                return world.store.newest.open(), "state"
-            case c.Upload(manifest, files):
-                world.store.take(Checkpoint(manifest, *files))
-                is_last = self.local.drain or manifest.finished or self._script_is_over
-                why = (
-                    "after a wait"
-                    if self._was_cut_off and is_last
-                    else "at once"
-                    if is_last
-                    else "periodic"
-                )
-                return world.reach("stored", why)
-            case c.MarkFinished(lineage):
-                return world.store.finished.add(lineage)
-        raise AssertionError(f"no driver performs {action}")
