@@ -35,7 +35,7 @@ def make_plan(
     *,
     rejected: Collection[int],
     headroom: bool,
-    feedback: Feedback | None = None,
+    feedback: Feedback,
 ) -> records.AttemptPlan:
     """`feedback` has the rounding errors that the controller carries."""
     accepted = {rank: contributions[rank] for rank in sorted(contributions) if rank not in rejected}
@@ -59,7 +59,7 @@ def make_plan(
     if not one_host:
         shrink = _wire_bytes(call) / nbytes if nbytes else 1.0
         wire_bytes = nbytes * shrink * spread if scales else 0
-        may_own = feedback is None or _controller_may_own(call, feedback)
+        may_own = _controller_may_own(call, feedback)
         route = router.route(tuple(ranks_on), wire_bytes, controller_may_own=may_own)
         chunk_bytes, window_chunks = _cut(sizing, route, len(shares), nbytes * spread, shrink)
         owners = _pattern(route.shares, max(-(-nbytes * spread // chunk_bytes), 1))
@@ -117,7 +117,7 @@ def _controller_may_own(call: records.Call, feedback: Feedback) -> bool:
         feedback.drop(call.supersedes)
     lanes = layout_of(call.schema).lanes.items()
     count = sum((stop - start) // dtype.itemsize for dtype, (start, stop) in lanes)
-    return feedback.has_room(call, count, _CARRIED_BYTES)
+    return feedback.has_room(call.errors_key, count, _CARRIED_BYTES)
 
 
 def _wire_bytes(call: records.Call) -> int:

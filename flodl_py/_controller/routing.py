@@ -58,9 +58,10 @@ class Router:
             forwarded = self._forwarded(hosts, speeds, star)
             self._known[hosts] = star, self._mesh(hosts, speeds), forwarded
         star, mesh, forwarded = self._known[hosts]
+        if not controller_may_own:
+            return mesh or forwarded
         is_brief = nbytes <= self._brief_bytes and nbytes * star.cost <= _BRIEF_S
-        star = star if controller_may_own else forwarded
-        if mesh is None or (self._choice == "auto" and is_brief and controller_may_own):
+        if mesh is None or (self._choice == "auto" and is_brief):
             return star
         is_quicker = mesh.seconds(nbytes) < _STAR_HANDICAP * star.seconds(nbytes)
         return mesh if is_quicker or self._choice == "mesh" else star

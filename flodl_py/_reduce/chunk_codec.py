@@ -69,19 +69,21 @@ class ChunkCodec:
     def _with_errors(self, index: int, values: Array, unit: np.float32) -> Array:
         if not self.residual or (owed := self.residual.owed(index)) is None:
             return values
-        total: Array = owed * unit
-        total += values
-        return total
+        if unit != 1:
+            owed *= unit
+        owed += values
+        return owed
 
     def _round(self, codec: Codec, index: int, values: Array, unit: np.float32) -> Bytes:
         payload = codec.encode(values)
         if self.residual:
-            errors = self.residual.renew(index)
-            np.subtract(values, convert(codec.decode(payload, len(values)), F32), out=errors)
+            errors = convert(codec.decode(payload, len(values)), F32)
+            np.subtract(values, errors, out=errors)
             if unit != 1:
                 errors /= unit
             if not is_modest(errors):  # they could overflow every later attempt
                 errors[:] = 0
+            self.residual.renew(index, errors)
         return payload
 
 

@@ -62,12 +62,10 @@ class Layout:
         self.stops = [self.spans[index].stop for index in self.order]
 
     def chunks(self, chunk_bytes: int) -> Iterator[Chunk]:
-        """Cut at the lanes' ends and at every multiple of `chunk_bytes`."""
-        for dtype, (start, end) in self.lanes.items():
-            while start < end:
-                stop = min((start // chunk_bytes + 1) * chunk_bytes, end)
-                yield Chunk(start, stop, dtype)
-                start = stop
+        """Cut from each lane's start, so that a wire's groups do not depend on the size."""
+        for dtype, (first, end) in self.lanes.items():
+            for start in range(first, end, chunk_bytes):
+                yield Chunk(start, min(start + chunk_bytes, end), dtype)
 
 
 def encode_schema(tensors: Iterable[tuple[str, tuple[int, ...]]]) -> bytes:

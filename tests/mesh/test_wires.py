@@ -63,6 +63,46 @@ def test_one_key_keeps_the_errors_of_each_shape_that_it_is_used_with(cluster):
         average(others, wire="ternary", feedback="shared")
 
 
+def test_the_errors_of_named_contents_outlast_a_change_of_wire(cluster):
+    groups = cluster([1, 1], flags=["--route", "star"]).connect_all()
+    values = inputs(groups, 10_000)
+
+    def call(group):
+        rounds = {"sparse": values[group].copy(), "int8": np.zeros_like(values[group])}
+        for wire, tensor in rounds.items():
+            group._in_place("average", tensor, Contribution(0, 1), wire, feedback="k", contents="c")
+        return sum(rounds.values())
+
+    for total in each(groups, call):
+        assert abs(total - average(values)).max() < 0.05
+
+
+def test_a_sparse_part_arrives_whole_behind_a_wider_tensor(cluster):
+    groups, codec = cluster([1, 1]).connect_all(), LOSSY["sparse"]
+    part = codec.decode(codec.encode(inputs(groups, 600_000)[groups[0]]), 600_000)
+
+    def call(group):
+        tensors = [part.copy(), np.ones(3)]
+        group.average(tensors, group.rank * 4, "sparse")
+        return tensors[0]
+
+    assert all(np.array_equal(result, part) for result in each(groups, call))
+
+
+def test_relays_carry_the_errors_that_a_stars_controller_has_no_room_for(cluster):
+    hosts = cluster([1, 1, 1], flags=["--route", "star"])
+    groups, controller = hosts.connect_all(), psutil.Process(hosts.controller.pid)
+    values, before = inputs(groups, 17 << 20), controller.memory_info().rss
+    total = average(values, wire="ternary", feedback="large")
+    assert controller.memory_info().rss - before < 16 << 20
+    exact = sum(values.values()) / 3
+    missed = np.linalg.norm(total - exact)
+    for each_values in values.values():
+        each_values[:] = 0
+    total += average(values, wire="ternary", feedback="large")
+    assert np.linalg.norm(total - exact) < 0.8 * missed
+
+
 def test_a_rejected_attempt_leaves_no_error_behind(cluster):
     groups = cluster([1, 1, 1], flags=["--route", "star"]).connect_all()
     values = inputs(groups, 500_000)
@@ -78,11 +118,11 @@ def test_a_daemon_with_no_memory_for_the_errors_says_so_and_serves_on(cluster):
 
     def limit_memory(daemon):
         process = psutil.Process(daemon.pid)
-        room = process.memory_info().vms + (128 << 20)
+        room = process.memory_info().vms + (16 << 20)
         process.rlimit(psutil.RLIMIT_AS, (room, psutil.RLIM_INFINITY))
 
-    def average_large(group):  # its errors take 256 MiB, and its untouched pages nothing
-        group.average([np.zeros(64 << 20, np.float16)], group.rank, "int8", "large")
+    def average_large(group):  # its errors take 32 MiB, and its untouched pages nothing
+        group.average([np.zeros(16 << 20, np.float16)], group.rank, "int8", "large")
 
     limit_memory(hosts.controller)
     for error in errors_of(groups, average_large):

@@ -28,7 +28,7 @@ def test_chunks_carry_any_arrays_there_and_back(arrays, chunk_bytes):
     chunks = list(layout.chunks(chunk_bytes))
     for start, stop, dtype in chunks:
         assert start % dtype.itemsize == stop % dtype.itemsize == 0
-        assert start // chunk_bytes == (stop - 1) // chunk_bytes
+        assert (start - layout.lanes[dtype].start) % chunk_bytes == 0 < stop - start <= chunk_bytes
     payload = b"".join(Packed(arrays, layout).read(start, stop) for start, stop, _ in chunks)
     assert [payload[start:stop] for start, stop in layout.spans] == [a.tobytes() for a in arrays]
     copies = [np.zeros_like(array) for array in arrays]

@@ -68,10 +68,21 @@ def test_a_sum_that_is_not_finite_is_never_encoded(codec, bad):
         round_trip(codec, np.array([*range(200), bad], F32))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_FEEDBACK_KEYS", 3), ("MAX_FEEDBACK_BYTES", 32)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_FEEDBACK_KEYS", 3), ("MAX_FEEDBACK_BYTES", 16)])
 def test_the_least_recently_used_errors_go_first(monkeypatch, limit, value):
     monkeypatch.setattr(error_feedback, limit, value)
     store = error_feedback.Feedback()
     for key in "abcad":
         store.commit(store.residual(key, [Chunk(0, 16, F32)]))
     assert list(store.errors) == ["c", "a", "d"]
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, -1e15])
+def test_errors_take_two_bytes_and_lose_no_trickle_however_small_beside_them(scale):
+    store, start = error_feedback.Feedback(), np.linspace(1, 2, 50, dtype=F32) * np.float32(scale)
+    for number in range(2001):
+        residual = store.residual("key", [Chunk(0, start.nbytes, F32)])
+        residual.renew(0, residual.owed(0) + start / 2000 if number else start.copy())
+        store.commit(residual)
+    assert store.errors["key"].nbytes == 2 * len(start)
+    assert store.errors["key"].astype(F32) / start == pytest.approx(np.full(50, 2), rel=0.05)

@@ -12,7 +12,7 @@ from flodl_py._protocol.records import Call, Contribution
 from flodl_py._reduce.layout import encode_schema
 
 _OPS = ("average",) * 5 + ("sum", "broadcast", "all_gather", "barrier", "all_to_all")
-_BOUNDS = {"bf16": 4.0, "int8": 4.0, "ternary": 200.0}  # values are from 100 to 200
+_BOUNDS = {"bf16": 4.0, "int8": 4.0, "ternary": 200.0, "sparse": np.inf}  # values: 100 to 200
 _HUGE = np.float32(2.0**120)  # values then fit f32, and their sums do not
 
 
