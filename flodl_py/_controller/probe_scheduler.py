@@ -42,7 +42,7 @@ class ProbeScheduler:
         outbox: Outbox,
         deadlines: Deadlines,
         sizing: Sizing,
-        router: Router | None = None,
+        router: Router,
     ) -> None:
         self.prober = LinkProber(outbox, deadlines, sizing)
         self.jobs: dict[str, _Job] = {}  # by who is measured
@@ -52,7 +52,7 @@ class ProbeScheduler:
         self._records: dict[str, _Record] = {}
         self._version = hosts.version
         self._may_start = False
-        self._router = router or Router(hosts, "auto", 0)
+        self._router = router
         self._hold_s = _HOLD_PROBES * deadlines.probe_s
         self._hold_ends_at = -math.inf
 

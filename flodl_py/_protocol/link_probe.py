@@ -49,7 +49,7 @@ class LinkProber:
         self._arrivals: list[tuple[float, int]] = []
         self._rate: float | None = None
 
-    def answer(self, peer: Peer, probe: Probe, payload: Bytes | None = None) -> None:
+    def answer(self, peer: Peer, probe: Probe, payload: Bytes | None) -> None:
         self._outbox.send(peer, Echo(probe.number), payload)
 
     def begin(self, helpers: Iterable[Peer], now: float) -> None:
@@ -98,8 +98,10 @@ class LinkProber:
                 self._fill(helper, now)
 
     def _grow(self, path: _Path, sent_at: float, now: float) -> None:
-        is_quick = sent_at >= path.grown_at and now - sent_at < 2 * path.round_trip_s + _QUEUE_S
-        if is_quick and now - path.grown_at >= self._deadlines.probe_s / _DOUBLINGS:
+        """Only a piece that had the whole of the present window ahead of it shows its delay."""
+        was_last = sent_at >= path.grown_at and not (path.sent and path.sent[0][0] <= path.grown_at)
+        is_quick = now - sent_at < 1.5 * path.round_trip_s + _QUEUE_S
+        if was_last and is_quick and now - path.grown_at >= self._deadlines.probe_s / _DOUBLINGS:
             most = self._sizing.probe_bytes * self._sizing.probe_pieces
             path.window_bytes, path.grown_at = min(2 * path.window_bytes, most), now
 
