@@ -39,7 +39,7 @@ def run(
 
     try:
         with ExitStack() as cleanup:
-            groups = _open_groups(group, fit, cleanup)
+            groups = _open_groups_together(check, group, fit, cleanup)
             _Runner(check, groups, fit).run(runnable.body)
     except BaseException:
         for tensor, original in originals:
@@ -54,6 +54,24 @@ def _copies(fit: Fit) -> list[tuple[Tensor, Tensor]]:
         raise ConfigError(
             f"There is no memory to copy the buffers that are written: {error}"
         ) from None
+
+
+def _open_groups_together(
+    check: ProgramCheck, world: Group, fit: Fit, cleanup: ExitStack
+) -> dict[int, Group]:
+    """If one rank cannot open a subgroup, all raise, or its peers would wait there for ever."""
+    groups, problem = {}, None
+    try:
+        groups = _open_groups(world, fit, cleanup)
+    except FlodlError as error:
+        problem = error
+    if len(fit.groups) > 1:
+        try:
+            check.on_success(problem)
+        except FlodlError:
+            world._count_subgroups_afresh()  # some ranks have opened more of them than others
+            raise
+    return groups
 
 
 def _open_groups(world: Group, fit: Fit, cleanup: ExitStack) -> dict[int, Group]:

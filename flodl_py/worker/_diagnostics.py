@@ -32,11 +32,14 @@ _SECRET = re.compile(
 )
 
 _PATH_START = r"(?: file:/ | /(?![\s*]) | \\\\ | [a-z]:[\\/] )"
+# As in a compiler's -I/usr/include, and not in -Isrc/include or -h/--help.
+_FLAG = r"- (?: [a-z] | i (?: system | quote | dirafter | sysroot | nclude ) | rpath ) (?! /- )"
 _URL_OR_PATH = re.compile(
     rf"""
       (?P<url> (?<![\w+.-]) (?!file:) [a-z][a-z0-9+.-]++ :// [^\s"'`<>]*+ )
-    | (?P<quote> ["'`] ) {_PATH_START} (?: (?!(?P=quote)) . )++ (?P=quote)
-    | (?<![\w.~/\\)\]}}-]) {_PATH_START} [^\s"'`,;)\]}}>]* [^\s"'`,;)\]}}>.:]
+    | (?P<quote> ["'`] ) (?P<quoted_flag> {_FLAG} )?? {_PATH_START} (?: (?!(?P=quote)) . )++ (?P=quote)
+    | (?<![\w.~/\\)\]}}-]) (?P<flag> {_FLAG} )?? {_PATH_START}
+        [^\s"'`,;)\]}}>]* [^\s"'`,;)\]}}>.:]
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -62,5 +65,5 @@ def _hide_secret(match: re.Match[str]) -> str:
 def _hide_path(match: re.Match[str]) -> str:
     if match["url"]:
         return _URL_PASSWORD.sub(r"\1<redacted>", match["url"])
-    quote = match["quote"] or ""
-    return f"{quote}<path>{quote}"
+    _, quote, quoted_flag, flag = match.groups(default="")
+    return f"{quote}{quoted_flag}{flag}<path>{quote}"

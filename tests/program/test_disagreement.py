@@ -1,5 +1,7 @@
 """Whatever one rank gets wrong, all raise, nobody waits, and no buffer changes."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -201,3 +203,16 @@ def test_a_loss_in_a_subgroup_is_named_outside_it_and_a_strict_survivor_never_ru
         with pytest.raises(PeerFailedError, match="strict"):
             Program([STEP]).run(groups[0], buffers[0])
         assert groups[0].members == (0,)
+
+
+def test_a_subgroup_that_one_rank_cannot_open_fails_on_all_and_opens_next_time(world_of):
+    groups, subgroups = world_of(4), {1: [0, 1], 2: [1, 2]}
+    program = Program([AllReduce("x", group=1), AllReduce("x", group=2)])
+    buffers = [{"x": np.ones(1)} for _ in groups]
+    refusal = ConnectionLostError("too many open files")
+    with mock.patch.object(groups[1]._session, "subgroup", side_effect=refusal):
+        errors = errors_of_run(groups, program, buffers, subgroups=subgroups)
+    assert errors.pop(1) is refusal
+    assert all(error.rank == 1 and "too many open files" in str(error) for error in errors)
+    assert errors_of_run(groups, program, buffers, subgroups=subgroups) == [None] * 4
+    assert [each["x"].item() for each in buffers] == [2, 3, 3, 1]

@@ -16,6 +16,10 @@ KEYS = "token password secret api_key access_key secret_key credential authoriza
     [
         ("load failed module=/home/ada/k.ptx InvalidPtx", "load failed module=<path> InvalidPtx"),
         ("/usr/lib/libcuda.so.1: cannot open", "<path>: cannot open"),
+        ("nvcc -I/home/ada/inc -L/opt/lib -lm", "nvcc -I<path> -L<path> -lm"),
+        ("-isystem/opt/a -Wl,-rpath/opt/b", "-isystem<path> -Wl,-rpath<path>"),
+        ("['gcc', '-I/home/Ada Byron/inc']", "['gcc', '-I<path>']"),
+        (r"cl -IC:\Users\ada", "cl -I<path>"),
         ("see /tmp.", "see <path>."),
         ("run 2>/home/ada/log", "run 2><path>"),
         ("at (/opt/a/b.cu:12), [/x], {/y}", "at (<path>), [<path>], {<path>}"),
@@ -79,6 +83,7 @@ def test_secrets_are_redacted(text, expected):
         "see https://pytorch.org/get-started/locally/ or tcp://[::1]:1337/a",
         "src/kernel.cu ./a/b ../c ~/d and/or 3/4 a / b 10 MB/s",
         "tokens=12 max_tokens: 5 secretary=ada token_count=3 FLODL_SALT_FILE=salt.hex",
+        "-Isrc/include -I../a -h/--help --on/--off read-only/x",
         "the token expired",
         "--token --verbose",
         "Token::parse failed",
@@ -104,7 +109,7 @@ def test_every_key_is_redacted_in_every_form(prefix, key, spell, form, value):
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "a-", "--", "-a ", "token", "token=[", "=,", " ", "'/", "/."]
+    "unit", ["a", "a-", "--", "-a ", "token", "token=[", "=,", " ", "'/", "/.", "'-a"]
 )
 def test_long_repetitive_text_does_not_stall_the_patterns(unit):
     text = f"token=a{unit * 50_000}\ntoken=abc"
