@@ -19,6 +19,7 @@ from flodl_py._rendezvous.daemons import start_daemons
 from flodl_py._rendezvous.finding import named_relay
 from flodl_py._rendezvous.relays import RelaySource
 from flodl_py._rendezvous.typed_store import TypedStore
+from flodl_py.distributed._interface import named_address
 from flodl_py.distributed._links import Links, subgroup
 from flodl_py.distributed._watchdog import Watchdog
 from flodl_py.errors import ConfigError, DeadlineError
@@ -34,7 +35,9 @@ class World:
             else:
                 # A configured relay serves one run, which is the default group's.
                 relay = named_relay(detect(), lasts=False) if is_default else None
-                relay = relay or start_daemons(store, rank, size, find_salt(), Extras())
+                relay = relay or start_daemons(
+                    store, rank, size, find_salt(), Extras(), address=named_address()
+                )
                 stack.callback(relay.close)
                 self._root = root = stack.enter_context(_join(relay, rank, store))
                 if root.members != tuple(range(size)):

@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import subprocess
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -61,3 +63,28 @@ def test_the_controller_is_found_and_serves_until_the_last_host_has_gone(ranks, 
         assert world.run(sum_of_ranks, on=[2, 3], among=[2, 3]) == [[5]] * 2
         world.kill()
         wait_until(lambda: all(map(is_gone, daemons)), "the daemons have ended", seconds=10)
+
+
+def test_hosts_talk_over_the_interface_that_gloo_socket_ifname_names(ranks):
+    with Network(2) as network:
+        names = [network.on(host)[-1] for host in range(2)]
+        commands = [f"-n {names[0]} link add fast0 type veth peer name fast0 netns {names[1]}"]
+        for host, name in enumerate(names):
+            commands += [f"-n {name} address add 10.214.0.{host + 1}/24 dev fast0"]
+            commands += [f"-n {name} link set fast0 up"]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        store = {"MASTER_ADDR": network.addresses[0], "MASTER_PORT": "29500"}
+        world = ranks(2, lambda rank: store | {"GLOO_SOCKET_IFNAME": "fast0,eth0"})
+        world.run(move_in, namespaces=names)
+        world.run(start)
+        assert world.run(sum_of_ranks, among=[0, 1]) == [[1]] * 2
+        assert world.run(addresses_that_daemons_talk_to) == [
+            ["10.214.0.1", "10.214.0.2"],
+            ["10.214.0.1"],
+        ]
+
+
+def addresses_that_daemons_talk_to():
+    links = [x for child in psutil.Process().children() for x in child.net_connections("tcp")]
+    return sorted({link.raddr.ip for link in links if link.raddr} - {"127.0.0.1"})

@@ -186,3 +186,9 @@ def test_a_controller_with_another_world_size_is_an_error(ranks, cluster):
     world = ranks(3, lambda rank: relays_of(hosts)(0))
     for text in world.run(error_of_start, on=[0, 1]):
         assert "world size is 3" in text and "has ranks [0, 1]" in text
+
+
+def test_an_interface_that_the_host_lacks_is_named(ranks, tmp_path):
+    world = ranks(2, lambda rank: {"GLOO_SOCKET_IFNAME": "none7"})
+    for text in world.run(error_of_start, store=tmp_path / "store"):
+        assert text.startswith("ConfigError: GLOO_SOCKET_IFNAME names 'none7'") and "lo" in text
