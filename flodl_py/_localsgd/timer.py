@@ -30,7 +30,7 @@ class WindowTimer:
         return self.opened_at - self._agreed_at > self._least_grace_s
 
     def is_due(self, counter: StepCounter, now: float) -> bool:
-        window, elapsed_s = self._window, now - self.opened_at
+        window, elapsed_s = self._window, now + counter.backlog_s - self.opened_at
         samples, steps = counter.samples, counter.steps
         if window.batches is not None:
             return counter.batches >= max(window.batches.get(self._rank, 0), 1)
