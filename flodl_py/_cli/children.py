@@ -69,6 +69,7 @@ class Children:
         stop: asyncio.Event,
         *,
         prefix: str | None = None,
+        on_error_line: Callable[[bytes], None] | None = None,
         descriptors: Sequence[int] = (),
         grace_s: float | None = None,
         outlasts: bool = False,
@@ -92,7 +93,7 @@ class Children:
             assert out and err
             forwarded = [
                 _in_thread(lambda: forward(out, sys.stdout.fileno(), label, ended)),
-                _in_thread(lambda: forward(err, sys.stderr.fileno(), label, ended)),
+                _in_thread(lambda: forward(err, sys.stderr.fileno(), label, ended, on_error_line)),
             ]
         exited = _in_thread(process.wait)
         waits = [asyncio.create_task(event.wait()) for event in (exited, stop)]

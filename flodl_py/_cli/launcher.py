@@ -16,6 +16,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._cli.children import Children
 from flodl_py._cli.devices import usable_gpus
 from flodl_py._cli.lease import RankLease
+from flodl_py._cli.rank_ending import RankEnding
 from flodl_py._cli.settings import LaunchSettings
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.machine import ControllerConfig
@@ -155,15 +156,18 @@ class _Launcher:
     ) -> int:
         for restarts in range(self._settings.max_restarts + 1):
             own = environment | {"RANK": str(rank), "FLODL_RESTARTS": str(restarts)}
+            ending = RankEnding(rank, own["FLODL_RELAY"], self._salt)
             status = await children.run(
                 self._settings.command,
                 own,
                 self._stop_ranks,
                 prefix=f"[rank {rank}] ",
+                on_error_line=ending.note_line,
                 grace_s=self._settings.stop_grace_s,
             )
             if not status or self._stop_ranks.is_set() or rank in lease.drained:
                 break
+            await ending.report(status)
             left = self._settings.max_restarts - restarts
             self._log.error(
                 "rank failed", rank=rank, why=_describe_exit(status), restarts_left=left

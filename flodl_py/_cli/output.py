@@ -5,7 +5,7 @@ import os
 import re
 import select
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 _LINE = re.compile(rb"([^\r\n]*)(\r\n|\n|\r)")
@@ -16,7 +16,13 @@ _ERASE_LINE = b"\x1b[K"
 _lock = threading.Lock()  # stdout and stderr are often one terminal
 
 
-def forward(source: IO[bytes], target: int, prefix: bytes, exited: threading.Event) -> None:
+def forward(
+    source: IO[bytes],
+    target: int,
+    prefix: bytes,
+    exited: threading.Event,
+    on_line: Callable[[bytes], None] | None = None,
+) -> None:
     """A progress bar redraws on a terminal, and gives lines in a file."""
     terminal = os.isatty(target)
     pending = b""
@@ -25,6 +31,8 @@ def forward(source: IO[bytes], target: int, prefix: bytes, exited: threading.Eve
     def render(line: re.Match[bytes]) -> bytes:
         nonlocal drawn
         text, redraws = line[1], line[2] == b"\r"
+        if on_line and text.strip():
+            on_line(text)
         if not text and redraws:
             return b""
         if not text and drawn:  # the newline that keeps a bar's last state
