@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -50,11 +51,13 @@ class Children:
     """
 
     def __init__(self) -> None:
+        descriptor, self.grace_file = tempfile.mkstemp(prefix="flodl-")  # the reaper removes it
+        os.close(descriptor)
         self._lifeline, held = os.pipe()
         self._held = os.fdopen(held, "wb")
         with _stop_signals_blocked():
             self._reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", reaper.__file__],
+                [sys.executable, "-I", "-S", reaper.__file__, self.grace_file],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -100,8 +103,9 @@ class Children:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
+        grace_file = "" if grace_s or exited.is_set() else self.grace_file
         grace_s = grace_s if grace_s and not exited.is_set() else reaper.GRACE_S
-        await _in_thread(partial(reaper.end_groups, [process.pid], grace_s)).wait()
+        await _in_thread(partial(reaper.end_groups, [process.pid], grace_s, grace_file)).wait()
         await exited.wait()
         self._tell_reaper(f"-{process.pid}")
         ended.set()

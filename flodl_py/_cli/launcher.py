@@ -103,6 +103,7 @@ class _Launcher:
             environment["FLODL_RUN"] = self._settings.run
             if self._settings.origin:
                 environment["FLODL_FROM"] = self._settings.origin
+            environment["FLODL_GRACE_FILE"] = children.grace_file
             environment["WORLD_SIZE"] = str(leased.world_size)
             environment["LOCAL_WORLD_SIZE"] = str(self._count)
             if self._gpus:  # so that `cuda:LOCAL_RANK` is one that works
