@@ -48,6 +48,10 @@ class ControlClient:
     def disown(self) -> None:
         self._channel.socket.close()
 
+    def interrupt(self) -> None:
+        """From any thread: make the request that is under way fail."""
+        self._channel.socket.interrupt()
+
     def ask(self, request: m.Request, kind: type[_Answer], payload: Bytes | None = None) -> _Answer:
         self._channel.send(request, payload)
         answer, _ = self._receive()
