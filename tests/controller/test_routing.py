@@ -14,7 +14,7 @@ from flodl_py._protocol.actions import Outbox
 from flodl_py._protocol.records import CONTROLLER, Bandwidth
 
 
-def route(mbit, controller=200, unlinked=(), choice="auto", nbytes=16 * MIB):
+def route(mbit, controller=200, unlinked=(), choice="auto", nbytes=16 * MIB, **options):
     hosts, names = Hosts(Outbox(), Deadlines()), tuple("abcdefgh"[: len(mbit)])
     for name, speed in zip((CONTROLLER, *names), (controller, *mbit), strict=True):
         hosts.bandwidths[name] = Bandwidth(speed / 8e-6, 0.001)
@@ -22,7 +22,7 @@ def route(mbit, controller=200, unlinked=(), choice="auto", nbytes=16 * MIB):
             hosts.expect(name, name, 0.0)
     for one, other in permutations(names, 2):
         hosts.note_link(hosts.by_id[one], other, one + other not in unlinked)
-    return Router(hosts, choice, 65536).route(names, nbytes)
+    return Router(hosts, choice, 65536).route(names, nbytes, **options)
 
 
 def test_links_that_differ_by_noise_share_equally():
@@ -40,6 +40,17 @@ def test_the_star_is_for_brief_rounds_and_for_a_controller_with_a_fast_link():
     assert CONTROLLER in route([200] * 4, nbytes=1024).shares
     assert CONTROLLER in route([200] * 4, controller=1000).shares
     assert CONTROLLER not in route([200] * 4, controller=1000, choice="mesh", nbytes=8).shares
+
+
+def test_a_small_round_is_not_brief_on_slow_links():
+    assert CONTROLLER not in route([1] * 4, controller=1, nbytes=30_000).shares
+
+
+def test_a_controller_that_may_not_own_the_chunks_forwards_them_if_there_is_no_mesh():
+    chosen = route([200] * 3, nbytes=1024, controller_may_own=False)
+    assert (set(chosen.shares), chosen.detoured) == (set("abc"), ())
+    chosen = route([200] * 3, unlinked=["ab", "ac", "bc"], controller_may_own=False)
+    assert (set(chosen.shares), chosen.detoured) == (set("abc"), tuple("abc"))
 
 
 def test_a_link_counts_only_if_both_ends_report_it():

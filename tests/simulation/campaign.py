@@ -19,7 +19,7 @@ RECOVERY_PATHS = {
     **{
         f"a {route} round, {wire}": (f"a {route} attempt", wire)
         for route in ("star", "mesh", "detour")
-        for wire in ("f32", "bf16", "int8", "ternary", "all-to-all")
+        for wire in ("f32", "bf16", "int8", "ternary", "sparse", "all-to-all")
     },
     "carried errors add up": ("errors add up", ""),
     "a rank sends its payload again": ("payload sent again", ""),
