@@ -114,14 +114,7 @@ def _ended(overview: Overview, ending: Ending) -> Iterator[str]:
     work = time_in_words(overview.elapsed_s or 0) + f" and {samples:,} samples" * bool(samples)
     head = f"{ending.kind.capitalize()}{_name(overview)} at {_clock(ending.at)}"
     yield f"{head}{_place(overview)}, after {work}."
-    if ending.why:
-        yield ending.why
-    if ending.export and ending.kind != "finished":
-        yield "The same training command resumes from the last checkpoint."
-    if ending.export:
-        yield "To export the model, run this on the controller's machine:"
-    elif overview.run:
-        yield "The controller holds no checkpoint of it. It keeps them with --state DIR."
+    yield from filter(None, (ending.why, ending.advice))
 
 
 def _summary(overview: Overview) -> Iterator[str]:
@@ -130,7 +123,7 @@ def _summary(overview: Overview) -> Iterator[str]:
         yield f"No run is under way: {len(overview.ranks)} of {needed} joined."
         return
     ranks = counted(sum(len(host.ranks) for host in overview.hosts), "rank")
-    hosts = counted(len(overview.hosts), "host")
+    hosts = counted(sum(bool(host.ranks) for host in overview.hosts), "host")
     yield f"Running{_name(overview)}: {ranks} on {hosts}, round {overview.round}{_place(overview)}."
     if overview.elapsed_s is not None:
         left = "" if overview.left_s is None else f", about {time_in_words(overview.left_s)} left"

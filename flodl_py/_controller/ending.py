@@ -17,7 +17,17 @@ def ending_of(run: Run, training: Training | None, state: Path | None) -> Ending
     if state and training and training.has_checkpoint:
         words = ["flodl", "export", str(state.absolute()), "model.safetensors"]
         export = shlex.join([*words, "--run", training.name]).encode(errors="replace").decode()
-    return Ending(kind, run.ended_at, why, export, _totals(run, training))
+    advice = _advice(kind, is_stored=bool(export)) if training else ""
+    return Ending(kind, run.ended_at, why, advice, export, _totals(run, training))
+
+
+def _advice(kind: EndingKind, *, is_stored: bool) -> str:
+    goes_on = kind != "finished"
+    if is_stored:
+        resume = "The same training command resumes from the last checkpoint. " * goes_on
+        return f"{resume}To export the model, run this on the controller's machine:"
+    elsewhere = " A rank that has saved one on its own disk says so in its log." * goes_on
+    return f"The controller holds no checkpoint of it. It keeps them with --state DIR.{elsewhere}"
 
 
 def _verdict(run: Run, ended_at: float) -> tuple[EndingKind, str]:
@@ -30,8 +40,10 @@ def _verdict(run: Run, ended_at: float) -> tuple[EndingKind, str]:
         return "stopped", "The ranks were asked to leave."
     if faults := [rank for rank, gone in last.items() if gone.state != "left"]:
         rank = min(faults, key=lambda rank: (last[rank].state != "failed", last[rank].at))
-        what = "failed" if last[rank].state == "failed" else "was lost"
-        return "failed", f"Rank {rank} on {last[rank].host} {what}: {last[rank].why}"
+        gone = last[rank]
+        where = f" on {gone.host}" * bool(gone.host)  # it has none if it never joined
+        what = "failed" if gone.state == "failed" else "was lost"
+        return "failed", f"Rank {rank}{where} {what}: {gone.why}"
     if run.trains or run.has_trained:
         return "stopped", "The ranks left before the end."
     return "finished", ""

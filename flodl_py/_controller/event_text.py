@@ -29,7 +29,7 @@ _SENTENCES = {
     "retrying the round": "Round {round} is done again, because {why}.",
     "round failed": "Round {round} failed: {why}",
     "draining": "The ranks on {host} were asked to leave.",
-    "checkpoint stored": "Stored a checkpoint in {path}",
+    "checkpoint stored": "A checkpoint was stored.",
     "cannot store the checkpoint": "A checkpoint could not be stored: {why}",
     "connection refused": "Refused a connection from {peer}: {reason}",
 }

@@ -125,6 +125,7 @@ class Ending(Struct, frozen=True):
     kind: EndingKind
     at: float
     why: str
+    advice: str  # on what has become of the model
     export: str | None  # the command that gives the model, if a checkpoint is stored
     ranks: list[RankView]  # with their shares of all the training's samples
 

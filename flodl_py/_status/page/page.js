@@ -93,18 +93,16 @@ function drawEnding(status, heardAt, isLive) {
   const ending = endingOf(status);
   byId("ending").hidden = !ending;
   if (!ending) return;
-  const { kind, at, why, ranks, export: command } = ending;
+  const { kind, at, why, advice, ranks, export: command } = ending;
   const samples = ranks.reduce((sum, rank) => sum + (rank.samples ?? 0), 0);
   const work = span(status.elapsed_s) + (samples ? ` and ${count(samples, "sample")}` : "");
-  const resume = kind === "finished" ? "" : "The same training command resumes from the last checkpoint. ";
-  const none = status.run ? "The controller holds no checkpoint of it. It keeps them with --state DIR." : "";
   byId("ending").className = kind;
   byId("verdict").className = tone(kind);
   say("verdict", kind[0].toUpperCase() + kind.slice(1));
   const gone = isLive ? "" : ` The controller has been gone since ${clock(heardAt)}.`;
   say("totals", `At ${clock(at)}, after ${work}.${gone}`);
   say("why", why);
-  say("advice", command ? `${resume}To export the model, run this on the controller's machine:` : none);
+  say("advice", advice);
   say("export", command ?? "");
 }
 
@@ -130,7 +128,7 @@ function draw(status, heardAt, isLive) {
   // A long window makes long waits, so others are not blamed beside the rank that is known to be slow.
   const isSlowAwaited = status.ranks.some((rank) => rank.holds_up && rank.state === "waited for");
   const isWaitLong = status.waited_s >= NOTABLE_WAIT_S && !isSlowAwaited;
-  drawRanks((endingOf(status) ?? status).ranks, { isLive, isWaitLong });
+  drawRanks((endingOf(status) ?? status).ranks, { isLive, isWaitLong, hasEnded: Boolean(endingOf(status)) });
   drawHosts(status, isLive);
   drawEvents(status.events);
   drawSpeed(status);

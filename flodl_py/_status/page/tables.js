@@ -63,13 +63,14 @@ function rankState(rank, isWaitLong) {
   return rank.state === "waited for" && !isWaitLong ? "working" : rank.state;
 }
 
-export function drawRanks(ranks, { isLive, isWaitLong }) {
+export function drawRanks(ranks, { isLive, isWaitLong, hasEnded }) {
   const row = (rank) => {
     const bar = Object.assign(element("progress", ""), { value: rank.share ?? 0, ariaHidden: "true" });
+    const hasShare = rank.share !== null && (hasEnded || isMember(rank));
     return [
       figure(rank.rank, String), prose(rank.host), stateCell(rankState(rank, isWaitLong), isLive),
       figure(rank.samples_per_s, rate),
-      cell(...(rank.share === null ? [] : [bar, percent(rank.share)])),
+      cell(...(hasShare ? [bar, percent(rank.share)] : [])),
       figure(rank.samples, whole), gainCell(rank.estimated_gain, rank.state === "resting"),
       latestCell(rank),
     ];
