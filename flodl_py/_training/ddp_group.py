@@ -252,7 +252,7 @@ class Follower(_Member):
         if directive.failure:
             raise directive.failure.error()
         if directive.kind == "exit":
-            raise SystemExit(directive.exit_code)
+            raise self._sigterm.exit(directive.exit_code)
         self.rank, self._scale = directive.rank, directive.scale
         self._take_changes(directive)
         return None if directive.kind == "end" or answers.dry else directive

@@ -199,7 +199,7 @@ class TrainingDriver:
             case a.Sleep(seconds):
                 time.sleep(seconds)
             case a.Exit(code):
-                raise SystemExit(code)
+                raise self._sigterm.exit(code)
         return None
 
     def _spawn(self, procedure: Procedure[object]) -> Future[object]:

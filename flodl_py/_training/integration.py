@@ -18,6 +18,7 @@ from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.order import order_of as check_sampler
 from flodl_py._training.resized_sampler import ResizedSampler
 from flodl_py._training.run import Run, checked_min_batch
+from flodl_py._training.signals import sigterm_status
 from flodl_py._training.user_objects import Accumulated
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "launcher_hidden",
     "load_settings",
     "settings_of",
+    "sigterm_status",
 ]
 
 

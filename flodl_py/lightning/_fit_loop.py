@@ -9,7 +9,7 @@ from lightning.pytorch.loops.fit_loop import _FitLoop
 
 from flodl_py import Run, join
 from flodl_py._base.logs import get_logger
-from flodl_py._training.integration import Accumulated, RunControl
+from flodl_py._training.integration import Accumulated, RunControl, sigterm_status
 from flodl_py.lightning._clock import Clock
 from flodl_py.lightning._epoch_loop import EpochLoop
 from flodl_py.lightning._limit import limited
@@ -110,4 +110,4 @@ class FitLoop(_FitLoop):
         if (theirs := signals._original_handlers.get(signal.SIGTERM)) is not None:
             signals._register_signal(signal.SIGTERM, theirs)
         if signals.received_sigterm:
-            raise SystemExit(0)
+            raise SystemExit(sigterm_status())
