@@ -23,6 +23,7 @@ from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import TrainingOptions
+from flodl_py._net.failure_report import report_uncaught_error
 from flodl_py._training.checkpoint_client import CheckpointClient
 from flodl_py._training.device_timer import DeviceTimer
 from flodl_py._training.gradient_hooks import GradientHooks
@@ -73,6 +74,8 @@ class TrainingDriver:
         except BaseException:
             self._group.close()
             raise
+        local = self.local
+        report_uncaught_error(destination.relay, destination.salt, lambda: local.rank)
 
     @property
     def rank(self) -> int:
