@@ -55,8 +55,8 @@ def require_salt(given: str | bytes | None = None) -> Salt:
     salt = find_salt() if given is None else parse_salt(given, "salt")
     if salt is None:
         raise ConfigError(
-            "No salt is set. Run `flodl invite` on the controller's machine, and paste its line "
-            "here. Or put the salt in FLODL_SALT, or name a file that holds it in FLODL_SALT_FILE."
+            "No salt is set. Put the controller's salt in FLODL_SALT, or name a file that holds it "
+            "in FLODL_SALT_FILE. If `flodl accept` has stored it, set FLODL_CONTROLLER."
         )
     return salt
 

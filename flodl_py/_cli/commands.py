@@ -99,7 +99,7 @@ def run(
         _option("RUN", "Start from that run's last checkpoint. Default: FLODL_FROM.", "--from"),
     ] = None,
     stop_grace: Annotated[
-        float | None, _option("SECONDS", "For ranks to finish when stopped. Default: 3.")
+        float | None, _option("SECONDS", "For ranks to finish when stopped. Default: as needed.")
     ] = None,
     peer_listen: _PeerListen = None,
     advertise: _Advertise = None,

@@ -1,6 +1,7 @@
 """What `flodl doctor` tries on the network. None of it joins a run."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -20,7 +21,14 @@ from flodl_py._protocol.messages import Echo
 from flodl_py._protocol.overview import HostView
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Bandwidth
-from flodl_py.errors import AuthenticationError, ConnectionLostError, DeadlineError, FlodlError
+from flodl_py._rendezvous.stored_salts import salt_for
+from flodl_py.errors import (
+    AuthenticationError,
+    ConfigError,
+    ConnectionLostError,
+    DeadlineError,
+    FlodlError,
+)
 
 _DIALS_AT_ONCE = 64
 
@@ -61,8 +69,11 @@ async def why_silent(controllers: Sequence[Address]) -> dict[Address, str]:
     failures = {}
 
     async def try_one(address: Address) -> None:
+        salt = Salt.generate()
+        with contextlib.suppress(ConfigError):  # the right one spares the controller a warning
+            salt = salt_for(address)
         try:
-            await shake_hands(Service.CONTROLLER, address, Salt.generate())
+            await shake_hands(Service.CONTROLLER, address, salt)
         except AuthenticationError:
             pass
         except FlodlError as error:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from flodl_py._base.salt import Salt, find_salt, read_salt, require_salt, write_salt
+from flodl_py._base.salt import Salt, find_salt, read_salt, write_salt
 from flodl_py._base.variables import variable
 from flodl_py._net.address import Address
 from flodl_py._rendezvous.routes import is_here
@@ -21,7 +21,13 @@ from flodl_py.errors import ConfigError
 
 def salt_for(controller: Address, configured_file: Path | None = None) -> Salt:
     """The one that the environment or a config file gives, else the stored one."""
-    return find_salt(configured_file) or _stored(controller) or require_salt()
+    if salt := find_salt(configured_file) or _stored(controller):
+        return salt
+    raise ConfigError(
+        f"No salt is set, and none is stored for {controller}. Start the controller, run `flodl "
+        "invite` on its machine as the same user, and paste that line on each other machine. Or "
+        "put the salt in FLODL_SALT, or name a file that holds it in FLODL_SALT_FILE."
+    )
 
 
 def store_salt(controller: Address, salt: Salt) -> Path:

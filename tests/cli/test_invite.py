@@ -8,6 +8,7 @@ import stat
 
 import pytest
 
+import flodl_py
 from flodl_py._base.salt import Salt
 from flodl_py._cli.invitation import accept
 from flodl_py._net.address import Address, parse_address
@@ -151,3 +152,14 @@ def test_a_stored_salt_serves_each_name_of_its_controller_and_no_other():
     store_own_salt(7002, own := Salt.generate())
     assert salt_for(Address("127.0.0.1", 7002)) == own
     assert salt_for(Address(socket.gethostname(), 7002)) == own
+
+
+def test_a_rank_that_names_its_controller_needs_no_variable_for_the_salt(cluster, monkeypatch):
+    daemons = cluster([1])
+    store_salt(parse_address(daemons.address, "it"), Salt(bytes.fromhex(daemons.salt)))
+    monkeypatch.setenv("FLODL_RELAY", daemons.relay_of(0))
+    with pytest.raises(ConfigError, match="set FLODL_CONTROLLER"):
+        flodl_py.connect()
+    monkeypatch.setenv("FLODL_CONTROLLER", daemons.address)
+    with flodl_py.connect() as group:
+        assert group.members == (0,)
