@@ -15,6 +15,12 @@ COPY --from=build /opt/flodl /opt/flodl
 ENV PATH=/opt/flodl/bin:$PATH PYTHONUNBUFFERED=1
 
 FROM base AS rank
+# For torch.compile, which builds C++ on the CPU, and C around its kernels on a GPU.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+# The one folder that a read-only container can write to, for checkpoints and compiled kernels.
+ENV TMPDIR=/tmp TRITON_CACHE_DIR=/tmp/triton
 # What pip is asked for, such as a version and the index of the builds without CUDA.
 ARG TORCH=torch
 RUN pip install --no-cache-dir $TORCH

@@ -1,4 +1,5 @@
-# A controller and two hosts, each a relay and a rank that trains examples/train_lm.py.
+# A controller and two hosts, each a relay and a rank that trains examples/train_lm.py. The
+# relays stand by for the controller. For GPUs, add compose.gpu.yaml.
 #
 #   (umask 077; echo "FLODL_SALT=$(openssl rand -hex 16)" > .env)
 #   docker compose up --build
@@ -37,7 +38,7 @@ x-rank: &rank
     FLODL_RUN: "${FLODL_RUN:-default}"
     OMP_NUM_THREADS: "${OMP_NUM_THREADS:-1}" # the ranks share this machine's cores
   init: true # as process 1, Python would ignore SIGTERM until it trains
-  tmpfs: [/tmp]
+  tmpfs: ["/tmp:exec"] # torch.compile loads what it builds there
   shm_size: 1gb # for a DataLoader's workers
   stop_grace_period: 2m # to finish the window and upload a checkpoint
   restart: on-failure:3
@@ -58,7 +59,8 @@ services:
 
   north:
     <<: *relay
-    command: [relay, --controller, "controller:1337", --name, north]
+    command: [relay, --controller, "controller:1337", --name, north, --state, /var/lib/flodl]
+    volumes: ["north-state:/var/lib/flodl"]
 
   north-rank:
     <<: *rank
@@ -67,7 +69,8 @@ services:
 
   south:
     <<: *relay
-    command: [relay, --controller, "controller:1337", --name, south]
+    command: [relay, --controller, "controller:1337", --name, south, --state, /var/lib/flodl]
+    volumes: ["south-state:/var/lib/flodl"]
 
   south-rank:
     <<: *rank
@@ -76,3 +79,5 @@ services:
 
 volumes:
   flodl-state:
+  north-state:
+  south-state:

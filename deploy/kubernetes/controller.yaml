@@ -18,7 +18,7 @@ spec:
   accessModes: [ReadWriteOnce]
   resources:
     requests:
-      storage: 10Gi # two checkpoints of each run, and a third while it is written
+      storage: 10Gi # for every run's checkpoints
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -4,6 +4,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - controller.yaml
+  - standby.yaml
   - ranks.yaml
 
 # Where you pushed the Dockerfile's two images.

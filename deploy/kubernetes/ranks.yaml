@@ -6,13 +6,19 @@ metadata:
 spec:
   # The controller's --world-size. With no `completions`, no pod is started once one has finished.
   parallelism: 2
-  backoffLimit: 100 # evictions count, and past it the healthy ranks are ended too
+  backoffLimit: 100 # past it the healthy ranks are ended too
+  podFailurePolicy: # a rank that is evicted is replaced, and that counts as no failure
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore
+        onExitCodes: {containerName: rank, operator: In, values: [143]}
   template:
     metadata:
       labels:
         app.kubernetes.io/name: flodl-ranks
     spec:
-      restartPolicy: OnFailure
+      restartPolicy: Never # the Job starts another pod
       terminationGracePeriodSeconds: 120 # to finish the window and upload a checkpoint
       automountServiceAccountToken: false
       enableServiceLinks: false # they would add variables named FLODL_CONTROLLER_*
@@ -65,6 +71,8 @@ spec:
               value: 127.0.0.1:1341
             - name: FLODL_RUN # a finished run's name cannot be used again
               value: default
+            - name: FLODL_SIGTERM_STATUS # with 0, the Job would take an evicted rank as done
+              value: "143"
             - name: OMP_NUM_THREADS # torch would start a thread for each of the node's cores
               value: "1"
           resources:

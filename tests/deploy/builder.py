@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -40,6 +41,10 @@ class Builder:
 
     def _step(self, image, arguments, instruction, rest):
         match instruction:
+            case "RUN" if rest.startswith("apt-get"):  # /usr is borrowed, so it has them already
+                _, packages = re.search(r"apt-get install( --\S+)* ([^&]*)", rest).groups()
+                assert packages.split() == ["g++"], f"{packages} is not imitated"
+                image.hidden = ()
             case "RUN":
                 _run(image, rest, arguments)
             case "COPY":
@@ -72,6 +77,8 @@ class Builder:
 def _base(name, root):
     assert name.startswith("python:")
     image = Image(root, {}, {"PATH": "/base:/usr/sbin:/usr/bin:/sbin:/bin"})
+    compilers = filter(None, (shutil.which(name, path="/usr/bin") for name in ("gcc", "g++")))
+    image.hidden = tuple(map(os.path.realpath, compilers))  # a slim image has none
     for folder in ("/base", "/etc", "/home", "/root", "/tmp"):
         image.path(folder).mkdir(parents=True)
     image.path("/tmp").chmod(0o1777)

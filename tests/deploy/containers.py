@@ -23,6 +23,7 @@ class Image:
     workdir: str = "/"
     entrypoint: list[str] = field(default_factory=list)
     health_check: list[str] = field(default_factory=list)
+    hidden: tuple[str, ...] = ()  # borrowed files that the image has not installed
 
     def path(self, inside):
         return self.root / inside.lstrip("/")
@@ -40,6 +41,7 @@ class Container(Process):
         spec = {
             "root": image.root,
             "binds": [*borrowed, *binds],
+            "hidden": image.hidden,
             "tmpfs": tmpfs,
             "read_only": read_only,
             "hostname": hostname,

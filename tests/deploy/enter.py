@@ -24,9 +24,10 @@ def main():
     mount("/", "--bind", root)
     make_folder("/proc")
     mount("/proc", "--types", "proc", "proc")
-    for target in ("/dev", "/dev/shm", *spec["tmpfs"]):
+    for each in ("/dev", "/dev/shm", *spec["tmpfs"]):
+        target, _, options = each.partition(":")
         make_folder(target)
-        mount(target, "--types", "tmpfs", "tmpfs")
+        mount(target, "--types", "tmpfs", "--options", options or "noexec", "tmpfs")  # as Docker
     devices = [(device, device, "rw") for device in ("/dev/null", "/dev/urandom")]
     for source, target, mode in [*devices, *spec["binds"]]:
         if Path(source).is_dir():
@@ -35,6 +36,8 @@ def main():
             make_folder(Path(target).parent)
             Path(f"{root}{target}").touch()
         mount(target, "--bind", "--options", mode, source)
+    for target in spec["hidden"]:
+        mount(target, "--bind", "/dev/null")
     if spec["read_only"]:
         mount("/", "--options", "remount,bind,ro")
 

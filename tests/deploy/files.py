@@ -64,7 +64,17 @@ def manifests():
 
 
 def pod_of(kind):
-    return manifests()[kind]["spec"]["template"]["spec"]
+    """With a volume for each of a StatefulSet's claims."""
+    spec = manifests()[kind]["spec"]
+    for claim in spec.get("volumeClaimTemplates", []):
+        volume = {"name": claim["metadata"]["name"], "persistentVolumeClaim": {}}
+        spec["template"]["spec"]["volumes"].append(volume)
+    return spec["template"]["spec"]
+
+
+def status_on_sigterm():
+    (rank,) = pod_of("Job")["containers"]
+    return int({each["name"]: each["value"] for each in rank["env"]}.get("FLODL_SIGTERM_STATUS", 0))
 
 
 def containers_of(pod):

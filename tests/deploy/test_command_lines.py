@@ -21,7 +21,7 @@ def in_compose():
 
 
 def in_kubernetes():
-    pods = map(files.pod_of, ("Deployment", "Job"))
+    pods = map(files.pod_of, ("Deployment", "StatefulSet", "Job"))
     containers = [container for pod in pods for container in files.containers_of(pod)]
     return [files.entrypoint() + x["args"] for x in containers if "command" not in x]
 

@@ -95,6 +95,16 @@ def test_the_default_image_has_no_torch_no_sources_and_is_not_root(daemon_image)
     assert container.lines == ["True None False"]
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, to lend to the image")
+def test_a_rank_can_compile_in_its_read_only_container(builder):
+    service = files.compose_services({"FLODL_SALT": SALT})["north-rank"]
+    script = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
+    confined = {name: service[name] for name in ("tmpfs", "read_only")}
+    with Container(builder.build("rank"), ["python", "-c", script], **confined) as container:
+        container.assert_exits_0(TRAINING_S)
+    assert container.lines[-1] == "[3.0, 3.0]"
+
+
 def test_the_health_check_passes_only_while_the_daemon_answers(daemon_image, stack):
     network = stack.enter_context(Network(1))
     command = [*daemon_image.entrypoint, "controller", "--world-size", "1"]
@@ -151,12 +161,18 @@ def test_the_compose_file_trains_stops_and_resumes(builder, stack, tmp_path):
     assert exported.returncode == 0, exported.stderr
 
 
-def test_the_pods_pass_their_probes_train_and_leave_a_checkpoint(builder, stack, tmp_path):
+def test_the_pods_pass_their_probes_and_train_on_through_the_standby_until_evicted(
+    builder, stack, tmp_path
+):
     images = {"flodl": builder.build(files.default_stage()), "flodl-rank": builder.build("rank")}
     (secret,) = files.kustomization()["secretGenerator"]
     salts = {secret["name"]: dict.fromkeys(secret["files"], SALT)}
     count = files.manifests()["Job"]["spec"]["parallelism"]
-    specs = [files.pod_of("Deployment"), *[files.pod_of("Job")] * count]
+    specs = [
+        files.pod_of("Deployment"),
+        files.pod_of("StatefulSet"),
+        *[files.pod_of("Job")] * count,
+    ]
     network = stack.enter_context(Network(len(specs)))
     service = files.manifests()["Service"]["metadata"]["name"]
     names = hosts_file(tmp_path, {service: network.addresses[0]})
@@ -164,7 +180,8 @@ def test_the_pods_pass_their_probes_train_and_leave_a_checkpoint(builder, stack,
         start_pod(spec, f"pod-{host}", images, salts, network.on(host), names, tmp_path, stack)
         for host, spec in enumerate(specs)
     ]
-    controller, ranks = pods[0]["controller"], [pod["rank"] for pod in pods[1:]]
+    controller, standby = pods[0]["controller"], pods[1]["standby"]
+    ranks = [pod["rank"] for pod in pods[2:]]
     wait_for_training(controller, ranks)
 
     for host, spec in enumerate(specs):
@@ -172,10 +189,16 @@ def test_the_pods_pass_their_probes_train_and_leave_a_checkpoint(builder, stack,
         for probe in (daemon[kind]["httpGet"] for kind in ("startupProbe", "livenessProbe")):
             address = f"{network.addresses[host]}:{probe['port']}"
             assert get(network.on(host - 1), address, probe["path"]).strip()
-    assert sorted(host["name"] for host in status(controller)["hosts"]) == ["pod-1", "pod-2"]
-    earlier = len(controller.events("checkpoint stored"))
-    stop(ranks)
-    controller.wait_for("checkpoint stored", earlier + 1, finished=False)
+    assert {host["name"] for host in status(controller)["hosts"]} == {"pod-1", "pod-2", "pod-3"}
+
+    controller.kill()
+    standby.wait_for("taking over as the controller")
+    standby.wait_for("checkpoint stored", seconds=TRAINING_S)
+    earlier = len(standby.events("checkpoint stored"))
+    for rank in ranks:
+        rank.inside.terminate()
+    assert [rank.wait() for rank in ranks] == [files.status_on_sigterm()] * count != [0] * count
+    standby.wait_for("checkpoint stored", earlier + 1, finished=False)
 
 
 def test_the_units_commands_run_with_the_sample_configs(daemon_image, stack, tmp_path):
@@ -198,7 +221,7 @@ def test_the_units_commands_run_with_the_sample_configs(daemon_image, stack, tmp
                 (unit.parent, "/etc/flodl", "ro"),
                 (tmp_path / "salt", f"/run/credentials/{unit.name}/{credential}", "ro"),
             ],
-            tmpfs=["/var/lib/flodl"],
+            tmpfs=[f"/var/lib/{files.unit_setting(role, 'StateDirectory')[0]}"],
             read_only=True,
         )
         daemons.append(stack.enter_context(container))

@@ -118,3 +118,20 @@ def test_a_requeue_a_time_limit_and_a_cancel_lose_nothing_and_a_lost_node_its_wi
     training.wait_for_state("CANCELLED")
     training.submit("--nodes=1")
     assert training.lost_windows(1) in ({"n1": 0, "n2": 0}, {"n1": 0, "n2": 1})
+
+
+def test_the_loss_of_the_controllers_node_costs_a_window(training):
+    training.submit()
+    training.wait_for_progress(2)
+    training.lose("n1")
+    training.wait_for_state("PENDING")
+    training.slurm.boot("n1")
+    training.slurm.run("scontrol", "update", "NodeName=n1", "State=RESUME")
+    assert max(training.lost_windows(2).values()) <= 1
+
+
+def test_the_tasks_of_a_plain_srun_find_each_other(training, monkeypatch):
+    monkeypatch.setenv("FLODL_SALT", "5a" * 16)
+    script = "import flodl_py\nwith flodl_py.connect() as group: print(group.members)"
+    output = training.slurm.run("srun", "--nodes=2", "--ntasks-per-node=2", "python", "-c", script)
+    assert output.splitlines() == ["(0, 1, 2, 3)"] * 4

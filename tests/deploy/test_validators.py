@@ -58,6 +58,15 @@ def test_the_compose_file_is_valid_and_needs_a_salt(tmp_path):
     assert_passes(validate(files.COMPOSE, SALT))
     assert_refused(validate(files.COMPOSE, ""), "FLODL_SALT")
     assert_refused(validate(edited(files.COMPOSE, tmp_path, "shm_size", "shm"), SALT), "shm")
+    both = ["--file", files.COMPOSE, "--file", files.COMPOSE.with_name("compose.gpu.yaml")]
+    services = yaml.safe_load(run(*compose, *both, "config", env={"FLODL_SALT": SALT}).stdout)
+    reserved = [
+        (device["capabilities"], device["device_ids"])
+        for name, service in services["services"].items()
+        if name.endswith("-rank")
+        for device in service["deploy"]["resources"]["reservations"]["devices"]
+    ]
+    assert reserved == [(["gpu"], ["0"]), (["gpu"], ["1"])]
 
 
 @pytest.mark.parametrize("name", files.kustomization()["resources"])
@@ -85,7 +94,7 @@ def test_kustomize_needs_a_salt_and_makes_the_secret_that_the_pods_mount(tmp_pat
     (tmp_path / "salt").write_text(SALT)
     assert_passes(result := kustomize())
     made = {each["kind"]: each for each in yaml.safe_load_all(result.stdout)}
-    for kind in ("Deployment", "Job"):
+    for kind in ("Deployment", "StatefulSet", "Job"):
         pod = made[kind]["spec"]["template"]["spec"]
         mounted = [each["secret"]["secretName"] for each in pod["volumes"] if "secret" in each]
         assert mounted == [made["Secret"]["metadata"]["name"]]
