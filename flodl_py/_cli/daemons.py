@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from flodl_py._base.deadlines import Deadlines
@@ -12,11 +13,14 @@ from flodl_py._base.salt import Salt, find_salt, read_or_create_salt, read_salt
 from flodl_py._cli.invitation import advise
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
 from flodl_py._controller.machine import ControllerConfig
+from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import first_of, input_closed, run_daemon, stop_signal
-from flodl_py._net.address import Address, listen, local_address
+from flodl_py._daemon.standby import StandbyService, load_standby
+from flodl_py._net.address import ANY_LOOPBACK_PORT, Address, listen, local_address
 from flodl_py._relay.daemon import running_relay
 from flodl_py._rendezvous.stored_salts import salt_for
+from flodl_py._status.port import listen_for_status
 
 
 def run_controller(settings: ControllerSettings) -> None:
@@ -59,12 +63,15 @@ def run_relay(settings: RelaySettings, inherited_socket: int | None) -> None:
     else:
         sock = socket.socket(fileno=inherited_socket)
     status = listen(settings.status, "--status") if settings.status else None
-    daemon = running_relay(
-        sock, settings.controller, settings.name, salt, deadlines, settings.peering, status=status
+    folder = StateFolder(settings.state) if settings.state else None
+    open_page = partial(listen_for_status, ANY_LOOPBACK_PORT, settings.state or 0)
+    standby = (
+        StandbyService(folder, load_standby(folder), salt, deadlines, open_page) if folder else None
     )
+    relay = (sock, settings.controller, settings.name, salt, deadlines, settings.peering)
 
     async def serve(stopped: asyncio.Future[int]) -> None:
-        async with daemon as crashed:
+        async with running_relay(*relay, status=status, standby=standby) as crashed:
             log.info("listening", address=str(local_address(sock)))
             # A launcher's relay has its signals blocked, so that it outlasts the ranks.
             await first_of(stopped if inherited_socket is None else input_closed(), crashed)

@@ -6,9 +6,10 @@ import contextlib
 from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import Dialer
+from flodl_py._net.locating import find_controller, known_standbys
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.messages import Heartbeat, Lease, Leased, Refused, Retire
+from flodl_py._protocol.messages import Lease, Leased, Located, Refused, Retire, Seek
 from flodl_py._protocol.parsing import Parser
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 
@@ -25,6 +26,9 @@ class RankLease:
         self._ranks: tuple[int, ...] = ()
         self._retired: list[int] = []
         self._connection: Connection | None = None
+        self._standbys = known_standbys(controller)
+        self._now = asyncio.get_running_loop().time
+        self._led_at = self._now()  # when it last heard a controller that could act
 
     def retire(self, rank: int) -> None:
         self._retired.append(rank)
@@ -33,7 +37,7 @@ class RankLease:
 
     async def hold(self) -> None:
         """Until cancelled. If no lease can be had, `granted` fails."""
-        now = asyncio.get_running_loop().time
+        now = self._now
         give_up, told = now() + self._deadlines.patience_s, False
         while True:
             try:
@@ -61,27 +65,43 @@ class RankLease:
             self.granted.set_exception(error)
 
     async def _hold_one_connection(self) -> None:
-        connection = await self._dialer.dial(Service.CONTROLLER, self._controller, self._serve)
+        address, dialer = self._controller, self._dialer
+        if self._standbys:
+            address = await find_controller(address, self._standbys, dialer)
+        # A machine that is cut off does not refuse, and meanwhile a standby may take over.
+        limit_s = self._deadlines.peer_s if self._standbys else None
+        try:
+            async with asyncio.timeout(limit_s):
+                connection = await dialer.dial(Service.CONTROLLER, address, self._serve)
+        except TimeoutError:
+            raise DeadlineError("neither it nor a standby answers") from None
         closed = asyncio.Event()
         connection.on_closed.append(lambda _: closed.set())
         try:
-            while not connection.closed:
-                connection.send(Heartbeat())
+            while not (connection.closed or self._may_have_moved()):
+                connection.send(Seek())  # also its sign of life
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._deadlines.heartbeat_s):
                         await closed.wait()
         finally:
             connection.abort("the launcher stopped")
 
+    def _may_have_moved(self) -> bool:
+        return bool(self._standbys) and self._now() - self._led_at >= self._deadlines.silence_s
+
     def _serve(self, connection: Connection) -> Parser[None]:
-        self._connection = connection
-        connection.send(Lease(self._count, self._ranks, self._name))
+        self._connection, self._led_at = connection, self._now()
+        connection.send(Lease(self._count, self._ranks, self._name, bool(self.drained)))
         for rank in self._retired:
             connection.send(Retire(rank))
         while True:
             message, _ = yield from connection.receive()
             if isinstance(message, Refused):
                 self._fail(message.failure.error())
+            elif isinstance(message, Located):
+                self._standbys = message.addresses
+                if message.leader and not message.leader.stalled:
+                    self._led_at = self._now()
             elif isinstance(message, Retire):
                 self.drained.add(message.rank)
             elif not isinstance(message, Leased):

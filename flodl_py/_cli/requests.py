@@ -1,5 +1,6 @@
 """The commands that ask something of a running controller."""
 
+import asyncio
 import sys
 import threading
 from dataclasses import replace
@@ -7,9 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import get_logger
 from flodl_py._base.text import counted
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
+from flodl_py._net.dialing import Dialer
+from flodl_py._net.locating import find_controller, known_standbys
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
@@ -26,7 +30,11 @@ def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: 
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
     notice = threading.Timer(_NOTICE_S, partial(print, if_slow, file=sys.stderr))
-    with ControlClient(controller, salt_for(controller), impatient, Service.CONTROLLER) as control:
+    salt = salt_for(controller)
+    if standbys := known_standbys(controller):
+        dialer = Dialer(salt, deadlines, get_logger("command"))
+        controller = asyncio.run(find_controller(controller, standbys, dialer))
+    with ControlClient(controller, salt, impatient, Service.CONTROLLER) as control:
         notice.start()
         try:
             return control.ask(request, kind)

@@ -93,6 +93,10 @@ class ControlService:
             store.sweep()
             self._schedule(0.0)
 
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._clients)
+
     def serve(self, connection: Connection, first: m.Request) -> Parser[None]:
         client = _Client(connection, self._deadlines)
         task = asyncio.create_task(self._serve_client(client))
@@ -157,6 +161,9 @@ class ControlService:
                 return m.Receipt(), None
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None
+            case m.AskRuns():
+                names = await self._on_disk(self._store.names) if self._store else None
+                return m.Runs(None if names is None else tuple(map(_text, names))), None
             case m.AskStatus():
                 return m.Status(self._status.overview()), None
             case m.AskDrain(host):
@@ -238,6 +245,7 @@ class ControlService:
         finally:
             self._schedule(self._loop.time() - began)
         self._deposited = _Deposited(path, manifest.finished)
+        self._machine.deposits += 1
         self._log.info("checkpoint stored", path=path, finished=manifest.finished)
         for asker in askers:
             if not asker.done():

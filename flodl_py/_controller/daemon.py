@@ -7,12 +7,13 @@ import socket
 from collections.abc import AsyncIterator
 from typing import cast
 
-from flodl_py._base.logs import Logger
+from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.guests import GuestService
-from flodl_py._controller.machine import Controller, ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.replication import StartAfresh, StepDown
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._controller.state_folder import StateFolder
@@ -23,8 +24,9 @@ from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake, invitation
 from flodl_py._protocol.actions import Action, Peer
-from flodl_py._protocol.messages import AskInvitation, Request
+from flodl_py._protocol.messages import AskInvitation, Message, Request
 from flodl_py._protocol.parsing import Parser, read
+from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ConfigError
 
 _SAVE_RETRY_S = 1.0
@@ -68,27 +70,71 @@ class _SnapshotWriter:
             self.store(SaveSnapshot(self._unsaved))
 
 
-def _locate(peer: Peer) -> tuple[float, bool]:
+def _locate(peer: Peer) -> Arrival:
     connection = cast(Connection, peer)
     is_local = connection.loopback or connection.address.host == connection.local_address.host
-    return connection.round_trip_s(), is_local
+    return Arrival(connection.round_trip_s(), is_local, connection.address.port)
+
+
+class ControllerDesk:
+    """Takes a controller's connections, at whichever port they have come."""
+
+    def __init__(
+        self,
+        machine: Controller,
+        driver: Driver,
+        service: ControlService,
+        guests: GuestService,
+        ended: asyncio.Future[StepDown | StartAfresh],
+    ) -> None:
+        self.crashed = driver.crashed
+        self.ended = ended
+        self.admit_guest = guests.admit
+        self._machine = machine
+        self._driver = driver
+        self._service = service
+        self._guests = guests
+        self._connections: set[Connection] = set()
+
+    def serve(self, connection: Connection, first: Message, payload: Bytes | None) -> Parser[None]:
+        self._connections.add(connection)
+        connection.on_gone.append(lambda: self._connections.discard(connection))
+        if isinstance(first, AskInvitation):
+            yield from self._guests.invite(connection)
+        if isinstance(first, Request):
+            yield from self._service.serve(connection, first)
+        self._driver.watch(connection, connection)
+        self._driver.receive(connection, first, payload)
+        yield from self._driver.serve(connection, connection)
+
+    def is_needed(self, *, may_hand_over: bool) -> bool:
+        """By other hosts, once this one has left."""
+        machine = self._machine
+        is_spare = not machine.roster.members or machine.replication.can_be_replaced
+        can_go = not machine.hosts.by_peer or (may_hand_over and is_spare)
+        return self._service.has_clients or not can_go
+
+    async def close(self) -> None:
+        self._driver.stop()
+        await self._service.close()
+        for connection in list(self._connections):
+            connection.abort("the controller stopped")
 
 
 @contextlib.asynccontextmanager
-async def running_controller(
-    sock: socket.socket,
+async def serving_as_controller(
     salt: Salt,
     config: ControllerConfig,
-    folder: StateFolder | None = None,
-    checkpoint_every_s: float | None = None,
-    *,
-    status: socket.socket | None = None,
-) -> AsyncIterator[asyncio.Future[None]]:
-    """Serve on `sock` inside the block. The future fails if the controller cannot go on."""
+    stored: Snapshot,
+    folder: StateFolder | None,
+    status: socket.socket | None,
+    absent_s: float | None = None,
+) -> AsyncIterator[ControllerDesk]:
     now, deadlines = asyncio.get_running_loop().time, config.deadlines
-    snapshots = folder if folder and folder.lasts else None
-    stored = snapshots.load() if snapshots else Snapshot()
-    machine = Controller(config, stored, now(), lambda: secrets.token_hex(8), _locate)
+    # A standby's relay stores the state for it, and a restart then needs an election.
+    snapshots = folder if folder and folder.lasts and not stored.mandate.term else None
+    ended: asyncio.Future[StepDown | StartAfresh] = asyncio.get_running_loop().create_future()
+    machine = Controller(config, stored, now(), lambda: secrets.token_hex(8), _locate, absent_s)
     keeper = StatusKeeper(machine, folder.path if folder else None)
     log = keeper.log
     writer = _SnapshotWriter(snapshots, log)
@@ -96,31 +142,18 @@ async def running_controller(
     def perform(action: Action) -> None:
         if isinstance(action, Committed):
             keeper.add_round(action)
+        elif isinstance(action, StepDown | StartAfresh):
+            if not ended.done():
+                ended.set_result(action)
         else:
             assert isinstance(action, SaveSnapshot)
             writer.store(action)
 
     driver = Driver(machine, log, perform, writer.retry)
-    limiter = HandshakeLimiter(deadlines.handshake_s)
     store = CheckpointStore(folder.path) if folder else None
-    service = ControlService(store, machine, driver, keeper, checkpoint_every_s, deadlines, log)
-    guests = GuestService(salt, log)
-
-    def serve(connection: Connection) -> Parser[None]:
-        limiter.enter(connection)
-        if (magic := bytes((yield from read(len(handshake.MAGIC))))) == invitation.MAGIC:
-            yield from guests.admit(connection)
-        yield from connection.accept(salt, handshake.Service.CONTROLLER, magic)
-        limiter.leave(connection)
-        first, payload = yield from connection.receive()
-        if isinstance(first, AskInvitation):
-            yield from guests.invite(connection)
-        if isinstance(first, Request):
-            yield from service.serve(connection, first)
-        driver.watch(connection, connection)
-        driver.receive(connection, first, payload)
-        yield from driver.serve(connection, connection)
-
+    interval_s = config.checkpoint_every_s
+    service = ControlService(store, machine, driver, keeper, interval_s, deadlines, log)
+    desk = ControllerDesk(machine, driver, service, GuestService(salt, log), ended)
     async with contextlib.AsyncExitStack() as stack:
         if status:
             from flodl_py._status.server import serving_controller  # aiohttp is slow to import
@@ -128,9 +161,37 @@ async def running_controller(
             await stack.enter_async_context(serving_controller(status, keeper.overview, log))
         await stack.enter_async_context(keeper.running())
         driver.flush()
-        await stack.enter_async_context(accepting(sock, serve, deadlines, log))
         try:
-            yield driver.crashed
+            yield desk
         finally:
-            driver.stop()
-            await service.close()
+            await desk.close()
+
+
+@contextlib.asynccontextmanager
+async def running_controller(
+    sock: socket.socket,
+    salt: Salt,
+    config: ControllerConfig,
+    stored: Snapshot,
+    folder: StateFolder | None,
+    status: socket.socket | None,
+) -> AsyncIterator[ControllerDesk]:
+    """Serve on `sock` inside the block."""
+    limiter = HandshakeLimiter(config.deadlines.handshake_s)
+
+    def serve(connection: Connection) -> Parser[None]:
+        limiter.enter(connection)
+        if (magic := bytes((yield from read(len(handshake.MAGIC))))) == invitation.MAGIC:
+            yield from desk.admit_guest(connection)
+        yield from connection.accept(salt, handshake.Service.CONTROLLER, magic)
+        limiter.leave(connection)
+        yield from desk.serve(connection, *(yield from connection.receive()))
+
+    async with (
+        serving_as_controller(salt, config, stored, folder, status) as desk,
+        accepting(sock, serve, config.deadlines, get_logger("controller")),
+    ):
+        try:
+            yield desk
+        finally:
+            await desk.close()  # first, so that closing the sockets does not look like losses

@@ -23,6 +23,7 @@ class Host:
     dial: int = -1
     round_trip_s: float = 0.0
     is_local: bool = False  # on the controller's machine, so the two share a link
+    is_indirect: bool = False  # behind a tunnel or a proxy, or a NAT that changes ports
     address: str | None = None  # for other relays
     links: set[str] = field(default_factory=set)  # as it has reported them
 
@@ -40,9 +41,9 @@ class Hosts:
         self._deadlines = deadlines
         self._silent = f"was silent for {deadlines.silence_s:g} s"
 
-    def expect(self, host_id: str, name: str, now: float) -> Host:
-        reason = "did not come back after the controller restarted"
-        host = self.by_id[host_id] = Host(host_id, name, now + self._deadlines.silence_s, reason)
+    def expect(self, host_id: str, name: str, until: float) -> Host:
+        reason = "did not come back after the controller restarted or moved"
+        host = self.by_id[host_id] = Host(host_id, name, until, reason)
         self.detached.add(host_id)
         return host
 
@@ -59,11 +60,21 @@ class Hosts:
             host.heard_at, host.lost_at = now, now + self._deadlines.silence_s
 
     def detach(self, host: Host, reason: str, now: float) -> None:
-        """A dead relay and a reset link look alike, until a live relay dials again."""
+        """A dead relay and a reset link look alike, until a live relay dials again.
+
+        What lies between may itself have closed, and then needs time to come back.
+        """
         del self.by_peer[host.peer]
         host.peer, host.reason, host.was_reset = None, f"was lost ({reason})", True
-        host.lost_at = now + self._deadlines.reset_s + _ROUND_TRIPS_TO_REDIAL * host.round_trip_s
+        redial_s = self._deadlines.reset_s + _ROUND_TRIPS_TO_REDIAL * host.round_trip_s
+        host.lost_at = now + (self._deadlines.silence_s if host.is_indirect else redial_s)
         self.detached.add(host.id)
+
+    def note_restart(self, name: str, now: float) -> None:
+        """A new relay of this name shows that the one whose connection closed has died."""
+        for host in map(self.by_id.__getitem__, self.detached):
+            if host.was_reset and host.name == name:
+                host.lost_at = min(host.lost_at, now + self._deadlines.reset_s)
 
     def overdue(self, now: float) -> list[Host]:
         """If no host at all is in contact, the fault is likelier on this side, and none is blamed.
@@ -127,9 +138,9 @@ class Hosts:
         if host and host.peer is not None:
             self._outbox.send(host.peer, message, payload)
 
-    def beat(self, now: float) -> None:
+    def beat(self, now: float, stalled: bool = False, deposits: int = 0) -> None:
         for peer, host in self.by_peer.items():
-            self._outbox.send(peer, Heartbeat(self.is_silent(host, now)))
+            self._outbox.send(peer, Heartbeat(self.is_silent(host, now), stalled, deposits))
 
     def is_silent(self, host: Host, now: float) -> bool:
         return host.peer is None or now - host.heard_at >= self._deadlines.redial_s

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._controller.hosts import Host, Hosts
 from flodl_py._controller.probe_scheduler import ProbeScheduler
+from flodl_py._controller.replication import Replication, StartAfresh
 from flodl_py._controller.roster import Departure, Roster, SessionId
 from flodl_py._controller.rounds import Context, Rounds
 from flodl_py._controller.routing import RouteChoice, Router
-from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
+from flodl_py._controller.snapshot import Settings, Snapshot
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
@@ -30,6 +32,22 @@ class ControllerConfig:
     deadlines: Deadlines = field(default_factory=Deadlines)
     sizing: Sizing = field(default_factory=Sizing)
     route: RouteChoice = "auto"
+    checkpoint_every_s: float | None = None
+
+    def settings(self) -> Settings:
+        return Settings(self.world_size, self.max_wait_s, self.route, self.checkpoint_every_s)
+
+    @staticmethod
+    def inherited(settings: Settings, deadlines: Deadlines, sizing: Sizing) -> "ControllerConfig":
+        return ControllerConfig(**asdict(settings), deadlines=deadlines, sizing=sizing)
+
+
+class Arrival(NamedTuple):
+    """How a connection has come."""
+
+    round_trip_s: float = 0.0
+    is_local: bool = False  # from an address of this machine
+    port: int = 0  # its source
 
 
 class Controller:
@@ -39,10 +57,14 @@ class Controller:
         stored: Snapshot,
         now: float,
         new_run_id: Callable[[], str],
-        locate: Callable[[Peer], tuple[float, bool]],
+        locate: Callable[[Peer], Arrival],
+        absent_s: float | None = None,
     ) -> None:
-        """`locate` gives a connection's round trip, and whether it comes from this machine."""
-        self.outbox = Outbox()
+        """The hosts that `stored` names have `absent_s` to come, by default that of any silence."""
+        absent_at = now + (absent_s or config.deadlines.silence_s)
+        self.replication = Replication(stored, config.settings(), config.deadlines, absent_at)
+        self.outbox: Outbox = self.replication.outbox
+        self.deposits = 0  # of checkpoints, so that the standbys know when to copy one
         self.deadline = now
         self._config = config
         self._new_run_id = new_run_id
@@ -72,15 +94,21 @@ class Controller:
         self._log_backoff = LogBackoff(config.deadlines.late_notice_s)
         self._waiting_since: float | None = None
         for host_id, name in stored.host_names.items():
-            self.hosts.expect(host_id, name, now)
+            self.hosts.expect(host_id, name, absent_at)
+        self.hosts.draining.update(stored.draining)
+        self._store()
         if self.groups:
             self.outbox.log("info", "run resumed", ranks=sorted(stored.members))
-        self._store()
 
     def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
+        if self.replication.takes(peer, message):
+            return
         host = self.hosts.by_peer.get(peer)
         match message:
             case m.Heartbeat():
+                return
+            case m.Seek():
+                self.replication.answer(peer, message, has_run=self.has_run)
                 return
             case m.Part(attempt) | m.Reduced(attempt) if host:
                 group = self.groups.get(attempt.group)
@@ -95,6 +123,8 @@ class Controller:
                 self._probes.report(CONTROLLER, found, now)
             case m.LinkMeasured(found) if host:
                 self._probes.report(host.id, found, now)
+            case m.Replicated(index):
+                self.replication.confirm(peer, index)
             case m.Refused(failure):
                 self.outbox.append(Close(peer))
                 self.closed(peer, failure.text, now)
@@ -102,9 +132,8 @@ class Controller:
                 self._from_host(host, message)
             case m.HostHello():
                 self._greet(peer, message, now)
-            case m.Lease(count, keep, name):
-                ranks = self.roster.lease(peer, count, keep, now, name)
-                self.outbox.send(peer, m.Leased(ranks, self._config.world_size))
+            case m.Lease():
+                self._lease(peer, message, now)
             case m.Retire(rank):
                 self.roster.retire(peer, rank)
             case _:
@@ -127,6 +156,7 @@ class Controller:
                 sessions += own
                 if host.id not in self.hosts.draining:
                     self.hosts.draining.add(host.id)
+                    self._store()
                     self.outbox.log("info", "draining", host=host.name)
         self._settle(now)
         return sessions
@@ -147,6 +177,7 @@ class Controller:
 
     def closed(self, peer: Peer, reason: str, now: float) -> None:
         self.roster.release(peer)
+        self.replication.closed(peer)
         if host := self.hosts.by_peer.get(peer):
             self.hosts.detach(host, reason, now)
             self.deadline = min(self.deadline, host.lost_at)
@@ -161,11 +192,32 @@ class Controller:
             self.outbox.append(Close(launcher))
         for host in self.hosts.overdue(now):
             self._lose_host(host, host.reason)
-        self.hosts.beat(now)
+        self.replication.tick(now)
+        if self._is_superseded_by_arrivals(now):
+            self.replication.outbox.bypass(StartAfresh())
+        self.hosts.beat(now, self.replication.is_stalled, self.deposits)
         self._probes.tick(now)
         self._check_late_ranks(now)
         self.deadline = min([now + beat_s, *(h.lost_at for h in self.hosts.by_id.values())])
         self._settle(now)
+
+    def _is_superseded_by_arrivals(self, now: float) -> bool:
+        """Without a majority it waits for ever, unless a whole new run has been started here."""
+        is_first = self.replication.mandate.term == 0  # a standby has no say in starting a run
+        if not is_first or self.replication.stalled_for(now) < 2 * self._config.deadlines.silence_s:
+            return False
+        if not self.roster.hosts() <= self.hosts.detached:
+            return False
+        requests = self._arrivals.values()
+        fresh = sum(not (request.restarted or request.carries_on) for request in requests)
+        return fresh >= self._config.world_size
+
+    def _lease(self, peer: Peer, lease: m.Lease, now: float) -> None:
+        ranks = self.roster.lease(peer, lease.count, lease.ranks, now, lease.name, lease.drained)
+        self.outbox.send(peer, m.Leased(ranks, self._config.world_size))
+        members = self.roster.members
+        if any(r in members and members[r].session.host in self.hosts.draining for r in ranks):
+            self.drain_launchers(lease.name)
 
     def _from_host(self, host: Host, message: m.Message) -> None:
         match message:
@@ -200,18 +252,25 @@ class Controller:
             case m.Left(number, clean, reason):
                 self._remove(SessionId(host.id, number), Departure(clean, reason))
             case m.Leave():
+                self.replication.resign(host.peer)
                 self._lose_host(host, "was shut down")
             case _:
                 raise unexpected(message)
 
     def _greet(self, peer: Peer, hello: m.HostHello, now: float) -> None:
         known = self.hosts.by_id.get(hello.host)
+        if known is None:
+            self.hosts.note_restart(hello.name, now)
         host = known or self.hosts.expect(hello.host, hello.name, now)
         if hello.dial <= host.dial:  # overtaken by a later connection, so its news is stale
             self.outbox.append(Close(peer))
             return
-        host.dial, (host.round_trip_s, host.is_local) = hello.dial, self._locate(peer)
+        arrival = self._locate(peer)
+        host.dial, host.round_trip_s = hello.dial, arrival.round_trip_s
+        host.is_indirect = hello.port != arrival.port
+        host.is_local = arrival.is_local and not host.is_indirect
         self.hosts.attach(host, peer, now)
+        self.replication.attach(peer, hello)
         self.outbox.log("info", "relay reconnected" if known else "relay connected", host=host.name)
         self.outbox.send(peer, m.Welcome(self._config.world_size, self._config.max_wait_s))
         if hello.bandwidth:
@@ -260,6 +319,7 @@ class Controller:
         for session in sessions:
             self._remove(session, Departure(False, f"its host {host.name!r} {what}"))
         self.hosts.forget(host)
+        self.replication.forget(host.id)
 
     def _remove(self, session: SessionId, departure: Departure) -> None:
         self._arrivals.pop(session, None)
@@ -321,9 +381,10 @@ class Controller:
             self.roster.end_run()
         if self._unstored:
             self._store()
-        if self._arrivals and not self.hosts.detached:
+        is_complete = not (self.hosts.detached or self.replication.is_waiting)
+        if self._arrivals and is_complete:
             self._queue_arrivals()
-        if not self.groups and not self.hosts.detached:
+        if not self.groups and is_complete:
             self._try_to_form()
         groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
@@ -395,5 +456,6 @@ class Controller:
             dict(roster.departed),
             tuple(group.last for group in self.groups.values()),
             {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
+            tuple(sorted(self.hosts.draining & roster.hosts())),
         )
-        self.outbox.append(SaveSnapshot(snapshot))
+        self.replication.store(snapshot)

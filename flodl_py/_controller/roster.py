@@ -142,13 +142,19 @@ class Roster:
         ]
 
     def lease(
-        self, launcher: Peer, size: int, keep: tuple[int, ...], now: float, name: str = ""
+        self,
+        launcher: Peer,
+        size: int,
+        keep: tuple[int, ...],
+        now: float,
+        name: str = "",
+        drained: bool = False,
     ) -> tuple[int, ...]:
         self.release(launcher)
         ranks = keep or tuple(self._free_ranks(size))
         if len(ranks) < size:
             raise ConfigError(f"A run holds at most {MAX_RANKS} ranks.")
-        self._leases[launcher] = _Lease(set(ranks), now, name)
+        self._leases[launcher] = _Lease(set(ranks), now, name, drained=drained)
         return ranks
 
     def retire(self, launcher: Peer, rank: int) -> None:

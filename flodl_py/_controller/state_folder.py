@@ -3,12 +3,16 @@
 import contextlib
 import fcntl
 from pathlib import Path
+from typing import TypeVar
 
 from flodl_py._controller.documents import Format, sync_names
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py.errors import ConfigError
 
-_SNAPSHOT = Format("flodl-controller-state", 1, Snapshot, "a controller's state")
+T = TypeVar("T")
+
+_FILE = "controller.json"
+_SNAPSHOT = Format("flodl-controller-state", 2, Snapshot, "a controller's state")
 
 
 class StateFolder:
@@ -16,7 +20,6 @@ class StateFolder:
         """Unless the run `lasts` beyond this process, the folder holds only its checkpoints."""
         self.path = path
         self.lasts = lasts
-        self._file = path / "controller.json"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (path / "controller.lock").open("a")
@@ -30,25 +33,31 @@ class StateFolder:
         except OSError as error:
             self._lock.close()
             held = isinstance(error, BlockingIOError)
-            cause = "another controller is using it" if held else error.strerror
+            cause = "another controller is using it, or a standby" if held else error.strerror
             raise ConfigError(
                 f"Cannot lock the state folder {path}: {cause}. Give this one its own --state."
             ) from None
 
     def load(self) -> Snapshot:
         advice = "Move it away to start without the run that it held, or choose another --state."
-        return _SNAPSHOT.read(self._file, advice) or Snapshot()
+        return _SNAPSHOT.read(self.path / _FILE, advice) or Snapshot()
 
     def save(self, snapshot: Snapshot) -> None:
-        draft = self._file.with_suffix(".draft")
-        _SNAPSHOT.write(draft, snapshot)
-        draft.replace(self._file)
-        sync_names(self.path)
+        self.replace(_FILE, _SNAPSHOT, snapshot)
 
     def invalidate(self) -> None:
         """For when a save fails: a stale snapshot could let an evicted rank back in."""
+        self.remove(_FILE)
+
+    def replace(self, name: str, kind: Format[T], value: T) -> None:
+        draft = (self.path / name).with_suffix(".draft")
+        kind.write(draft, value)
+        draft.replace(self.path / name)
+        sync_names(self.path)
+
+    def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._file.unlink()
+            (self.path / name).unlink()
             sync_names(self.path)
 
     def close(self) -> None:

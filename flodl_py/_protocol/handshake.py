@@ -16,7 +16,7 @@ from flodl_py._protocol.record_protection import KEY_BYTES, Encrypted, Signed
 from flodl_py.errors import AuthenticationError, ProtocolError
 
 MAGIC = b"FLPY"
-VERSION = 3
+VERSION = 4
 _GREETING = struct.Struct("<HB?24s")  # version, service, encrypt, nonce; it follows the magic
 _PROOF_BYTES = 32
 _REFUSED = bytes(_PROOF_BYTES)
@@ -96,10 +96,18 @@ def dial(
 
 
 def accept(
-    send: Callable[[bytes], None], salt: Salt, service: Service, magic: bytes, *, loopback: bool
+    send: Callable[[bytes], None],
+    salt: Salt,
+    service: Service,
+    magic: bytes,
+    *,
+    loopback: bool,
+    stands_by: bool = False,
 ) -> Parser[Framing]:
     """The listener's side, once it has read `magic`. The dialer proves itself first."""
     theirs = yield from _read_greeting(magic)
+    if stands_by and _GREETING.unpack(theirs)[1] == Service.CONTROLLER:
+        service = Service.CONTROLLER
     ours = _greeting(service, loopback)
     send(MAGIC + ours)  # before the check, so that the peer can name a mismatch too
     _check_greeting(theirs, service)

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from flodl_py._protocol.election import Leader, Mandate, Replica, Voter
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.records import (
     AttemptId,
@@ -32,6 +33,8 @@ class Message(Struct, frozen=True, array_like=True, tag=True):
 
 class Heartbeat(Message, frozen=True):
     unheard: bool = False  # from the controller, to a relay that has been silent for a while
+    stalled: bool = False  # too few hosts confirm the controller's changes
+    deposits: Count = 0  # how many checkpoints the controller has stored
 
 
 class Refused(Message, frozen=True):
@@ -203,6 +206,13 @@ class HostHello(Message, frozen=True):
     links: tuple[Name, ...] = ()
     bandwidth: Bandwidth | None = None
     subgroups: tuple[Enter | Quit, ...] = ()  # said again, in case the last link lost them
+    voter: Voter | None = None
+    stands_by: bool = False
+    port: Count = 0  # from which it has dialled: a tunnel or a proxy dials from another
+
+
+class Replicated(Message, frozen=True):
+    index: Count
 
 
 class Join(Message, frozen=True):
@@ -295,6 +305,41 @@ class Missed(Message, frozen=True):
     last: Outcome
 
 
+class Replicate(Message, frozen=True):
+    """Answered by `Replicated`, once the relay has stored it."""
+
+    replica: Replica
+
+
+# Between anyone who looks for the controller, and a controller or a standby
+
+
+class Seek(Message, frozen=True):
+    """Answered by `Located`. Only a relay fills it in."""
+
+    voter: Voter | None = None
+    is_orphaned: bool = False  # it has no controller, and would vote
+    mandate: Mandate = Mandate()
+    addresses: tuple[Name, ...] = ()
+
+
+class Located(Message, frozen=True):
+    """Also answers a `HostHello` or a `Lease` that is not taken."""
+
+    leader: Leader | None  # None from a standby
+    addresses: tuple[Name, ...]  # where else to look
+
+
+class AskVote(Message, frozen=True):
+    cluster: Name
+    term: Count
+
+
+class Vote(Message, frozen=True):
+    voter: Voter
+    replica: Replica
+
+
 # Between a launcher and the controller
 
 
@@ -302,6 +347,7 @@ class Lease(Message, frozen=True):
     count: Count
     ranks: tuple[Rank, ...] = ()  # to keep, after a reconnect
     name: Name = ""  # of its host
+    drained: bool = False  # as an earlier controller has told it
 
 
 class Leased(Message, frozen=True):
@@ -373,6 +419,14 @@ class AskCheckpoint(Request, frozen=True):
     """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
 
 
+class AskRuns(Request, frozen=True):
+    """Answered by `Runs`."""
+
+
+class Runs(Message, frozen=True):
+    names: tuple[str, ...] | None  # that have a checkpoint, or None where none is kept
+
+
 class AskStatus(Request, frozen=True):
     """Answered by `Status`."""
 
@@ -426,6 +480,7 @@ AnyMessage: TypeAlias = (
     | Attached | Want | Add | Result | Done
     | HostHello | Join | Left | Enter | Quit | Offers | Linked | LinkMeasured | Held | Abort
     | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
+    | Replicate | Replicated | Seek | Located | AskVote | Vote | AskRuns | Runs
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
     | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed | Rescued

@@ -19,6 +19,7 @@ from flodl_py._relay.buffers import SharedMemory
 from flodl_py._relay.host_group import HostGroup
 from flodl_py._relay.peers import Peers
 from flodl_py._relay.session import Pending, RankSession
+from flodl_py._relay.succession import Footing, Succession
 from flodl_py._relay.uplink import Uplink
 from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 
@@ -34,17 +35,21 @@ class Relay:
         sizing: Sizing,
         create_shared: Callable[[int], Segment],
         now: float,
+        footing: Footing | None = None,
     ) -> None:
         """`host` names this run of the relay, and must never be used again."""
         self.outbox = Outbox()
         self.deadline = now
         self.uplink = Uplink(self.outbox, deadlines, now)
+        self.succession = Succession(
+            host, footing or Footing(), self.uplink, self.outbox, deadlines
+        )
         self.peers = Peers(host, self.uplink, self.outbox, deadlines)
         self.memory = SharedMemory(create_shared, self.outbox)
         self.welcome: m.Welcome | None = None
         self.sessions: dict[int, RankSession] = {}  # by number
         self.host = host
-        self._listens = False
+        self._port = 0
         self._prober = LinkProber(self.outbox, deadlines, sizing)
         self._name = name
         self._deadlines = deadlines
@@ -84,10 +89,13 @@ class Relay:
         """While a session is watched, `heard` is called for as long as its process runs."""
         session.lost_at = now + self._deadlines.silence_s if watched else None
 
-    def link(self, peer: Peer, address: str | None, now: float) -> None:
+    def link(self, peer: Peer, address: str | None, now: float, port: int = 0) -> None:
         """The controller has proved the salt on a new connection. Relays can dial `address`."""
-        self._listens = address is not None
+        self.succession.address, self._port = address, port
         self.uplink.replace(peer, now)
+        self._greet()
+
+    def _greet(self) -> None:
         groups = self._groups.values()
         hello = m.HostHello(
             self.host,
@@ -97,13 +105,16 @@ class Relay:
             tuple(self._left_cleanly),
             tuple(group.last for group in groups),
             tuple(plan for group in groups if (plan := group.relink())),
-            address,
+            self.succession.address,
             tuple(self.peers.by_host),
             self._prober.found,
             (
                 *(m.Enter(each.subgroup) for each in self._by_peer.values() if each.subgroup),
                 *(news for session in self.sessions.values() for news in session.quits),
             ),
+            self.succession.ballot.voter,
+            self.succession.stands_by,
+            self._port,
         )
         self.uplink.send(hello)
         for session in self.sessions.values():
@@ -119,6 +130,8 @@ class Relay:
             self._from_rank(session, message, payload)
         elif peer in self.peers.by_peer:
             self._from_peer(peer, message, payload, now)
+        elif isinstance(message, m.Seek) or self.succession.knows(peer):
+            self.succession.receive(peer, message, now)
 
     def heard(self, peer: Peer, now: float) -> None:
         if peer == self.uplink.peer:
@@ -136,15 +149,18 @@ class Relay:
             self._remove(session, reason)
         elif peer in self.peers.by_peer:
             self.peers.closed(peer, reason, now)
+        else:
+            self.succession.closed(peer)
 
     def tick(self, now: float) -> None:
         deadlines = self._deadlines
         paused_s = now - self.deadline if now - self.deadline > deadlines.heartbeat_s else 0.0
         self.deadline = now + deadlines.heartbeat_s
         # Time for which this process did not run is nobody else's silence.
-        self.uplink.heard_at = min(self.uplink.heard_at + paused_s, now)
+        self.uplink.excuse(paused_s, now)
         self._starved = (self._starved[0], self._starved[1] + paused_s)
         self.uplink.beat()
+        self.succession.tick(now)
         attempts = [g.attempt for g in self._groups.values() if g.attempt and not g.attempt.held]
         in_use = {host for attempt in attempts for host in attempt.plan.partners(self.host)}
         self.peers.tick(in_use, paused_s, now)
@@ -153,7 +169,7 @@ class Relay:
                 session.lost_at = min(session.lost_at + paused_s, now + deadlines.silence_s)
             if session.lost_at is not None and session.lost_at <= now:
                 self._evict(session, f"its process was stopped for {deadlines.silence_s:g} s")
-            elif now - max(self.uplink.heard_at, session.attached_at) >= deadlines.patience_s:
+            elif now - max(self.uplink.led_at, session.attached_at) >= deadlines.patience_s:
                 text = (
                     f"The relay has had no controller for {deadlines.patience_s:g} s. Check that "
                     "`flodl controller` runs, and that this host can reach it."
@@ -167,6 +183,7 @@ class Relay:
             self._check_late_ranks(group, now)
 
     def shut_down(self) -> None:
+        self.succession.resign()
         self.uplink.send(m.Leave())
         self.uplink.peer = None
         for session in list(self.sessions.values()):
@@ -235,13 +252,18 @@ class Relay:
                     self._dismiss(session, failure, failure.text)
             case m.Welcome():
                 self.welcome = message
-                self.uplink.close_replaced()
+                self.uplink.welcome(now)
                 self.outbox.log("info", "controller connected")
+            case m.Replicate(replica):
+                self.succession.keep(replica)
+            case m.Located():
+                if self.succession.redirected(message, now):
+                    self._greet()
             case m.Refused(failure):
                 self.outbox.append(Close(self.uplink.peer))
                 self.closed(self.uplink.peer, failure.text, now)
             case m.Directory():
-                self.peers.learn(message, self._listens, now)
+                self.peers.learn(message, self.succession.address is not None, now)
             case m.MeasureLink(helpers):
                 self._measure_link(helpers, now)
             case m.Heartbeat():

@@ -11,6 +11,11 @@ class Uplink:
         self.peer: Peer | None = None
         self.dials = 0
         self.heard_at = now
+        self.led_at = now  # when it last heard a controller that could act
+        self.is_stalled = False
+        self.deposits = 0
+        self._is_welcomed = False
+        self._dials_from = now
         self._replaced: Peer | None = None
         self._outbox = outbox
         self._deadlines = deadlines
@@ -20,13 +25,38 @@ class Uplink:
 
     def wants_dial(self, now: float) -> bool:
         """A silent link is kept while a new one is tried: closing it would look like a death."""
-        return self.peer is None or self._is_silent(now) or self._is_unheard
+        if self.peer is None:
+            return now >= self._dials_from
+        return self._is_silent(now) or self._is_unheard
+
+    @property
+    def is_led(self) -> bool:
+        return self.peer is not None and self._is_welcomed and not self.is_stalled
+
+    def is_orphaned(self, now: float) -> bool:
+        """Whether it has waited long enough to vote for another controller."""
+        limit_s = self._deadlines.silence_s if self.is_led else 2 * self._deadlines.heartbeat_s
+        return now - self.led_at >= limit_s
+
+    def drop(self, until: float) -> None:
+        self.close_replaced()
+        if self.peer is not None:
+            self._outbox.append(Close(self.peer))
+        self.peer, self._dials_from = None, until
+
+    def excuse(self, seconds: float, now: float) -> None:
+        self.heard_at = min(self.heard_at + seconds, now)
+        self.led_at = min(self.led_at + seconds, now)
+
+    def welcome(self, now: float) -> None:
+        self._is_welcomed, self.is_stalled, self.led_at = True, False, now
+        self.close_replaced()
 
     def replace(self, peer: Peer, now: float) -> None:
         if self.peer is not None:
             self.close_replaced()
             self._replaced = self.peer
-        self.peer = peer
+        self.peer, self._is_welcomed = peer, False
         self.dials += 1
         self.heard(now)
         self._wary_until, self._is_unheard = now, False
@@ -43,12 +73,15 @@ class Uplink:
     def take_beat(self, beat: Heartbeat, now: float) -> None:
         """A link can come back one way only, while TCP still backs off in the other."""
         self._is_unheard = beat.unheard and now < self._wary_until
+        self.is_stalled, self.deposits = beat.stalled, beat.deposits
 
     def heard(self, now: float) -> None:
         if self._is_silent(now):
             self._wary_until = now + self._deadlines.silence_s
         self.heard_at = now
         self._owes_beat = True
+        if self.is_led:
+            self.led_at = now
 
     def beat(self) -> None:
         """Only in answer, so that a link which is dead one way is silent both ways."""

@@ -36,16 +36,30 @@ def errors_of(items, call):
 
 
 class Cluster:
-    def __init__(self, ranks_on, *, flags=(), scale=1, proxied=False, relay_prefix=(), reach=None):
+    def __init__(
+        self,
+        ranks_on,
+        *,
+        flags=(),
+        scale=1,
+        proxied=False,
+        relay_prefix=(),
+        reach=None,
+        states=None,
+    ):
         """`ranks_on` counts the ranks that each host has when the run forms.
 
         `reach` says for each host how other relays get to it: "direct", "proxy", "dial-only" or
         "nowhere". Without it, a proxied cluster is a star, so that all passes through its proxies.
+        The hosts in `states` stand by, each with that folder.
         """
         self.homes = [host for host, count in enumerate(ranks_on) for _ in range(count)]
         self.salt = secrets.token_hex(16)
         self.env = {"FLODL_SALT": self.salt, "FLODL_NET_TIMEOUT_SCALE": str(scale)}
         self.env["FLODL_STATUS"] = "off"  # it starts sooner, and a flag still beats this
+        self.states = states or {}
+        for state in self.states.values():  # where commands read of the standbys
+            self.env["XDG_STATE_HOME"] = str(state.parent)
         self.address = "127.0.0.1:0"
         self.relays = [None] * len(ranks_on)
         self.relay_addresses = ["127.0.0.1:0"] * len(ranks_on)
@@ -74,7 +88,7 @@ class Cluster:
         self.controller = self.own(Process([*FLODL, "controller", *flags], self.env, NO_TORCH))
         self.address = self.controller.wait_for("listening")["address"]
 
-    def start_relay(self, host):
+    def start_relay(self, host, *, waits=True):
         target = self.proxies[host].address if self.proxies else self.address
         flags = [
             "--controller",
@@ -84,11 +98,14 @@ class Cluster:
             "--name",
             f"h{host}",
             *self._peer_flags(host),
+            *(["--state", self.states[host]] if host in self.states else []),
         ]
         server = FRESH if self._relay_prefix else NO_TORCH  # a prefix may act before the imports
         relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, server))
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]
+        if not waits:
+            return
         relay.wait_for("controller connected")
         if self._reach[host] == "proxy":
             self.peer_proxies[host].aim_at(relay.wait_for("listening for relays")["address"])

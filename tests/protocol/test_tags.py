@@ -11,15 +11,17 @@ from flodl_py._protocol.handshake import VERSION
 from flodl_py._protocol.messages import AnyMessage
 
 MESSAGES = {
-    3: """
-        Abort Add Added Admitted AskCheckpoint AskDrain AskStatus Attached Block Decided Deposit
-        Directory Dismiss Done Drained Echo Enter Fetch Finish Greet Heartbeat Held Hello HostHello
-        Inquire Join Lease Leased Leave Left Linked Missed Offer Offers Part Piece Probe Quit
-        Receipt Reduced Refused Result Retire Shelved SitOut Sound Sounded Start Status Vouch Want
+    4: """
+        Abort Add Added Admitted AskCheckpoint AskDrain AskInvitation AskRuns AskStatus AskVote
+        Attached Block Decided Deposit Directory Dismiss Done Drained Echo Enter Fetch Finish Greet
+        Heartbeat Held Hello HostHello Inquire Invited Join Lease Leased Leave Left Linked Located
+        Missed Offer Offers Part Piece Probe Quit RankFailed Receipt Reduced Refused Replicate
+        Replicated Rescued
+        Result Retire Runs Seek Shelved SitOut Sound Sounded Start Status Vote Vouch Want
         Welcome
     """
 }
-VOTES = {3: "Beginning Ending Ready Sizes"}
+VOTES = {4: "Beginning Ending Ready Sizes"}
 
 
 def tags(kinds):

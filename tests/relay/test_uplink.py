@@ -2,7 +2,7 @@ import pytest
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._controller.machine import Controller, ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol.actions import Close, Outbox, Send
 from flodl_py._protocol.messages import Heartbeat
@@ -44,7 +44,7 @@ def deliver(actions, link, machine, now):
 @pytest.mark.parametrize("delay_s", [0.0, 0.3])
 def test_a_relay_that_replaces_its_link_keeps_its_ranks_though_its_hello_is_late(delay_s):
     controller = Controller(
-        ControllerConfig(2), Snapshot(), 0.0, lambda: "run", lambda _: (0.0, False)
+        ControllerConfig(2), Snapshot(), 0.0, lambda: "run", lambda _: Arrival()
     )
     relays = {name: Relay(name, name, Deadlines(), Sizing(), None, 0.0) for name in ("a", "b")}
     for rank, (name, relay) in enumerate(relays.items()):

@@ -1,4 +1,4 @@
-"""`python -m tests.simulation rounds|training FIRST STOP` runs those seeds, on every core."""
+"""`python -m tests.simulation rounds|training|takeover FIRST STOP` runs those seeds in parallel."""
 
 import sys
 from collections import Counter

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tests.simulation.takeover.world import TAKEOVER_PATHS, TakeoverWorld
 from tests.simulation.training.paths import TRAINING_PATHS
 from tests.simulation.training.world import TrainingWorld
 from tests.simulation.world import World
@@ -47,7 +48,11 @@ RECOVERY_PATHS = {
 }
 
 
-_KINDS = {"rounds": (World, RECOVERY_PATHS), "training": (TrainingWorld, TRAINING_PATHS)}
+_KINDS = {
+    "rounds": (World, RECOVERY_PATHS),
+    "training": (TrainingWorld, TRAINING_PATHS),
+    "takeover": (TakeoverWorld, TAKEOVER_PATHS),
+}
 
 
 def run_seeds(seeds, kind="rounds"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._controller.machine import Controller, ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
 from flodl_py._controller.snapshot import SaveSnapshot
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Close, Log, Send
@@ -101,7 +101,7 @@ class ControllerProcess(Daemon):
             world.disk,
             world.clock.now,
             lambda: world.new_id("run"),
-            lambda end: (0.0, end.other.process.host.is_local),
+            lambda end: Arrival(0.0, end.other.process.host.is_local),
         )
         self.flush()
 
