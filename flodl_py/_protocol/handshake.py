@@ -77,7 +77,7 @@ def _check_greeting(greeting: bytes, service: Service) -> None:
 def _wrong_salt(peer: str) -> AuthenticationError:
     return AuthenticationError(
         f"The {peer} holds a different salt. Set FLODL_SALT or FLODL_SALT_FILE to the "
-        "controller's salt on every machine."
+        "controller's salt on every machine, or paste a new line from `flodl invite`."
     )
 
 
