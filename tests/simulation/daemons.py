@@ -15,6 +15,7 @@ from flodl_py._protocol.messages import Greet, Hello, Result, Start
 from flodl_py._relay.machine import Relay
 from flodl_py._relay.peers import Dial
 from flodl_py._relay.session import ShareSegment
+from flodl_py.errors import ConnectionLostError
 from tests.simulation.network import Process, connect
 
 SIZING = Sizing(
@@ -149,11 +150,14 @@ class RelayProcess(Daemon):
         if not isinstance(message, Hello):
             super().on_message(end, message, payload)
             return
-        now = self.world.clock.now
-        session = self.machine.attach(
-            end, message.request, end.other.process.slot.shares_memory, now
-        )
-        self.machine.watch(session, True, now)
+        now, can_map = self.world.clock.now, end.other.process.slot.shares_memory
+        if message.subgroup is None:
+            self.machine.watch(self.machine.attach(end, message.request, can_map, now), True, now)
+        else:
+            try:
+                self.machine.attach_subgroup(end, message.subgroup, can_map, now)
+            except ConnectionLostError:
+                end.close()
         self.flush()
 
     def on_close(self, end):
