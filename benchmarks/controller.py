@@ -9,7 +9,7 @@ import time
 
 from benchmarks.report import Table, ms
 from benchmarks.stage import MIB
-from flodl_py._controller.machine import Controller, ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Send
@@ -27,7 +27,7 @@ def round_cost(count: int) -> tuple[float, int]:
     """Seconds of CPU, and bytes sent."""
     hosts = tuple(f"{host:016x}" for host in range(count))
     controller = Controller(
-        ControllerConfig(count), Snapshot(), 0.0, lambda: "run", lambda _: (0.0, False)
+        ControllerConfig(count), Snapshot(), 0.0, lambda: "run", lambda _: Arrival()
     )
     for rank, host in enumerate(hosts):
         sessions = {1: m.SessionReport(JoinRequest(rank), False)}
