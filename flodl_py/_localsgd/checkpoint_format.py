@@ -10,6 +10,7 @@ from flodl_py.errors import ConfigError
 
 WEIGHTS_FILE, TENSORS_FILE = "model.safetensors", "training.safetensors"
 HEADER_FILE = "training.json"
+_FIRST_TO_COUNT_SAMPLES = 3
 
 
 class _Versioned(msgspec.Struct):
@@ -36,7 +37,11 @@ def decode_header(data: bytes, path: str) -> HeaderFile:
             f"{path} has version {version}, but this flodl-py reads up to version "
             f"{CHECKPOINT_VERSION}. Install the release that wrote it, or a later one."
         )
-    return msgspec.json.decode(data, type=HeaderFile)
+    stored = msgspec.json.decode(data, type=HeaderFile)
+    if version < _FIRST_TO_COUNT_SAMPLES:
+        ledger = stored.header.replicated.ledger
+        ledger.samples = max(ledger.epoch * (ledger.size or 0) + ledger.done, ledger.batches)
+    return stored
 
 
 def trained_in(header: Header) -> set[str]:

@@ -33,6 +33,12 @@ def noticing_loss(local: LocalState) -> Iterator[None]:
         raise
 
 
+def note_failure(local: LocalState, error: BaseException) -> None:
+    """Of one that the script is to see. A rank that is cut off can count on no other to save."""
+    if isinstance(error, UNREACHABLE):
+        local.last_round = None
+
+
 def take_note(local: LocalState, outcome: Outcome) -> None:
     local.last_round = outcome
     if local.rank in outcome.drained:

@@ -38,9 +38,11 @@ async def leave_loop(local: LocalState, saver: Saver) -> None:
         await a.SitOut(True)
     appointed, last = local.replicated.saver, local.last_round
     is_gone = last is not None and not last.includes(appointed)  # as a round of gradients showed
-    is_its_turn = appointed == local.rank or is_gone or local.phase is Phase.RECOVERING
+    is_cut_off = last is None or local.phase is Phase.RECOVERING  # so it can count on no other
+    is_its_turn = appointed == local.rank or is_gone or is_cut_off
     if is_its_turn and _holds_work(local) and local.saving is Saving.UNTRIED:
-        await saver.save_last(script_ends=local.drain is Drain.SIGNAL, insists=False)
+        script_ends = local.drain is Drain.SIGNAL or is_cut_off
+        await saver.save_last(script_ends=script_ends, insists=False)
     await _leave(local, saver)
 
 

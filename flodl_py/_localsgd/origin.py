@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.checkpoint_format import stored_names, trained_in
-from flodl_py._localsgd.lazy_array import Values, converted, whole
+from flodl_py._localsgd.lazy_array import Values, converted
 from flodl_py._localsgd.settings import settings_in
 from flodl_py._localsgd.snapshot import ANCHOR, MODEL, OPTIMIZER, TrainingSnapshot
 from flodl_py._localsgd.start import Start
@@ -17,9 +17,10 @@ _SWITCHES = ("amsgrad", "centered", "momentum")
 _NAMED_TENSORS = 5
 
 
-async def continued(own: TrainingSnapshot, old: TrainingSnapshot, path: str) -> TrainingSnapshot:
+async def continued(
+    own: TrainingSnapshot, old: TrainingSnapshot, origin: str, path: str
+) -> TrainingSnapshot:
     """The script's `own` state, with the weights and the optimizer's state of `old`."""
-    origin = old.header.spec.run
     names = await _match_tensors(own, old, path)
     arrays = own.arrays | _weights(own, old, names) | await _extra(own, old)
     if why := _why_not_the_optimizer(own, old, names):
@@ -68,7 +69,7 @@ def _weights(
         values = old.arrays.get(ANCHOR + other, old.arrays[MODEL + other])  # the more precise
         for key in own.arrays.keys() & {MODEL + name, ANCHOR + name}:
             like = own.arrays[key]
-            arrays[key] = whole(converted(values, like.dtype, like.shape))
+            arrays[key] = converted(values, like.dtype, like.shape)
     return arrays
 
 

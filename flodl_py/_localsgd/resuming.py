@@ -8,7 +8,8 @@ from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.connection import RunOverError
 from flodl_py._localsgd.local_state import LocalState, Phase, Saving
 from flodl_py._localsgd.origin import continued
-from flodl_py._localsgd.saving import persistently
+from flodl_py._localsgd.rivals import history_of, keep_if_displaced
+from flodl_py._localsgd.saving import manifest_of, persistently
 from flodl_py._localsgd.settings import compare_loop, compare_settings, settings_in
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.spec import check_spec
@@ -20,15 +21,16 @@ async def resume_from_checkpoint(local: LocalState) -> None:
     """If it is ahead of this rank. With none, a fresh rank begins the training."""
     run, state = local.spec.run, local.replicated
     found = await persistently(local, lambda: c.FindCheckpoint(state.lineage))
-    manifest = found.manifest
-    is_ours = manifest is not None and manifest.lineage == state.lineage
-    if manifest and manifest.finished and not is_ours:
+    manifest, ours = found.manifest, history_of(state)
+    if manifest and manifest.finished and manifest.lineage != state.lineage:
         raise finished_error(run, found.path)
-    if manifest and (local.is_fresh or (is_ours and manifest.step > state.windows)):
+    is_ahead = manifest and manifest.history.outranks(ours) and not state.finished
+    is_blank = local.is_fresh and not state.windows  # else a recovery that broke off has filled it
+    if manifest and (is_blank or is_ahead):
         await _resume(local)
     elif found.finished and not state.finished:
         raise RunOverError("The run finished while this rank was out of it.")
-    elif local.is_fresh and not state.windows:  # else a recovery that broke off has done this
+    elif is_blank:
         await _begin(local)
 
 
@@ -36,9 +38,10 @@ async def _begin(local: LocalState) -> None:
     own = await a.Pack(with_optimizer=False)
     if not (origin := local.launch.origin):
         local.replicated.start = Start(settings=settings_in(own))
+        await _point_out_a_rescue(local)
         return
     old, path = await persistently(local, lambda: c.Download(origin, own.arrays))
-    await load(local, await continued(own, old, path), with_optimizer=True)
+    await load(local, await continued(own, old, origin, path), with_optimizer=True)
     advice = "Epochs, steps and the schedule count from 0, with this script's settings."
     await a.Log("info", "started from another run", {"path": path, "advice": advice})
 
@@ -77,6 +80,7 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
             f"{local.launch.origin!r}. Give every host the same --from and a new name with --run, "
             "or leave out --from to go on with it."
         )
+    await keep_if_displaced(local, theirs)
     # A rank that rests follows the epochs, but its script is not given them.
     has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
     is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
@@ -85,3 +89,12 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
     await a.AdoptWeights(snapshot.arrays, theirs.shared)
     await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     local.phase = phase
+    if local.is_fresh:
+        await _point_out_a_rescue(local)
+
+
+async def _point_out_a_rescue(local: LocalState) -> None:
+    """It is not taken up unasked, since the user may have meant to start again."""
+    if rescue := await c.FindRescue(manifest_of(local)):
+        event = "a folder on this rank's own disk holds more of this run's work"
+        await a.Log("warning", event, rescue._asdict())

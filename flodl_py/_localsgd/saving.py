@@ -1,5 +1,6 @@
 """When and where the state is saved: now and then, and before the last ranks that hold it go."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -10,6 +11,7 @@ from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.connection import UNREACHABLE, run_round
 from flodl_py._localsgd.local_state import Drain, LocalState, Saving
 from flodl_py._localsgd.procedure import T
+from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.records import Manifest
 from flodl_py.errors import FlodlError
 
@@ -30,6 +32,7 @@ class Saver:
     """Any failure to save is logged and never raised: the weights are still in this process."""
 
     def __init__(self, local: LocalState) -> None:
+        self.stall_s = 0.0  # for which the last checkpoint held the script up
         self._local = local
         self._upload: a.Task | None = None
         self._was_uploading = False
@@ -41,8 +44,12 @@ class Saver:
         self._was_uploading = self._upload is not None
 
     async def save_in_background(self) -> None:
-        if not self._was_uploading and (checkpoint := await self._make()):
+        if self._was_uploading:
+            return
+        began = self._local.now
+        if checkpoint := await self._make():
             self._upload = await a.Spawn(_upload(*checkpoint))
+        self.stall_s = self._local.now - began
 
     async def wait(self) -> None:
         if self._upload:
@@ -77,20 +84,24 @@ class Saver:
         """
         await self.wait()
         local, state, made = self._local, self._local.replicated, None
+        keeps_none = False
 
         async def offer() -> Saving | None:
             """None if the controller does not take it."""
-            nonlocal made
+            nonlocal made, keeps_none
             if state.finished:
                 await c.MarkFinished(state.lineage)
             found = await c.FindCheckpoint(state.lineage)
-            if not found.keeps_checkpoints:
+            if keeps_none := not found.keeps_checkpoints:
                 return None if script_ends else Saving.NEEDLESS
-            if not (found.manifest and found.manifest.outranks(self._manifest())):
-                if not (made := made or await self._make()):
-                    return Saving.FAILED
-                await c.Upload(*made)
-            return Saving.ON_DISK
+            if found.manifest and found.manifest.history.supersedes(manifest_of(local).history):
+                return Saving.ON_DISK
+            while made := made or await self._make():
+                with contextlib.suppress(c.BaseWantedError):
+                    await c.Upload(*made)
+                    return Saving.ON_DISK
+                made = None
+            return None
 
         await a.ScrubOptimizer()
         try:
@@ -98,41 +109,65 @@ class Saver:
         except Exception as error:
             await _log_failure("cannot store the checkpoint", error)
             result = None
-        local.saving = result or await self._write_locally(made or await self._make())
-
-    async def _write_locally(self, checkpoint: tuple[Manifest, c.Files] | None) -> Saving:
-        if checkpoint is None:
-            return Saving.FAILED
-        try:
-            folder = await c.WriteLocally(*checkpoint)
-        except Exception as error:
-            await _log_failure("cannot save the state on this rank's own disk", error)
-            return Saving.FAILED
-        ledger, is_finished = self._local.replicated.ledger, checkpoint[0].finished
-        advice = "Give it to `flodl export`" + ("." if is_finished else ", or to --state to go on.")
-        fields = {"folder": folder, "epoch": ledger.epoch, "samples": ledger.done, "advice": advice}
-        await a.Log("warning", "saved the state on this rank's own disk", fields)
-        return Saving.ON_DISK
-
-    def _manifest(self) -> Manifest:
-        state = self._local.replicated
-        return Manifest(self._local.spec.run, state.lineage, state.windows, state.finished, {})
+        made = None  # whose room on the disk may be needed
+        if result is None and (rescue := await save_on_own_disk(local)):
+            result = Saving.ON_DISK
+            if keeps_none:
+                with contextlib.suppress(FlodlError):
+                    await c.TellOfRescue(
+                        f"The controller has no --state, so rank {local.rank} has saved the "
+                        f"training on its own disk. On its host, run: {rescue.command}"
+                    )
+        local.saving = result or Saving.FAILED
 
     async def _make(self) -> tuple[Manifest, c.Files] | None:
         try:
-            local, snapshot = self._local, await a.Pack(with_optimizer=True)
-            spec = snapshot.header.spec
-            spec = replace(spec, options=spec.options | local.launch.length)
-            snapshot.header = replace(snapshot.header, spec=spec)
-            return self._manifest(), await c.Encode(snapshot)
+            with contextlib.suppress(c.BaseWantedError):
+                return manifest_of(self._local), await c.Encode(await _pack(self._local))
+            return manifest_of(self._local), await c.Encode(await _pack(self._local))
         except Exception as error:
-            await a.Log("error", "cannot make a checkpoint", {"why": repr(error)})
+            await _log_failure("cannot make a checkpoint", error)
             return None
+
+
+def manifest_of(local: LocalState) -> Manifest:
+    state, ledger = local.replicated, local.replicated.ledger
+    epoch = (
+        None if state.steps else ledger.epoch + (ledger.done / ledger.size if ledger.size else 0)
+    )
+    place = state.lineage, state.windows, state.finished
+    return Manifest(local.spec.run, *place, {}, ledger.samples, state.branches, epoch)
+
+
+async def save_on_own_disk(local: LocalState) -> c.Rescue | None:
+    state, ledger = local.replicated, local.replicated.ledger
+    if local.lacks_optimizer and not state.finished:  # of ranks that share a disk, the first writes
+        await a.Sleep(local.deadlines.heartbeat_s)
+    try:
+        digest = state.digest(await a.ReadDigest())
+        rescue = await c.WriteLocally(manifest_of(local), await _pack(local), digest)
+    except Exception as error:
+        await _log_failure("cannot save the state on this rank's own disk", error)
+        return None
+    fields = {"folder": rescue.folder, "epoch": ledger.epoch, "samples": ledger.done}
+    event = "saved the state on this rank's own disk"
+    await a.Log("warning", event, fields | {"command": rescue.command})
+    return rescue
+
+
+async def _pack(local: LocalState) -> TrainingSnapshot:
+    snapshot = await a.Pack(with_optimizer=True)
+    spec = snapshot.header.spec
+    spec = replace(spec, options=spec.options | local.launch.length)
+    snapshot.header = replace(snapshot.header, spec=spec)
+    return snapshot
 
 
 async def _upload(manifest: Manifest, files: c.Files) -> None:
     try:
         await c.Upload(manifest, files)
+    except c.BaseWantedError:
+        pass  # the controller asks again at once
     except Exception as error:
         await _log_failure("cannot store the checkpoint", error)
 

@@ -30,6 +30,17 @@ def extra_state(extra: Any) -> Any:
     return [extra_state(value) for value in extra] if isinstance(extra, list) else extra
 
 
+def tensors_in(extra: Any) -> Any:
+    """As `extra_state`, with only the tensors that `load_extra` overwrites anyway."""
+    if isinstance(extra, torch.nn.Module):
+        return extra.state_dict()
+    if _is_stateful(extra):
+        return None
+    if isinstance(extra, Mapping):
+        return {key: tensors_in(value) for key, value in extra.items()}
+    return [tensors_in(value) for value in extra] if isinstance(extra, list) else extra
+
+
 def parts_of(extra: Any) -> list[Any]:
     """Itself, and all that its dicts and lists hold."""
     parts = extra.values() if isinstance(extra, Mapping) else extra if type(extra) is list else ()
@@ -65,7 +76,8 @@ def load_extra(extra: Any, state: Any) -> Any:
             load_extra(*pair) for pair in zip(extra + [None] * len(state), state, strict=False)
         ]
     elif isinstance(extra, torch.Tensor) and getattr(state, "shape", None) == extra.shape:
-        overwrite(extra, to_host(state) if isinstance(state, torch.Tensor) else state)
+        if state is not extra:
+            overwrite(extra, to_host(state) if isinstance(state, torch.Tensor) else state)
     else:
         return state
     return extra

@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._training.master_weights import MasterWeights, may_hold_copies
 from flodl_py._training.optimizer_settings import parameters_of, settings_of
 from flodl_py._training.other_optimizers import OtherOptimizers
 from flodl_py._training.outside_optimizers import OutsideOptimizers
+from flodl_py._training.state_codec import rebuild
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.worker._values import are_finite, are_zero
 
@@ -79,6 +81,14 @@ class InnerOptimizer:
             self._load(optimizer, theirs)
             if theirs.get(_GROUPS):
                 self._awaited[optimizer] = theirs
+
+    def load_stored(self, tree: Any, arrays: Mapping[str, Values]) -> None:
+        """From `flatten`. Its own state goes first, and each tensor straight to its device."""
+        for optimizer in self._given:
+            optimizer.state.clear()
+        items = self._tensors.items.items()
+        devices = {name: item.tensor.device for name, item in items if item.is_present}
+        self.load(rebuild(tree, arrays, devices | {_FURTHER: [devices] * len(self._given)}))
 
     def add_missing_groups(self) -> None:
         """That the script added in an epoch which this rank has missed. Call as a loader opens."""

@@ -8,7 +8,7 @@ from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, OPTIMIZER, RANDOM, UNLISTED, Header
-from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.extra_state import extra_state, load_extra, tensors_in
 from flodl_py._training.model_survey import state_dict_keys, unlisted_buffers
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.random_state import RandomState
@@ -22,6 +22,7 @@ class ScriptState:
         self.random = RandomState()
         self._objects = objects
         self._local = local
+        self._seed = local.replicated.seed
         self._trainable = self._read_trainable()  # as of `join`
         self._keys = -1, dict[str, str]()  # as of a generation of the tensors
         self._settings: tuple[list[dict[str, Any]], bool] | None = None  # a donor's, and in_epoch
@@ -54,13 +55,16 @@ class ScriptState:
         objects, header, arrays = self._objects, action.snapshot.header, action.snapshot.arrays
         state = self._local.replicated
         state.once_shared = tuple(sorted({*state.once_shared, *header.trained} - {*state.shared}))
+        if state.seed != self._seed and self._local.epoch is not None:  # another history has won
+            objects.batches.begin_epoch(state.seed, self._local.epoch)
+        self._seed = state.seed
         if objects.extra is not None:
-            load_extra(objects.extra, rebuild(header.extra, arrays))
+            load_extra(objects.extra, rebuild(header.extra, arrays, tensors_in(objects.extra)))
         # Before the first window each rank's own are as good, unless ranks are to step as one.
         has_begun = header.replicated.windows > 0
         wants_optimizer = action.with_optimizer and (has_begun or self._local.options.is_planned)
         if wants_optimizer and header.optimizer is not None:
-            objects.inner.load(rebuild(header.optimizer, arrays))
+            objects.inner.load_stored(header.optimizer, arrays)
         if any(name.startswith(UNLISTED) for name in arrays):  # which only a newcomer is sent
             self._load_unlisted(rebuild(header.unlisted, arrays))
         if any(name.startswith(RANDOM) for name in arrays):

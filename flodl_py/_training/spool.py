@@ -24,10 +24,12 @@ class Spool:
     One thread appends, and any may read. It is not mapped, since those pages count as memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str = "", setting: str = "TMPDIR") -> None:
+        """`setting` is the variable by which the user chooses another folder."""
         self.size = 0
+        self._setting = setting
         usual = _ON_DISK if os.access(_ON_DISK, os.W_OK) else None
-        self._folder = variable("TMPDIR") or usual or tempfile.gettempdir()
+        self._folder = folder or variable("TMPDIR") or usual or tempfile.gettempdir()
         self._reading = threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
@@ -74,5 +76,5 @@ class Spool:
     def _cannot_write(self, error: OSError) -> ConfigError:
         return ConfigError(
             f"Cannot write a copy of the training's state under {self._folder}: {error.strerror}. "
-            "Make room there, or set TMPDIR to a folder on a larger disk."
+            f"Make room there, or set {self._setting} to a folder on a larger disk."
         )

@@ -6,7 +6,7 @@ Every value but None, a bool, a string and a modest number becomes a pair: [tag,
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from flodl_py._reduce.dtypes import NAMES, Array
 from flodl_py.errors import ConfigError
 from flodl_py.worker._pieces import dtype_of, host_pieces, view_of
 from flodl_py.worker._staging import as_tensor
-from flodl_py.worker._values import to_host
+from flodl_py.worker._values import overwrite, to_host
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 _COPIED_VALUES = 64  # up to here a tensor may be a setting, which is compared after it has changed
@@ -92,13 +92,18 @@ def _cannot_carry(name: str, kind: str) -> ConfigError:
     )
 
 
-def rebuild(tree: Any, arrays: Mapping[str, Values]) -> Any:
+def rebuild(tree: Any, arrays: Mapping[str, Values], like: Any = None) -> Any:
+    """`like` may say where large tensors go, so that they are never all in host memory twice.
+
+    It has the value's dicts and lists. A tensor in it is overwritten and stands in the result, and
+    a device takes all the tensors from there down.
+    """
     if not isinstance(tree, list):
         return tree
     tag, content = tree
     match tag:
         case "tensor":
-            return as_tensor(whole(arrays[content]))
+            return _placed(arrays[content], like)
         case "array":
             return whole(arrays[content])
         case "scalar":
@@ -110,6 +115,27 @@ def rebuild(tree: Any, arrays: Mapping[str, Values]) -> Any:
         case "bytes":
             return bytes.fromhex(content)
         case "dict" | "counter":
-            pairs = {rebuild(key, arrays): rebuild(item, arrays) for key, item in content}
+            keys = ((rebuild(key, arrays), item) for key, item in content)
+            pairs = {key: rebuild(item, arrays, _part(like, key)) for key, item in keys}
             return Counter(pairs) if tag == "counter" else pairs
-    return _SEQUENCES[tag](rebuild(item, arrays) for item in content)
+    return _SEQUENCES[tag](rebuild(x, arrays, _part(like, at)) for at, x in enumerate(content))
+
+
+def _part(like: Any, key: Any) -> Any:
+    if isinstance(like, Mapping):
+        return like.get(key)
+    if isinstance(like, list):
+        return like[key] if isinstance(key, int) and 0 <= key < len(like) else None
+    return like if isinstance(like, torch.device) else None
+
+
+def _placed(values: Values, like: Any) -> torch.Tensor:
+    array = whole(values)
+    if array.size > _COPIED_VALUES:
+        if isinstance(like, torch.device):
+            return as_tensor(array).to(like)
+        is_dense = type(like) in (torch.Tensor, torch.nn.Parameter) and like.layout is torch.strided
+        if is_dense and (dtype_of(like), like.shape) == (array.dtype, array.shape):
+            overwrite(like, array)
+            return cast(torch.Tensor, like)
+    return as_tensor(array)

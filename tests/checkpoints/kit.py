@@ -1,6 +1,7 @@
 """A script with settings to change, and daemons whose state folder a module's tests share."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import flodl_py
+from flodl_py._protocol.records import StoredFile
 from tests.harness.processes import flodl
 from tests.training.kit import fit, mlp, regression
 
@@ -23,6 +25,10 @@ def based(seed=0):
     model.table = nn.Parameter(torch.randn(256, 256), requires_grad=False)
     model[0].requires_grad_(False)
     return model
+
+
+def describe(data):
+    return StoredFile(len(data), hashlib.sha256(data).hexdigest())
 
 
 def copy_of(module):

@@ -9,9 +9,9 @@ import torch
 
 import flodl_py
 from flodl_py._controller.checkpoints import CheckpointStore, Draft
-from flodl_py._net.control_client import ControlClient, describe_file
+from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol.records import BASE_FILE, Manifest
-from tests.checkpoints.kit import BASE_BYTES, Script, assert_same, based
+from tests.checkpoints.kit import BASE_BYTES, Script, assert_same, based, describe
 from tests.harness.cluster import in_background
 from tests.harness.processes import flodl, wait_until
 from tests.training.kit import fit
@@ -20,15 +20,15 @@ from tests.training.kit import fit
 @pytest.fixture
 def bases_moved(monkeypatch):
     """Gives how many times a base's bytes went up or down since it was last called."""
-    moved, ask, fetch = [], ControlClient.ask, ControlClient.fetch
+    moved, ask, fetch = [], ControlClient.ask, ControlClient.fetch_piece
 
     def counted_ask(self, request, kind, payload=None):
         moved.append(0 if payload is None else len(payload))
         return ask(self, request, kind, payload)
 
-    def counted_fetch(self, manifest, name):
-        moved.append(manifest.files[name].nbytes)
-        return fetch(self, manifest, name)
+    def counted_fetch(self, name, offset):
+        moved.append(len(piece := fetch(self, name, offset)))
+        return piece
 
     def count():
         total = sum(size // BASE_BYTES for size in moved)
@@ -36,7 +36,7 @@ def bases_moved(monkeypatch):
         return total
 
     monkeypatch.setattr(ControlClient, "ask", counted_ask)
-    monkeypatch.setattr(ControlClient, "fetch", counted_fetch)
+    monkeypatch.setattr(ControlClient, "fetch_piece", counted_fetch)
     return count
 
 
@@ -183,11 +183,12 @@ def test_a_rescue_folder_holds_the_base_that_the_controller_had(runs, tmp_path, 
     assert_same(safetensors.torch.load_file(tmp_path / "out"), resumed.model)
 
 
-def test_a_base_outlasts_the_checkpoints_for_a_draft_that_counts_on_it(tmp_path):
+def test_a_base_outlasts_the_checkpoints_for_a_draft_that_counts_on_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLODL_CHECKPOINT_BUDGET", "0")
     store = CheckpointStore(tmp_path)
 
     def draft(step, base):
-        made = Draft(store, Manifest("run", "x", step, False, {BASE_FILE: describe_file(base)}))
+        made = Draft(store, Manifest("run", "x", step, False, {BASE_FILE: describe(base)}))
         if made.wanted:
             made.write(memoryview(base))
         return made

@@ -7,6 +7,7 @@ import torch
 
 import flodl_py
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._training.spool import Spool
 from tests.harness.cluster import each, errors_of, in_background
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import flodl
@@ -127,7 +128,7 @@ def test_a_checkpoint_that_runs_out_of_memory_does_not_end_the_rank(
     host, tmp_path, gate, monkeypatch
 ):
     host(1, flags=["--state", tmp_path, "--checkpoint-every", 0.05])
-    save, tries = safetensors.torch.save, []
+    save, tries = Spool.append, []
 
     def fail_once(*arguments):
         tries.append(gate.open())
@@ -135,7 +136,7 @@ def test_a_checkpoint_that_runs_out_of_memory_does_not_end_the_rank(
             raise MemoryError
         return save(*arguments)
 
-    monkeypatch.setattr(safetensors.torch, "save", fail_once)
+    monkeypatch.setattr(Spool, "append", fail_once)
     in_background(Tallying(2000).train, gate).result(60)
     assert flodl("export", tmp_path, tmp_path / "out").returncode == 0
     sums = safetensors.torch.load_file(tmp_path / "out")["sums"]

@@ -7,7 +7,7 @@ from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.snapshot import MODEL, OPTIMIZER
 from flodl_py.errors import ConfigError, ConnectionLostError
-from tests.simulation.daemons import HOST_LATENCY_S
+from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S
 from tests.simulation.training.store import Checkpoint
 from tests.simulation.training.tasks import sleep
 
@@ -21,12 +21,23 @@ class Checkpoints:
         match action:
             case c.Encode(snapshot):
                 return self._encode(snapshot)
-            case c.WriteLocally(manifest, files):
-                return await self._write_locally(Checkpoint(manifest, *files))
+            case c.WriteLocally(manifest, snapshot):
+                return await self._write_locally(Checkpoint(manifest, *self._encode(snapshot)))
+            case c.FindRescue() | c.TellOfRescue():
+                return None
         return await self._ask_the_controller(action)
 
     def on_signal(self):
-        pass
+        """As `StopGrace` does, it gives up on a controller that has gone."""
+        if self._is_cut_off():
+            self._world.reach("hung up after SIGTERM")
+            self._rank.hang_up()
+        self._rank.later(DEADLINES.grace_s, self.on_signal)
+
+    def _is_cut_off(self):
+        world, host = self._world, self._rank.slot.host
+        is_down = any(not each.alive or each.frozen for each in (host.relay, world.controller))
+        return is_down or any(route.up_at > world.clock.now for route in host.routes)
 
     def _encode(self, snapshot):
         if self._rank.slot.lacks_memory:
@@ -46,17 +57,14 @@ class Checkpoints:
         self._world.rescued.append(checkpoint)
         if self._local.replicated.saver != self._local.rank and self._local.is_current:
             self._world.reach("another rank saved")
-        return "folder"
+        return c.Rescue("folder", "command")
 
     async def _ask_the_controller(self, action):
-        world, host = self._world, self._rank.slot.host
+        world = self._world
         if isinstance(action, c.FindCheckpoint) and not self._local.is_fresh:
             world.on_saving()
         await sleep(self._rank, 0.3 if isinstance(action, c.Upload) else 4 * HOST_LATENCY_S)
-        daemons = (host.relay, world.controller)
-        if any(not daemon.alive or daemon.frozen for daemon in daemons) or any(
-            route.up_at > world.clock.now for route in host.routes
-        ):
+        if self._is_cut_off():
             self._was_cut_off = True
             raise ConnectionLostError("The relay cannot reach the controller.")
         match action:

@@ -25,6 +25,9 @@ class Store:
     def __init__(self, world, *, keeps_checkpoints):
         self.keeps_checkpoints = keeps_checkpoints
         self.newest = None
+        self.displaced = []  # of other histories
+        self.lost = []  # with the machine that held them
+        self.was_away = False  # for longer than ranks wait
         self.is_full = False
         self.finished = set()  # lineages
         self._world = world
@@ -38,7 +41,11 @@ class Store:
         self._world.controller.machine.ask_for_checkpoint(False)
         if self.is_full:
             raise ConfigError("No space left on device")
-        if self.newest and self.newest.manifest.lineage != checkpoint.manifest.lineage:
-            raise ConfigError("It belongs to another training")
-        if not (self.newest and self.newest.manifest.outranks(checkpoint.manifest)):
-            self.newest = checkpoint
+        newest, history = self.newest and self.newest.manifest.history, checkpoint.manifest.history
+        if newest and newest.outranks(history):
+            self.displaced += [checkpoint] * (not history.is_part_of(newest))
+            return
+        if newest and not newest.is_part_of(history):
+            self._world.reach("a checkpoint was displaced")
+            self.displaced.append(self.newest)
+        self.newest = checkpoint
