@@ -20,10 +20,12 @@ from flodl_py._protocol.records import Bandwidth
 from flodl_py._reduce.dtypes import Bytes
 
 _ROUND_TRIPS = 14  # about twice what TCP needs to reach a long path's speed
+_STEADY_ROUND_TRIPS = 4  # at the end, in which the window did not grow
 _QUEUE_S = 0.02  # of delay, past which more in flight would only wait
 _FIRST_BYTES_PER_S = 250e3  # over a round trip, so that a long path needs fewer doublings
 _DOUBLINGS = 32  # at most in `probe_s`, so that a shaper's burst is spent before much is in flight
-_SLOW_LINK_TIMES = 3  # as long, until enough has come for a rate
+_SLOW_PIECES = 4  # of full size; until so much has come back, a rate would be coarse
+_SLOW_LINK_TIMES = 3  # as long, at most, for that to happen
 
 
 @dataclass
@@ -71,9 +73,8 @@ class LinkProber:
             return None
         if self._rate is None:
             self._arrivals.append((now, self._arrivals[-1][1] + nbytes))
-            if self._has_run_long_enough():
-                self._rate = self._rate_of_second_half()
-            else:
+            self._rate = self._settled_rate()
+            if self._rate is None:
                 self._grow(path, sent_at, now)
                 self._fill(peer, now)
         if self._rate is None or path.sent:  # a slow helper is not waited for
@@ -101,8 +102,9 @@ class LinkProber:
         """Only a piece that had the whole of the present window ahead of it shows its delay."""
         was_last = sent_at >= path.grown_at and not (path.sent and path.sent[0][0] <= path.grown_at)
         is_quick = now - sent_at < 1.5 * path.round_trip_s + _QUEUE_S
-        if was_last and is_quick and now - path.grown_at >= self._deadlines.probe_s / _DOUBLINGS:
-            most = self._sizing.probe_bytes * self._sizing.probe_pieces
+        is_due = now - path.grown_at >= self._deadlines.probe_s / _DOUBLINGS
+        most = self._sizing.probe_bytes * self._sizing.probe_pieces
+        if was_last and is_quick and is_due and path.window_bytes < most:
             path.window_bytes, path.grown_at = min(2 * path.window_bytes, most), now
 
     def _fill(self, peer: Peer, now: float) -> None:
@@ -117,18 +119,20 @@ class LinkProber:
         path.in_flight_bytes += nbytes
         self._outbox.send(peer, Probe(self._number), self._filler[:nbytes] if nbytes else None)
 
-    def _has_run_long_enough(self) -> bool:
-        (began_at, _), (now, nbytes) = self._arrivals[0], self._arrivals[-1]
-        times = 1 if nbytes >= 2 * self._sizing.probe_bytes else _SLOW_LINK_TIMES
-        least_s = times * self._deadlines.probe_s + _ROUND_TRIPS * self._round_trip_s()
-        return now - began_at >= least_s
-
-    def _rate_of_second_half(self) -> float:
-        """Which a shaper's burst and TCP's slow start have left alone."""
-        (began_at, _), (ended_at, total) = self._arrivals[0], self._arrivals[-1]
-        middle = bisect_right(self._arrivals, (began_at + ended_at) / 2, key=lambda each: each[0])
-        since, earlier = self._arrivals[middle - 1]
-        return (total - earlier) / (ended_at - since)
+    def _settled_rate(self) -> float | None:
+        """Over the last stretch, once a shaper's burst and TCP's slow start are over."""
+        (began_at, _), (now, total) = self._arrivals[0], self._arrivals[-1]
+        is_slow = total < _SLOW_PIECES * self._sizing.probe_bytes
+        times = _SLOW_LINK_TIMES if is_slow else 1
+        least_s, round_trip_s = times * self._deadlines.probe_s, self._round_trip_s()
+        if now - began_at < least_s + _ROUND_TRIPS * round_trip_s:
+            return None
+        steady_s = _STEADY_ROUND_TRIPS * round_trip_s
+        if any(now - path.grown_at < steady_s for path in self._paths.values()):
+            return None
+        start = now - steady_s - least_s / 2
+        since, earlier = self._arrivals[bisect_right(self._arrivals, (start,)) - 1]
+        return (total - earlier) / (now - since)
 
     def _round_trip_s(self) -> float:
         return max(path.round_trip_s for path in self._paths.values())
