@@ -4,7 +4,7 @@ Both fold in the plan's order, in f32 or wider, and only the owner divides.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +76,7 @@ class Fold:
     @np.errstate(all="ignore")
     def finish(self, parts: Sequence[Array], dtype: DType, out: Array) -> None:
         """Fold the hosts' parts into `out`, which may be of another dtype."""
-        total = self._combine(parts, self.sum_dtype(dtype))
+        total = self.combine(parts, self.sum_dtype(dtype))
         if self.op != "average":
             convert_into(total, out)
             return
@@ -95,11 +95,13 @@ class Fold:
         else:
             raise SumOverflowError
 
-    def _combine(self, parts: Sequence[Array], dtype: DType) -> Array:
-        if self.concatenates and len(parts) > 1:
-            return np.concatenate(parts)
-        first = total = convert(parts[0], dtype)
-        for part in parts[1:]:
+    def combine(self, parts: Iterable[Array], dtype: DType) -> Array:
+        """Call with numpy's floating-point warnings off."""
+        rest = iter(parts)
+        first = total = convert(next(rest), dtype)
+        if self.concatenates:
+            return np.concatenate([first, *others]) if (others := list(rest)) else first
+        for part in rest:
             total = UFUNCS[self.op](
                 total, convert(part, dtype), out=None if total is first else total
             )

@@ -17,7 +17,7 @@ class ChunkOwner:
         self._parts: dict[int, dict[str, Bytes | None]] = {}
 
     def add(self, host: str, index: int, payload: Bytes | None) -> list[Array] | None:
-        """All the chunk's parts in the order of the fold, if this was the last."""
+        """All the chunk's parts in the order of the fold, or their sum, if this was the last."""
         chunk_codec, contributors = self._chunk_codec, self._contributors
         if host not in contributors or index >= len(chunk_codec.chunks):
             raise ProtocolError(f"A part of chunk {index} is not in the plan.")
@@ -28,7 +28,11 @@ class ChunkOwner:
             return None
         del self._parts[index]
         ordered = (parts[name] for name in contributors)
-        return [chunk_codec.read_part(index, part) for part in ordered if part is not None]
+        decoded = (chunk_codec.read_part(index, part) for part in ordered if part is not None)
+        if chunk_codec.fold.part_codec(chunk_codec.chunks[index].dtype) is None:
+            return list(decoded)
+        with np.errstate(all="ignore"):  # one at a time, since each grows up to a hundredfold
+            return [chunk_codec.fold.combine(decoded, F32)]
 
     def finish(self, index: int, parts: Sequence[Array]) -> Bytes:
         """The chunk's result as it is sent. May raise SumOverflowError."""

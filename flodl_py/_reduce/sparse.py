@@ -84,16 +84,14 @@ class Sparse:
 
 @np.errstate(all="ignore")
 def pack(values: Array) -> tuple[Bytes, bool]:
-    """The payload, and whether it is finite. A block with NaN or infinity decodes to some NaN."""
+    """The payload, and whether it is finite. If not, neither is what it decodes to."""
     pieces, is_finite = [np.empty(0, U8)], True
     for blocks in blocks_of(len(values)):
         flat = values[blocks.start : blocks.stop]
         positions = _select(flat.reshape(blocks.rows, -1), blocks.kept)
         is_kept = positions < BLOCK
         chosen = flat.take((positions & BLOCK - 1) + _starts(blocks.rows, blocks.width))
-        magnitudes = np.abs(chosen) * is_kept
-        is_high = _are_high(magnitudes, is_kept)
-        levels = np.hstack([_mean(magnitudes, is_kept & ~is_high), _mean(magnitudes, is_high)])
+        levels, is_high = _levels(np.abs(chosen) * is_kept, is_kept)
         codes = positions.astype(U8) & LOW_MASK
         codes |= is_high.view(U8) * np.uint8(0x40) | (chosen < 0).view(U8) * np.uint8(0x80)
         bitmap = _bitmap(positions, is_kept, blocks)
@@ -120,23 +118,22 @@ def _select(rows: Array, kept: int) -> Array:
     return positions
 
 
-def _mean(magnitudes: Array, among: Array) -> Array:
-    """Taken as a share of the largest, so that it cannot overflow and is exact for equal ones."""
-    marked = magnitudes * among
-    peaks = marked.view(np.int32).max(axis=1, keepdims=True).view(F32)
-    marked /= np.where(peaks == 0, np.float32(1), peaks)
-    counts = np.maximum(among.sum(axis=1, keepdims=True, dtype=F32), 1)
-    means: Array = peaks * (marked.sum(axis=1, keepdims=True) / counts)
-    return means
+def _levels(magnitudes: Array, is_kept: Array) -> tuple[Array, Array]:
+    """The means of those up to the mean and of those above it, and which are above.
+
+    In f64 a sum cannot overflow and is exact for equal values, so two magnitudes come back as such.
+    """
+    wide = magnitudes.astype(np.float64)
+    marks = is_kept.astype(np.float64)
+    is_high = wide > _mean(wide, marks)
+    high_marks = is_high.astype(np.float64)
+    marks -= high_marks
+    return np.hstack([_mean(wide, marks), _mean(wide, high_marks)]).astype(F32), is_high
 
 
-def _are_high(magnitudes: Array, is_kept: Array) -> Array:
-    """Those above the mean. However that is rounded, two magnitudes are told apart."""
-    least = np.where(is_kept, magnitudes, np.float32(np.inf)).min(axis=1, keepdims=True)
-    below_peak = np.nextafter(magnitudes.max(axis=1, keepdims=True), np.float32(0))
-    bars = np.maximum(np.minimum(_mean(magnitudes, is_kept), below_peak), least)
-    are_high: Array = magnitudes > bars
-    return are_high
+def _mean(rows: Array, marks: Array) -> Array:
+    means: Array = np.einsum("ij,ij->i", rows, marks) / np.maximum(np.einsum("ij->i", marks), 1)
+    return means[:, None]
 
 
 def _bitmap(positions: Array, is_kept: Array, blocks: Blocks) -> Bytes:

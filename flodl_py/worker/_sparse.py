@@ -9,7 +9,7 @@ from flodl_py._reduce.sparse import BLOCK, LOW_BITS, LOW_MASK, MAGNITUDE_MASK, B
 def encode(values: torch.Tensor) -> torch.Tensor:
     """The wire's bytes for the flattened `values`, on their device, which is not waited for.
 
-    So NaN and infinity raise nothing: their block decodes to some NaN.
+    So NaN and infinity raise nothing: what is decoded is then not finite either.
     """
     flat = values.detach().reshape(-1).float().contiguous()
     if flat.device.type == "cpu":  # numpy selects several times as fast as `topk` does there
@@ -44,6 +44,7 @@ def _records(rows: torch.Tensor, blocks: Blocks) -> torch.Tensor:
 
 
 def _mean(magnitudes: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
+    """Not every device has f64. As a share of the largest, it too is exact for equal values."""
     marked = magnitudes * among
     peaks = marked.amax(1, keepdim=True)
     marked /= peaks.masked_fill(peaks == 0, 1)
@@ -51,6 +52,7 @@ def _mean(magnitudes: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
 
 
 def _are_high(magnitudes: torch.Tensor, is_kept: torch.Tensor) -> torch.Tensor:
+    """Those above the mean. However that is rounded, two magnitudes are told apart."""
     least = magnitudes.masked_fill(~is_kept, torch.inf).amin(1, keepdim=True)
     peaks = magnitudes.amax(1, keepdim=True)
     is_above = (magnitudes > _mean(magnitudes, is_kept)) | (magnitudes == peaks)

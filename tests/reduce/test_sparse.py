@@ -77,7 +77,7 @@ class TestTheWorkersEncoder:
     @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
     def test_what_is_not_finite_stays_so(self, encode, bad):
         values = torch.from_numpy(noise(5000)).index_fill(0, torch.tensor(7), bad)
-        assert np.isnan(CODEC.decode(encode(values).numpy(), 5000)[7])
+        assert not np.isfinite(CODEC.decode(encode(values).numpy(), 5000)[7])
 
 
 def test_the_workers_encoder_reads_no_value_on_the_host():
