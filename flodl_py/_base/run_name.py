@@ -27,10 +27,10 @@ def find_run_name(given: str | None = None) -> str:
 
 
 def find_origin(run: str, given: str | None = None) -> str:
-    """The run that `run` is to start from, or "" for none."""
+    """The run that `run` is to start from, as NAME or NAME:CHECKPOINT, or "" for none."""
     if given is None and not (given := variable("FLODL_FROM")):
         return ""
-    if check_run_name(given, "--from or FLODL_FROM") == run:
+    if check_run_name(re.sub(r":[0-9]{1,9}$", "", given), "--from or FLODL_FROM") == run:
         raise ConfigError(
             f"The run {run!r} cannot start from itself. Give the new run a name of its own, with "
             "--run or FLODL_RUN."

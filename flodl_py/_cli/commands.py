@@ -96,7 +96,11 @@ def run(
     run: _Run = None,
     origin: Annotated[
         str | None,
-        _option("RUN", "Start from that run's last checkpoint. Default: FLODL_FROM.", "--from"),
+        _option(
+            "RUN[:N]",
+            "Start from that run's last checkpoint, or number N. Default: FLODL_FROM.",
+            "--from",
+        ),
     ] = None,
     stop_grace: Annotated[
         float | None, _option("SECONDS", "For ranks to finish when stopped. Default: as needed.")
@@ -262,6 +266,17 @@ def stop(controller: _Controller = None) -> None:
 
 
 @app.command()
+def checkpoints(
+    state: Annotated[Path, typer.Argument(metavar="STATE_DIR")],
+    name: Annotated[str | None, _option("NAME", "Of one training. Default: all.", "--run")] = None,
+) -> None:
+    """List the stored checkpoints, with the numbers that export and --from take."""
+    from flodl_py._cli.checkpoint_list import list_checkpoints
+
+    typer.echo(list_checkpoints(state, name))
+
+
+@app.command()
 def export(
     state: Annotated[Path, typer.Argument(metavar="STATE_DIR")],
     file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")],
@@ -272,11 +287,14 @@ def export(
     part: Annotated[
         str | None, _option("NAME", "A module of extra_state or of the model, such as an average.")
     ] = None,
+    number: Annotated[
+        int | None, _option("N", "From `flodl checkpoints`. Default: the last.", "--checkpoint")
+    ] = None,
 ) -> None:
-    """Write the weights of a run's last checkpoint, for load_state_dict."""
+    """Write the weights of a run's checkpoint, for load_state_dict."""
     from flodl_py._cli.export import export_weights
 
-    typer.echo(export_weights(state, name, file, trainable=trainable, part=part))
+    typer.echo(export_weights(state, name, file, trainable=trainable, part=part, number=number))
 
 
 @app.command()
