@@ -78,7 +78,7 @@ class RankLease:
         closed = asyncio.Event()
         connection.on_closed.append(lambda _: closed.set())
         try:
-            while not (connection.closed or self._may_have_moved()):
+            while not (connection.closed or self._is_in_doubt()):
                 connection.send(Seek())  # also its sign of life
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._deadlines.heartbeat_s):
@@ -86,8 +86,9 @@ class RankLease:
         finally:
             connection.abort("the launcher stopped")
 
-    def _may_have_moved(self) -> bool:
-        return bool(self._standbys) and self._now() - self._led_at >= self._deadlines.silence_s
+    def _is_in_doubt(self) -> bool:
+        """The controller may have moved, or this host's address may have changed."""
+        return self._now() - self._led_at >= self._deadlines.silence_s
 
     def _serve(self, connection: Connection) -> Parser[None]:
         self._connection, self._led_at = connection, self._now()

@@ -19,7 +19,15 @@ from flodl_py._controller.snapshot import Settings, Snapshot
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
-from flodl_py._protocol.records import CONTROLLER, WORLD, Failure, JoinRequest, Outcome, SubgroupRef
+from flodl_py._protocol.records import (
+    CONTROLLER,
+    WORLD,
+    AttemptId,
+    Failure,
+    JoinRequest,
+    Outcome,
+    SubgroupRef,
+)
 from flodl_py._reduce.dtypes import Bytes
 
 _DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
@@ -236,6 +244,9 @@ class Controller:
                 rank = self.roster.rank_of(SessionId(host.id, number))
                 if rank is not None and (group := self.groups.get(group_id)):
                     group.sit_out(rank, away)
+            case m.Stopped(number, still, stalls):
+                if (rank := self.roster.rank_of(SessionId(host.id, number))) is not None:
+                    self._note_stopped(rank, host, still, stalls)
             case m.Linked(other, up):
                 self.hosts.note_link(host, other, up)
                 for group in () if up else self.groups.values():
@@ -256,6 +267,17 @@ class Controller:
                 self._lose_host(host, "was shut down")
             case _:
                 raise unexpected(message)
+
+    def _note_stopped(
+        self, rank: int, host: Host, still: bool, stalls: tuple[AttemptId, ...]
+    ) -> None:
+        stopped = self._context.stopped
+        if still and rank not in stopped:
+            self.outbox.log("warning", "rank is stopped", rank=rank, host=host.name)
+        (stopped.add if still else stopped.discard)(rank)
+        for attempt in stalls:
+            if group := self.groups.get(attempt.group):
+                group.stall(attempt, rank)
 
     def _greet(self, peer: Peer, hello: m.HostHello, now: float) -> None:
         known = self.hosts.by_id.get(hello.host)
@@ -299,6 +321,7 @@ class Controller:
             session = SessionId(host.id, number)
             rank = self.roster.rank_of(session)
             if rank is not None:
+                self._context.stopped.discard(rank)  # its relay says so again if it still is
                 if not report.admitted:
                     self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
             elif report.admitted:
@@ -328,6 +351,7 @@ class Controller:
         if rank is None:
             return
         self._unstored = True
+        self._context.stopped.discard(rank)
         if departure.clean:
             self.outbox.log("info", "rank left", rank=rank, host=host)
         else:

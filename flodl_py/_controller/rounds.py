@@ -47,6 +47,7 @@ class Context:
     store: Callable[[], None]
     checkpoint_due: bool = False
     is_probing: bool = False  # so large rounds wait: each would slow the other
+    stopped: set[int] = field(default_factory=set)  # ranks whose processes are
 
 
 class Committed(Action):
@@ -169,7 +170,20 @@ class Rounds:
     def awaited(self) -> list[int]:
         missing = self.membership.members.keys() - self._offers.keys()
         # Followers alone cannot go on: a member that is away may know more than all of them.
-        return sorted(missing - self.away if self._leaders() else missing)
+        return sorted(missing - self.away - self._left_out() if self._leaders() else missing)
+
+    def stall(self, attempt_id: records.AttemptId, rank: int) -> None:
+        if self._current(attempt_id) and rank in self._left_out():
+            self._break(f"rank {rank} is stopped")
+
+    def _left_out(self) -> set[int]:
+        """A round that would go on without a late rank does not wait for one that is stopped."""
+        stopped = self._context.stopped
+        may_go_on = stopped and any(
+            each.grace_s is not None and not each.follows and rank not in stopped
+            for rank, (_, each) in self._offers.items()
+        )
+        return stopped & self.membership.members.keys() if may_go_on else set()
 
     def _leaders(self) -> list[int]:
         return [rank for rank, (_, each) in self._offers.items() if not each.follows]
@@ -248,13 +262,17 @@ class Rounds:
                 session = self.membership.members[rank].session
                 self._context.hosts.send(session.host, Missed(session.number, self.last))
                 self._context.outbox.log("debug", "rank missed rounds", rank=rank)
-            self.away.discard(rank)
+            if rank not in self._context.stopped:
+                self.away.discard(rank)
 
     def _start(self) -> None:
         context, last = self._context, self.last
-        self.away.update(self.awaited())
-        call = self._offers[next(iter(self._leaders() or self._offers))][0]
-        taken = {r: (c, s) for r, (c, s) in self._offers.items() if c == call or not s.follows}
+        self.away.update(self.awaited(), left_out := self._left_out())
+        offers = {rank: offer for rank, offer in self._offers.items() if rank not in left_out}
+        call = offers[
+            next((rank for rank in self._leaders() if rank in offers), next(iter(offers)))
+        ][0]
+        taken = {r: (c, s) for r, (c, s) in offers.items() if c == call or not s.follows}
         contributions = {rank: contribution for rank, (_, contribution) in taken.items()}
         failure = find_bad_calls({rank: c for rank, (c, _) in taken.items()}, self.membership, last)
         failure = failure or find_bad_sends(call, contributions)
@@ -275,7 +293,7 @@ class Rounds:
             headroom=self._headroom,
             feedback=self.feedback,
         )
-        knocking = bool(context.roster.waiting) or len(taken) < len(self._offers)
+        knocking = bool(context.roster.waiting) or len(taken) < len(offers)
         if knocking or context.checkpoint_due or context.hosts.draining:
             news = replace(
                 plan.outcome,

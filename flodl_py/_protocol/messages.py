@@ -226,6 +226,14 @@ class Left(Message, frozen=True):
     reason: str
 
 
+class Stopped(Message, frozen=True):
+    """Said at each heartbeat while a rank's process is stopped, and taken back when it runs."""
+
+    session: Count
+    still: bool
+    stalls: tuple[AttemptId, ...] = ()  # those that wait for its payload
+
+
 class Offers(Message, frozen=True):
     group: Count
     call: Call
@@ -480,7 +488,7 @@ AnyMessage: TypeAlias = (
     | Attached | Want | Add | Result | Done
     | HostHello | Join | Left | Enter | Quit | Offers | Linked | LinkMeasured | Held | Abort
     | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
-    | Replicate | Replicated | Seek | Located | AskVote | Vote | AskRuns | Runs
+    | Replicate | Replicated | Seek | Located | AskVote | Vote | AskRuns | Runs | Stopped
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
     | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed | Rescued

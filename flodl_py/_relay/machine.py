@@ -23,6 +23,7 @@ from flodl_py._relay.succession import Footing, Succession
 from flodl_py._relay.uplink import Uplink
 from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 
+_SITS_OUT_AFTER = 0.15  # of the time for which a rank may be stopped: 0.75 s of 5
 _ENDED = Failure("lost", "This subgroup ended when its rank left the run.")
 
 
@@ -88,6 +89,9 @@ class Relay:
     def watch(self, session: RankSession, watched: bool, now: float) -> None:
         """While a session is watched, `heard` is called for as long as its process runs."""
         session.lost_at = now + self._deadlines.silence_s if watched else None
+        if session.is_stopped:
+            session.is_stopped = False
+            self.uplink.send(m.Stopped(session.number, False))
 
     def link(self, peer: Peer, address: str | None, now: float, port: int = 0) -> None:
         """The controller has proved the salt on a new connection. Relays can dial `address`."""
@@ -175,6 +179,8 @@ class Relay:
                     "`flodl controller` runs, and that this host can reach it."
                 )
                 self._dismiss(session, Failure("deadline", text), "it gave up on the controller")
+        for session in self.sessions.values():
+            self._report_if_stopped(session, now)
         for session in self._by_peer.values():
             if session.pending or session.rank is None:
                 self.outbox.send(session.peer, m.Heartbeat())
@@ -330,6 +336,15 @@ class Relay:
             except MemoryError:
                 for session in [session for session in group.sessions.values() if session.pending]:
                     self._evict(session, "its relay has no memory for the result or error feedback")
+
+    def _report_if_stopped(self, session: RankSession, now: float) -> None:
+        patience_s = self._deadlines.silence_s * (1 - _SITS_OUT_AFTER)
+        if session.lost_at is None or session.lost_at - now > patience_s:
+            return
+        attempts = (group.attempt for group in self._groups.values() if group.attempt)
+        stalls = [a for a in attempts if any(s.number == session.number for s in a.starved_by())]
+        session.is_stopped = True
+        self.uplink.send(m.Stopped(session.number, True, tuple(a.plan.id for a in stalls)))
 
     def _check_late_ranks(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""

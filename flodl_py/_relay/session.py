@@ -38,6 +38,7 @@ class RankSession:
     result_key: int | None = None
     unanswered: int = 0  # `Add` messages
     lost_at: float | None = None  # set while something watches its process
+    is_stopped: bool = False  # as the controller has been told
     subgroup: SubgroupRef | None = None  # set on a subgroup's session, with its parent's number
     subgroups: dict[int, "RankSession"] = field(default_factory=dict)  # by group
     quits: deque[Quit] = field(default_factory=lambda: deque(maxlen=MAX_SUBGROUPS))

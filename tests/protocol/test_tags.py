@@ -17,7 +17,7 @@ MESSAGES = {
         Heartbeat Held Hello HostHello Inquire Invited Join Lease Leased Leave Left Linked Located
         Missed Offer Offers Part Piece Probe Quit RankFailed Receipt Reduced Refused Replicate
         Replicated Rescued
-        Result Retire Runs Seek Shelved SitOut Sound Sounded Start Status Vote Vouch Want
+        Result Retire Runs Seek Shelved SitOut Sound Sounded Start Status Stopped Vote Vouch Want
         Welcome
     """
 }

@@ -32,6 +32,7 @@ RECOVERY_PATHS = {
     "a dead host is dropped": ("relay gone", "was lost"),
     "a silent host is dropped": ("relay gone", "was silent"),
     "a host misses a restart": ("relay gone", "did not come back"),
+    "retry without a stopped rank": ("retrying the round", "is stopped"),
     "a stopped rank is evicted": ("rank evicted", "was stopped"),
     "a late rank is named": ("waiting for late ranks", ""),
     "a late rank is evicted": ("rank lost", "--max-wait"),
