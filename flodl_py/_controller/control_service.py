@@ -39,7 +39,7 @@ _NAMED_HOSTS = 20
 class _Deposited(NamedTuple):
     """How the last checkpoint fared."""
 
-    path: str = ""
+    checkpoint: str = ""
     finished: bool = False
     failure: str = ""
     rescue: str = ""
@@ -176,7 +176,7 @@ class ControlService:
         task.add_done_callback(self._drains.discard)
         counts = await self._have_ranks_leave(host)
         deposited = _Deposited() if self._deposited is before else self._deposited
-        return m.Drained(*counts, self._store is not None, *deposited)
+        return m.Drained(*counts, self._store is not None, **deposited._asdict())
 
     async def _have_ranks_leave(self, name: str | None) -> tuple[int, int, int]:
         """How many ranks left, remain, and are turned away. Cancelling calls none back."""
@@ -200,9 +200,7 @@ class ControlService:
 
     async def _inquire(self, client: _Client, run: str, lineage: str) -> m.CheckpointInfo:
         store, finished = self._store, lineage in self._finished
-        newest = client.checkpoint = (
-            await self._on_disk(lambda: store.newest(run)) if store else None
-        )
+        newest = client.checkpoint = await self._on_disk(lambda: store.find(run)) if store else None
         if newest is None:
             others = await self._on_disk(store.names) if store else []
             return m.CheckpointInfo(store is not None, finished, others=tuple(map(_text, others)))

@@ -8,26 +8,13 @@ from pathlib import Path
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
-from flodl_py._controller.checkpoints import CheckpointStore, Draft
+from flodl_py._controller.checkpoints import CheckpointStore
+from flodl_py._controller.mirror import sync_run
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.messages import AskRuns, CheckpointInfo, Inquire, Runs
+from flodl_py._protocol.messages import AskRuns, Runs
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
-
-
-def sync_run(client: ControlClient, store: CheckpointStore, run: str) -> str:
-    """Returns the copy's path, if it has made one."""
-    theirs, ours = client.ask(Inquire(run), CheckpointInfo).manifest, store.newest(run)
-    if theirs is None or (ours and ours.manifest == theirs):
-        return ""
-    draft = Draft(store, theirs)
-    try:
-        while name := draft.wanted:
-            draft.write(memoryview(client.fetch(theirs, name)))
-        return str(draft.commit())
-    finally:
-        draft.discard()
 
 
 class CheckpointCopies:

@@ -256,11 +256,6 @@ class Manifest(Struct, frozen=True):
     def history(self) -> History:
         return History(self.lineage, self.finished, self.samples, self.step, self.branches)
 
-    def outranks(self, other: "Manifest") -> bool:
-        """Whether `other` adds nothing to it. A history that forked may finish at a lower step."""
-        is_further = self.finished or (self.step > other.step and not other.finished)
-        return is_further and self.lineage == other.lineage
-
 
 class ProcessId(Struct, frozen=True):
     namespace: str  # two processes with the same one mean the same by `pid`
