@@ -175,13 +175,11 @@ def relay(
 def invite(controller: _Controller = None) -> None:
     """Print one line that lets another machine in. It works once, for ten minutes."""
     from flodl_py._base.variables import variable
-    from flodl_py._cli.invitation import accept_line
-    from flodl_py._cli.requests import ask_for_code
+    from flodl_py._cli import invitation
     from flodl_py._cli.settings import controller_address
 
-    address = controller_address(controller)
     is_named = bool(controller or variable("FLODL_CONTROLLER"))
-    typer.echo(accept_line(address, ask_for_code(address), is_named=is_named))
+    typer.echo(invitation.invite(controller_address(controller), is_named=is_named))
 
 
 @app.command()

@@ -16,7 +16,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._base.text import counted, duration, figure, printable
 from flodl_py._base.version import installed_version
 from flodl_py._cli.prediction import Prediction, Training, predict
-from flodl_py._cli.probes import find_unreachable, measure_link, shake_hands, why_silent
+from flodl_py._cli.probes import find_unreachable, locate, measure_link, shake_hands, why_silent
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
 from flodl_py._controller.routing import DAEMON_BYTES_PER_S
@@ -76,7 +76,7 @@ def _findings(
         salt = None
     try:
         # Without a salt any will do, since being refused shows that someone is there.
-        uvloop.run(shake_hands(Service.CONTROLLER, controller, salt or Salt.generate()))
+        current = uvloop.run(locate(controller, salt or Salt.generate()))
     except AuthenticationError as error:
         yield Finding("ok", "controller", f"{controller} answers")
         yield from [Finding("FAIL", "salt", str(error))] if salt else []
@@ -87,7 +87,7 @@ def _findings(
         yield Finding("FAIL", "controller", f"Cannot reach {controller}: {error}. {advice}")
     else:
         assert salt
-        yield from _cluster(controller, salt, parameters, training)
+        yield from _cluster(controller, current, salt, parameters, training)
 
 
 def _accelerator() -> Finding:
@@ -114,9 +114,9 @@ def _shared_memory(parameters: int) -> Finding:
 
 
 def _cluster(
-    controller: Address, salt: Salt, parameters: int, training: Training | None
+    named: Address, controller: Address, salt: Salt, parameters: int, training: Training | None
 ) -> Iterator[Finding]:
-    overview, ours = ask_for_status(controller), installed_version()
+    overview, ours = ask_for_status(named), installed_version()
     hosts = counted(len(overview.hosts), "host")
     yield Finding("ok", "controller", f"{controller} answers: {overview.state}, with {hosts}")
     yield Finding("ok", "salt", "the same as the controller's")
@@ -125,7 +125,7 @@ def _cluster(
     else:
         text = f"{ours} here, but {overview.version} on the controller. Install the same on both."
         yield Finding("FAIL", "version", text)
-    yield _relay(controller, salt)
+    yield _relay(named, salt)
     yield from _peers(overview, salt)
     link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)

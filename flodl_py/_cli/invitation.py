@@ -5,10 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import uvloop
+
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt, find_salt
 from flodl_py._cli.own_addresses import candidates
+from flodl_py._cli.probes import locate
+from flodl_py._cli.requests import ask_for_code
 from flodl_py._net.address import Address
 from flodl_py._net.blocking import BlockingSocket
 from flodl_py._protocol.handshake import Service
@@ -44,10 +48,13 @@ def advise(log: Logger, listening: Address, own_salt: Salt | None) -> None:
     )
 
 
-def accept_line(controller: Address, code: str, *, is_named: bool) -> str:
-    """Of a controller that was not named, the guest gets every address to try."""
-    everywhere = (each.address for each in candidates(controller._replace(host="0.0.0.0")))
-    return f"flodl accept {_quoted([controller] if is_named else everywhere)} {code}"
+def invite(controller: Address, *, is_named: bool) -> str:
+    """The line to paste. Of a controller that was not named, it has every address to try."""
+    code, salt = ask_for_code(controller), stored_salts.salt_for(controller)
+    addresses = [uvloop.run(locate(controller, salt))]  # only that one knows the code
+    if addresses == [controller] and not is_named:
+        addresses = [each.address for each in candidates(controller._replace(host="0.0.0.0"))]
+    return f"flodl accept {_quoted(addresses)} {code}"
 
 
 def accept(addresses: Sequence[Address], code: str) -> str:

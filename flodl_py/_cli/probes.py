@@ -1,4 +1,4 @@
-"""What `flodl doctor` tries on the network. None of it joins a run."""
+"""What `flodl doctor` and `flodl invite` try on the network. None of it joins a run."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,9 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address, parse_address
-from flodl_py._net.connection import Connection, Serve
+from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import Dialer
+from flodl_py._net.locating import find_controller, known_standbys
 from flodl_py._protocol.actions import Outbox, Send, unexpected
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.link_probe import LinkProber
@@ -33,11 +34,11 @@ from flodl_py.errors import (
 _DIALS_AT_ONCE = 64
 
 
-async def _dial(service: Service, address: Address, salt: Salt, serve: Serve) -> Connection:
+def _dialer(salt: Salt) -> Dialer:
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, handshake_s=deadlines.silence_s)
     unheard = structlog.wrap_logger(structlog.ReturnLogger())  # the findings say it instead
-    return await Dialer(salt, impatient, unheard).dial(service, address, serve)
+    return Dialer(salt, impatient, unheard)
 
 
 def _listen_idly(connection: Connection) -> Parser[None]:
@@ -46,7 +47,16 @@ def _listen_idly(connection: Connection) -> Parser[None]:
 
 
 async def shake_hands(service: Service, address: Address, salt: Salt) -> None:
-    (await _dial(service, address, salt, _listen_idly)).abort("that was all")
+    (await _dialer(salt).dial(service, address, _listen_idly)).abort("that was all")
+
+
+async def locate(named: Address, salt: Salt) -> Address:
+    """Where the controller answers now. That is elsewhere if a standby is named or took over."""
+    if not (standbys := known_standbys(named)):
+        await shake_hands(Service.CONTROLLER, named, salt)  # so that a failure is told at once
+    found = await find_controller(named, standbys, _dialer(salt))
+    await shake_hands(Service.CONTROLLER, found, salt)
+    return found
 
 
 async def find_unreachable(hosts: Sequence[HostView], salt: Salt) -> list[tuple[HostView, str]]:
@@ -101,7 +111,7 @@ async def measure_link(controller: Address, salt: Salt) -> Bandwidth:
         ended.set()
         yield from _listen_idly(connection)
 
-    connection = await _dial(Service.CONTROLLER, controller, salt, measure)
+    connection = await _dialer(salt).dial(Service.CONTROLLER, controller, measure)
     try:
         await asyncio.wait_for(ended.wait(), deadlines.write_s)
     except TimeoutError:

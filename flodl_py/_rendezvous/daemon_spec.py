@@ -7,7 +7,6 @@ from msgspec import Struct
 from flodl_py._base.variables import variable
 from flodl_py._net.address import Address, parse_status
 from flodl_py._protocol.records import Failure
-from flodl_py._rendezvous.daemon_socket import is_same_user as is_same_user
 
 
 class Extras(Struct, frozen=True):

@@ -163,3 +163,19 @@ def test_a_rank_that_names_its_controller_needs_no_variable_for_the_salt(cluster
     monkeypatch.setenv("FLODL_CONTROLLER", daemons.address)
     with flodl_py.connect() as group:
         assert group.members == (0,)
+
+
+@pytest.mark.slow
+def test_after_a_take_over_the_line_names_the_new_controller_and_doctor_finds_it(cluster, tmp_path):
+    states = {0: tmp_path / "standby"}
+    daemons = cluster([1, 1], flags=["--state", tmp_path / "first"], states=states, scale=0.4)
+    daemons.controller.wait_for("relay stands by")
+    daemons.connect_all()
+    daemons.controller.kill()
+    new = daemons.relays[0].wait_for("taking over as the controller")["address"]
+    line = flodl("invite", "--controller", daemons.address, env=daemons.env).stdout.split()
+    assert line[2] == new
+    assert flodl(*line[1:]).returncode == 0
+    env = daemons.env | {"FLODL_RELAY": daemons.relay_addresses[0]}
+    examined = flodl("doctor", "--controller", daemons.address, env=env)
+    assert (examined.returncode, f"{new} answers" in examined.stdout) == (0, True)
