@@ -5,16 +5,28 @@ from pathlib import Path
 
 import psutil
 
+from flodl_py._base.system import IS_LINUX
+
 # Where each version of cgroups keeps a limit, the usage, and the part of it that can be reclaimed.
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 _V2 = ("", "memory.max", "memory.current", "inactive_file")
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    return min([psutil.virtual_memory().available, *_cgroup_headrooms(root)])
+    return min([psutil.virtual_memory().available, *(free for _, free in _cgroup_limits(root))])
 
 
-def _cgroup_headrooms(root: Path) -> Iterator[int]:
+def total_bytes(root: Path = Path("/")) -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits(root))])
+
+
+def spare_swap_bytes() -> int:
+    """Other systems make swap as they need it, so nothing is known not to fit there."""
+    return int(psutil.swap_memory().free if IS_LINUX else psutil.virtual_memory().total)
+
+
+def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each with what is left of it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -31,6 +43,6 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
                 limit = int((folder / limit_file).read_text())
                 usage = int((folder / usage_file).read_text())
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield max(limit - usage + int(stats.get(reclaimable, 0)), 0)
+                yield limit, max(limit - usage + int(stats.get(reclaimable, 0)), 0)
             except (OSError, ValueError):  # not mounted here, or "max"
                 continue

@@ -14,8 +14,10 @@ from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread
+from flodl_py._localsgd.rotation import Turn
 from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.snapshot import TrainingSnapshot
+from flodl_py._localsgd.spool import Spool
 from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._protocol.actions import Level
 from flodl_py._protocol.overview import Logged
@@ -57,6 +59,10 @@ class Exit(Action[NoReturn]):
     """Fails with `SystemExit(code)`."""
 
     code: int
+
+
+class OpenSpool(Action[Spool]):
+    nbytes: int  # that it may come to hold
 
 
 class Spawn(Action[Task]):
@@ -104,15 +110,17 @@ class RunRound(GroupAction[Outcome]):
     follows: bool = False  # it waits for those that are away, and the wait is interruptible
     wire: Wire = "f32"
     root: int = 0
-    names: tuple[str, ...] = ()  # of the arrays
-    key: str = "window"
+    contents: int = 0  # a digest of which tensors the arrays hold
+    key: str = ""
+    always_rounds: bool = False  # to the wire, even on one host
+    pair: object = None  # from `OpenPair`, if it is not a round of the whole run
 
     @property
     def feedback(self) -> tuple[str | None, str]:
         """A lossy wire's errors are carried for as long as it sends the same tensors."""
         if self.wire == "f32":
             return None, ""
-        layout = self.wire, self.names, [array.nbytes for array in self.arrays]
+        layout = self.contents, [array.nbytes for array in self.arrays]
         return self.key, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(layout))
 
     def contribution(self, rank: int) -> Contribution:
@@ -120,6 +128,17 @@ class RunRound(GroupAction[Outcome]):
         return Contribution(
             0, self.weight, sends, note=self.note, grace_s=self.grace_s, follows=self.follows
         )
+
+
+class OpenPair(GroupAction[object]):
+    """A subgroup of two. It waits for nobody."""
+
+    ranks: tuple[int, int]
+    after: int  # the round in which both have learnt of it
+
+
+class ClosePair(GroupAction[None]):
+    pair: object
 
 
 class SitOut(GroupAction[None]):
@@ -133,6 +152,7 @@ class WeightsAction(Action[T]):
 
 
 class Capture(WeightsAction[PseudoGradient]):
+    turn: Turn
     trains_on: bool
 
 
@@ -145,7 +165,8 @@ class OuterStep(WeightsAction[Spread]):
     mean_moved: float
     outer: Outer
     writes_model: bool
-    retains: float = 0.0  # of its distance from the mean, if the model has trained on since
+    has_trained_on: bool = False  # since the capture
+    retains: float = 0.0  # of its distance from the mean, if so
 
 
 class Share(WeightsAction[None]):
@@ -163,6 +184,7 @@ class AmendWeights(WeightsAction[None]):
 class AdoptWeights(WeightsAction[None]):
     arrays: Mapping[str, Values]
     shared: tuple[str, ...]
+    written: tuple[str, ...] = ()
 
 
 class ScriptAction(Action[T]):

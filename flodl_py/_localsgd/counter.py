@@ -32,6 +32,7 @@ class StepCounter:
         self.all_steps = 0  # committed or not
         self.unstepped = 0  # batches since the optimizer's last step
         self.last_step_samples = 0
+        self.sync_s = 0.0  # as in its profile
         self._unstepped_samples = 0
         self._profile = profile
         self._accumulations: deque[int] = deque(maxlen=5)
@@ -64,7 +65,9 @@ class StepCounter:
             seconds = sum(min(seconds, limit_s) for seconds, _ in self._timings)
             pace = max(seconds / (sum(samples for _, samples in self._timings) or 1), _FASTEST_PACE)
         accumulation = self.accumulation or self._profile.accumulation
-        return replace(self._profile, accumulation=accumulation, pace=pace, fixed=fixed)
+        return replace(
+            self._profile, accumulation=accumulation, pace=pace, fixed=fixed, sync_s=self.sync_s
+        )
 
     def take_up(self, profile: RankProfile) -> None:
         """How it is to take its batches from now on."""

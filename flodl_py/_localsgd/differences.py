@@ -3,13 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import numpy as np
-
 from flodl_py._base.text import name_ranks
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd.buffers import is_running_statistic
+from flodl_py._localsgd.buffers import BufferChange
 from flodl_py._localsgd.local_state import LocalState
-from flodl_py._localsgd.pseudo_gradient import PseudoGradient
 from flodl_py._localsgd.report import WindowReport
 
 _NAMED_TENSORS = 8
@@ -72,14 +69,12 @@ class Differences:
                 rates=str(rates),
             )
 
-    async def note_counters(self, change: PseudoGradient, batches: int) -> None:
+    async def note_counters(self, buffers: BufferChange, batches: int) -> None:
         """Before the outer step of a window that several ranks have trained."""
-        for name, value in change.maxima.items():
-            is_count = value.size == 1 and value.dtype == np.int64 and name not in change.copies
-            growth = int(value[0]) - int(change.buffers[name][0]) if is_count else 0
+        for name, growth in buffers.counts():
             # A count of steps is right where every rank takes them all.
             least = batches + bool(self._local.share)
-            if batches and growth >= least and not is_running_statistic(name):
+            if batches and growth >= least:
                 await self._warn_if_leader(
                     "a buffer that counts takes the ranks' largest value, and not their sum",
                     buffer=name,

@@ -8,9 +8,12 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from msgspec.structs import replace as replace_in
+
 from flodl_py._localsgd import shares as division
 from flodl_py._localsgd.link import Link
 from flodl_py._localsgd.profile import RankProfile, Stabiliser
+from flodl_py._localsgd.rotation import MOST_FRAGMENTS
 from flodl_py._localsgd.strategy import Mode, Strategy
 from flodl_py._reduce.wires import Wire
 
@@ -25,8 +28,12 @@ _MOST_BUCKETS = 6
 _OVERLAP_MARGIN = 1.1  # of a window over its round, so that noise stalls nobody
 _LONGEST_EXACT_BATCHES = 128
 _AGREEMENT_PART = 0.004  # of the time, for syncs that do no more than keep the weights safe
-_TERNARY_WORTH = 0.95
-_TERNARY_AGE = 1.4  # what it rounds away arrives a window or more later
+# What a wire keeps of a sample's worth, and how much older the change that it holds back makes it.
+_ROUNDING: dict[Wire, tuple[float, float]] = {"ternary": (0.95, 1.4), "sparse": (0.95, 4.0)}
+_SETTLING_PART = 0.04  # of an epoch's time, for a last window that is denser than the others
+_WORK_PART = 0.03  # of the time, for which a large model's syncs may keep its device waiting
+_LARGE_VALUES = 1 << 20
+_FRAGMENTED_VALUES, _LEAST_FRAGMENTS = 1 << 24, 4  # past which memory asks for so many
 _SHORTEST_WHOLE = 3
 _UNSCALED_WASTE = 1.6
 _OPTIMIZER_TENSORS = 2  # for each weight, as Adam has
@@ -73,7 +80,7 @@ def breadth(parts: Collection[float]) -> float:
 
 def worth(strategy: Strategy, given: Conditions) -> float:
     """The part of its samples with which one machine would reach the same loss."""
-    rounding = _TERNARY_WORTH if strategy.wire == "ternary" else 1.0
+    rounding, lag = _ROUNDING.get(strategy.wire, (1.0, 1.0))
     if strategy.mode == "exact" or strategy.is_alone:
         return rounding
     is_whole, length = strategy.mode == "whole", (given.run_steps / 1000) ** 0.25
@@ -85,7 +92,7 @@ def worth(strategy: Strategy, given: Conditions) -> float:
         # Steps that are shared out make up for each other only as far as they are noise.
         most = (1 + given.noise * (ranks - 1)) / ranks
     else:
-        age = strategy.age * (_TERNARY_AGE if strategy.wire == "ternary" else 1.0)
+        age = strategy.age * lag
         waste = 0.032 * given.noise * (ranks - 1) ** 0.85 * age**0.55 / length
         most = 1.0
     return rounding * max(min(1 / (1 + waste), most), 1 / ranks)
@@ -112,13 +119,19 @@ def throughput(strategy: Strategy, given: Conditions) -> float:
         samples = sum(each_s / profile.pace for profile in profiles)
     elif strategy.mode == "exact":
         each_s += link.gradients_s(strategy.wire, strategy.buckets, backward_s(strategy, given))
-    training_s, round_s = strategy.steps * each_s, link.round_s(strategy.wire)
-    window_s = link.work_s + (
+    training_s, round_s = strategy.steps * each_s, link.round_s(strategy.wire, strategy.fragments)
+    window_s = link.work_s / strategy.fragments + (
         max(training_s, round_s) if strategy.overlaps else training_s + round_s
     )
-    # No training overlaps an epoch's last round.
-    at_the_end_s = round_s * samples / profiles[0].stride / given.epoch_steps
+    # No training overlaps an epoch's last round, or the whole window after a partial one.
+    last_s = round_s + strategy.is_partial * _whole_window_s(strategy, link)
+    at_the_end_s = last_s * samples / profiles[0].stride / given.epoch_steps
     return samples * given.alone_s / (window_s / strategy.steps + at_the_end_s)
+
+
+def _whole_window_s(strategy: Strategy, link: Link) -> float:
+    wire = strategy.window_wire(is_partial=False)
+    return strategy.fragments * link.latency_s + link.transfer_s(wire) + link.work_s
 
 
 def speedup(strategy: Strategy, given: Conditions) -> float:
@@ -134,13 +147,13 @@ def switching_part(now: Strategy, wanted: Strategy, given: Conditions) -> float:
     """Of the time that is left, for which the change would hold up the training."""
     cost_s = given.link.round_s(now.wire) * (now.mode != wanted.mode)
     if now.mode != wanted.mode == "exact" or not wanted.shares.keys() <= now.shares.keys():
-        cost_s += optimizer_copy_s(given)
+        cost_s += optimizer_copy_s(given.link)
     left_s = max(given.run_steps * (1 - given.done), 1.0) * step_s(wanted, given)
     return cost_s / left_s
 
 
-def optimizer_copy_s(given: Conditions) -> float:
-    return _OPTIMIZER_TENSORS * given.link.round_s("f32")
+def optimizer_copy_s(link: Link) -> float:
+    return _OPTIMIZER_TENSORS * link.round_s("f32")
 
 
 def best(given: Conditions) -> Strategy:
@@ -207,34 +220,54 @@ def _counts(ranks: int) -> Iterator[int]:
 
 
 def _wires(given: Conditions) -> tuple[Wire, ...]:
-    return (given.wire,) if given.wire else ("int8", "ternary")
+    return (given.wire,) if given.wire else ("int8", "ternary", "sparse")
 
 
 def _steps_for(seconds: float, shape: Strategy, given: Conditions) -> int:
     return min(max(math.ceil(seconds / step_s(shape, given)), 1), _LONGEST_WINDOW)
 
 
+def _shapes(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
+    """On each wire, with the fewest fragments that memory allows and the most that pay."""
+    link, each_s = given.link, step_s(shape, given)
+    least = _LEAST_FRAGMENTS if link.values > _FRAGMENTED_VALUES else 1
+    budget_s = _SETTLING_PART * given.epoch_steps * each_s
+    affordable = (wire for wire in _wires(given) if link.transfer_s(wire) <= budget_s)
+    densest = next(affordable, None)
+    for wire in _wires(given):
+        cycle_s = max(link.transfer_s(wire), _least_cycle_s(link))
+        most = min(cycle_s / max(each_s, 2 * link.latency_s), MOST_FRAGMENTS)
+        for fragments in sorted({least, max(1 << int(math.log2(max(most, 1))), least)}):
+            settling = densest if wire == "sparse" else None
+            yield replace_in(shape, wire=wire, fragments=fragments, settling_wire=settling)
+
+
+def _least_cycle_s(link: Link) -> float:
+    """In which all fragments take their turn."""
+    return link.work_s / _WORK_PART if link.values > _LARGE_VALUES else 0.0
+
+
 def _windows(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
-    shortest = 1
+    link, shortest = given.link, 1
     if shape.mode == "whole":  # every rank takes a step in each window
         slowest_s = division.step_s(shape.shares, given.profiles)
         shortest = max(_steps_for(slowest_s, shape, given), _SHORTEST_WHOLE)
-    for wire in _wires(given):
-        round_s, work_s = given.link.round_s(wire), given.link.work_s
+    for each in _shapes(shape, given):
+        round_s, work_s = link.round_s(each.wire, each.fragments), link.work_s / each.fragments
         lengths = [(False, times * (round_s + work_s)) for times in (2, 4, 8, 16)]
         if given.stabiliser:  # a late correction can feed the swings of SGD's momentum
             lengths[:0] = [(True, _OVERLAP_MARGIN * round_s + n * work_s) for n in (0, 4, 16)]
         for overlaps, seconds in lengths:
-            steps = max(_steps_for(seconds, shape, given), shortest)
-            yield Strategy(shape.mode, shape.shares, steps, wire, overlaps)
+            least_s = _least_cycle_s(link) / each.fragments
+            steps = max(_steps_for(max(seconds, least_s), shape, given), shortest)
+            yield replace_in(each, steps=steps, overlaps=overlaps)
 
 
 def _alone(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
     """Its windows only keep the resting ranks' copies fresh."""
     link = given.link
-    for wire in _wires(given):
-        seconds = (link.latency_s + link.work_s) / _AGREEMENT_PART
+    for each in _shapes(shape, given):
+        seconds = (link.latency_s + link.work_s / each.fragments) / _AGREEMENT_PART
         # However many steps that is, or the rank would wait for the link.
-        least = math.ceil(2 * link.round_s(wire) / step_s(shape, given))
-        steps = max(_steps_for(seconds, shape, given), least)
-        yield Strategy(shape.mode, shape.shares, steps, wire, True)
+        least = math.ceil(2 * link.round_s(each.wire, each.fragments) / step_s(shape, given))
+        yield replace_in(each, steps=max(_steps_for(seconds, shape, given), least), overlaps=True)

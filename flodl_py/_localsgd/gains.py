@@ -18,6 +18,7 @@ from flodl_py._localsgd.strategy import Strategy
 _MOMENTUM = 0.15
 _MOST_RESCALING = 2.1
 _MOST_MOMENTUM_POWER = 10.0
+_RETAINED = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,17 @@ def outer_for(strategy: Strategy, ranks: float, stabiliser: Stabiliser) -> Outer
     several = _ramp(ranks, 1, 2)
     if strategy.mode == "divided":
         most = min(math.sqrt(ranks), _MOST_RESCALING)
+        if strategy.wire == "sparse":  # what it leaves behind does a momentum's work
+            return Nesterov(round(most, 2), 0.0)
         return Rescaled(round(most, 2), round(_MOMENTUM * several, 2))
     momentum = 0.5 * several
     lr = 1 / (1 + momentum) + 0.04 * several + 0.15 * _ramp(ranks, 2, 4)
     return Nesterov(round(lr, 2), round(momentum, 2)) if round(momentum, 2) else None
+
+
+def retained(strategy: Strategy) -> float:
+    """Of a rank's distance from the mean, where training overlaps the round."""
+    return 0.0 if strategy.wire == "sparse" else _RETAINED / strategy.fragments
 
 
 def inner_for(

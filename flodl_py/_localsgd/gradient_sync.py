@@ -5,15 +5,16 @@ begins only once a round of gradients has shown that every rank waits for it. So
 does on one rank alone, the ranks never call different rounds.
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import msgspec
+import xxhash
 from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.connection import BEHIND, take_note
+from flodl_py._localsgd.flat_buffer import fragment_count
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._protocol.records import MissedRoundsError, Outcome
@@ -64,6 +65,7 @@ class GradientSync:
         self.remark: tuple[float, ...] = ()  # a callback's, for the other ranks' on this batch
         self.remarks: list[tuple[float, ...]] = []  # of all ranks, once it is averaged
         self._local = local
+        self._split: tuple[object, tuple[Bucket, ...]] = None, ()  # with what it was made from
         self._weight = 0.0
         self._unstepped = 0  # batches
         self._is_due = self._is_first_step = self._has_warned = False
@@ -97,8 +99,12 @@ class GradientSync:
         self._averaged = self._before_step = GradientNote(0, 0)
         self.buckets = ()
         if strategy.mode == "exact":
-            sizes = {n: math.prod(local.tensors[n].shape) for n in local.shared_weights}
-            self.buckets = _split(sizes, strategy.buckets)
+            basis = local.replicated.shared, local.tensors, strategy.buckets
+            if basis != self._split[0]:
+                sizes = {n: local.tensors[n].size for n in local.shared_weights}
+                count = max(strategy.buckets, fragment_count(sum(sizes.values())))
+                self._split = basis, _split(sizes, count)
+            self.buckets = self._split[1]
         if not self.is_on:
             self.forget_gradients()
 
@@ -232,8 +238,9 @@ class GradientSync:
         arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
         encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
         follows, wire = local.rests and not local.drain, local.strategy.wire
+        contents = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(names))
         return a.RunRound(
-            "average", arrays, weight, encoded, grace_s, follows, wire, names=names, key=key
+            "average", arrays, weight, encoded, grace_s, follows, wire, contents=contents, key=key
         )
 
     async def _exchange(

@@ -31,6 +31,7 @@ class Window:
     slowest_step_s: float = 0.0
     all_measured: bool = False
     batches: dict[int, int] | None = None  # after which a rank stops, where batches are divided
+    slowest_sync_s: float = 0.0  # of a rank's own work
 
 
 class SyncInterval(Struct):

@@ -15,6 +15,7 @@ from flodl_py._localsgd.pseudo_gradient import Selection
 from flodl_py._localsgd.ranges import Ranges, length
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.report import Cause
+from flodl_py._localsgd.rotation import Turn, UnsentSamples
 from flodl_py._localsgd.spec import Description, RunSpec, TrainingOptions
 from flodl_py._localsgd.start import Launch
 from flodl_py._localsgd.strategy import Strategy
@@ -96,7 +97,10 @@ class LocalState:
         self.leads: Cause | None = None  # so the others copy its settings and extra state
         self.stops = False  # the script has asked to end the training
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
+        self.unsent = UnsentSamples()
+        self.place = 0  # a digest, which ranks on one host share
         self._weights = frozenset(weights)
+        self._counted: tuple[object, int] = None, 0
         # These are of the open window.
         self.strategy = Strategy("whole", {}, 1, "f32")
         self.breadth = 1.0
@@ -165,14 +169,29 @@ class LocalState:
         return len(worker.slices) - counter.batches
 
     @property
-    def shared_weights(self) -> list[str]:
+    def turn(self) -> Turn:
+        """Of the open window."""
+        return self.replicated.rotation.turn(self.strategy)
+
+    @property
+    def weights(self) -> frozenset[str]:
         inventory = self.replicated.inventory
-        weights = set(inventory.weights) if inventory else self._weights
+        return frozenset(inventory.weights) if inventory else self._weights
+
+    @property
+    def shared_weights(self) -> list[str]:
+        weights = self.weights
         return [name for name in self.replicated.shared if name in weights]
 
     @property
     def tensors(self) -> dict[str, Description]:
         return (self.replicated.inventory or self.spec).tensors
+
+    @property
+    def shared_values(self) -> int:
+        if self._counted[0] != (basis := (self.replicated.shared, self.tensors)):
+            self._counted = basis, sum(basis[1][name].size for name in basis[0])
+        return self._counted[1]
 
     @property
     def selection(self) -> Selection:
@@ -194,7 +213,9 @@ class LocalState:
             shares = {rank: state.ledger.workers[rank].profile.batch for rank in window.quotas}
             steps, overlaps = window.steps or state.interval.steps, options.policy == "async"
             self.strategy = Strategy("whole", shares, steps, options.wire, overlaps)
-        self.breadth = estimates.breadth(window.speeds.values())
+        # The window that settles an epoch has no takers, but carries their work.
+        speeds = window.speeds or dict.fromkeys(self.strategy.shares or state.ledger.workers, 1.0)
+        self.breadth = estimates.breadth(speeds.values())
         if not isinstance(options.outer, Automatic):
             self.outer = None if state.is_exact or options.policy == "exact" else options.outer
             return
@@ -209,5 +230,6 @@ class LocalState:
     async def drop_work(self) -> None:
         await DropWork()
         self.counter.reset()
+        self.unsent = UnsentSamples()
         self.declared = self.selection
         self.lacks_optimizer |= await ScrubOptimizer()

@@ -196,7 +196,8 @@ class TrainingMachine:
 
     def _must_check_in(self) -> bool:
         """As an epoch or its loader begins. A round of gradients would show it as soon."""
-        return self.timer.restart(self.local.now) and not self.gradients.is_on
+        is_stale = self.timer.restart(self.local.now) or self.local.lacks_schedule
+        return is_stale and not self.gradients.is_on
 
     async def _close_last_window(self) -> bool:
         """One more window takes in what followed the last. True if other ranks train on."""
@@ -219,8 +220,9 @@ class TrainingMachine:
                 await self._end_batch(None)
                 if self.sync.pending:
                     await self.windows.finish()
-                if local.phase is Phase.TRAINING:  # else it has caught up with the run's end
-                    await self.windows.close(SyncReason(breaks_off=True))
+                for _ in range(1 + local.turn.is_partial):  # the first asks for a whole one
+                    if local.phase is Phase.TRAINING:  # else it has caught up with the run's end
+                        await self.windows.close(SyncReason(breaks_off=True))
 
     # Batches
 

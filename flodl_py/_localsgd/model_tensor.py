@@ -1,19 +1,25 @@
 """A model as the weights see it, whether it is torch's or the simulator's."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
+from flodl_py._localsgd.lazy_array import Values
 from flodl_py._reduce.dtypes import COMPLEX, F32, FLOATS, NARROW_FLOATS, Array, DType
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelTensor(ABC):
     name: str
     dtype: DType
     shape: tuple[int, ...]
     is_weight: bool  # a parameter that can have a gradient; the others are treated as buffers
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def wide(self) -> DType:
@@ -24,20 +30,42 @@ class ModelTensor(ABC):
         return self.dtype in FLOATS or self.dtype in COMPLEX
 
     @property
-    def is_present(self) -> bool:
-        """Otherwise the script has replaced it, or has not made it yet, and a copy stands in."""
-        return True
-
-    @property
     @abstractmethod
     def is_trainable(self) -> bool: ...
 
     @abstractmethod
-    def read(self) -> Array:
-        """In C order. It may be the tensor's own memory."""
+    def read(self) -> Values:
+        """It may be the tensor's own memory."""
 
     @abstractmethod
-    def overwrite(self, values: Array) -> None: ...
+    def overwrite(self, values: Values) -> None: ...
+
+
+class Piece(NamedTuple):
+    item: ModelTensor
+    rows: slice | None  # None for all of it
+    start: int  # in the fragment
+
+
+@dataclass(eq=False, frozen=True)
+class Fragment:
+    """A part of the model as one vector, with zeros in any gaps between its pieces."""
+
+    dtype: DType  # as wide as an anchor
+    span: slice  # of its flat buffer
+    pieces: list[Piece]
+
+    @property
+    def size(self) -> int:
+        return int(self.span.stop - self.span.start)
+
+
+class Vector(Protocol):
+    """A flat array, or one that other processes hold. So what is changed must be assigned back."""
+
+    def __getitem__(self, span: slice, /) -> Array: ...
+
+    def __setitem__(self, span: slice, values: Array, /) -> None: ...
 
 
 class Model(Protocol):
@@ -45,11 +73,26 @@ class Model(Protocol):
     def items(self) -> Mapping[str, ModelTensor]: ...
 
     @property
+    def absent(self) -> Collection[ModelTensor]:
+        """The script has replaced these, or has not made them yet, and a copy stands in."""
+
+    @property
+    def trainable(self) -> frozenset[str]:
+        """The very same object, for as long as it does not change."""
+
+    @property
     def written(self) -> Collection[str]:
         """The weights that the script has lately written to between steps."""
 
-    def stage(self, items: Sequence[Any], *, fetch: bool) -> list[Array]:
-        """These of its items in host memory, until the next call. With their values if `fetch`."""
+    def zeros(self, size: int, dtype: DType) -> Vector:
+        """For what is kept beside the weights."""
 
-    def write_back(self, items: Sequence[Any]) -> None:
-        """After their staged arrays were written."""
+    def read(self, fragment: Fragment, out: Array) -> None: ...
+
+    def read_sparse(self, fragment: Fragment, old: Array) -> Array:
+        """What the sparse wire keeps of its change since `old`."""
+
+    def write(self, fragment: Fragment, values: Array) -> None: ...
+
+    def rebase(self, fragment: Fragment, old: Array, new: Array) -> None:
+        """Put its change since `old` on top of `new`."""

@@ -1,6 +1,7 @@
 """The outer step: how the mean of the ranks' changes moves the shared weights."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, TypeAlias, cast
@@ -87,12 +88,31 @@ def checked_outer(outer: object) -> Outer | Automatic:
     )
 
 
-def step(outer: SlowMo | Nesterov, anchor: Array, velocity: Array, change: Array) -> None:
+def step(outer: Outer, anchor: Array, velocity: Array | None, change: Array) -> None:
     """On flat arrays, in place. No operation is fused, so every CPU gives the same bits."""
-    for start in range(0, len(anchor), _PIECE):
-        piece = slice(start, start + _PIECE)
-        speed = velocity[piece]
-        speed *= outer.momentum
-        speed += change[piece]
-        move = speed * outer.momentum + change[piece] if isinstance(outer, Nesterov) else speed
-        anchor[piece] += move if outer.lr == 1 else move * outer.lr
+    for piece in _pieces(anchor):
+        move = change[piece]
+        if velocity is not None and outer:
+            speed = velocity[piece]
+            speed *= outer.momentum
+            speed += move
+            move = speed * outer.momentum + move if isinstance(outer, Nesterov) else speed
+        elif velocity is not None:
+            velocity[piece] = 0  # it would be stale by the time it is wanted again
+        anchor[piece] += move if outer is None or outer.lr == 1 else move * outer.lr
+
+
+def retain(sent: Array, anchor: Array, mean: Array, part: float) -> None:
+    """Move `sent` a `part` of the way to the ranks' mean, in place.
+
+    The steps since then have undone some of that distance, which must not go twice.
+    """
+    for piece in _pieces(sent):
+        way = anchor[piece] + mean[piece]
+        way -= sent[piece]
+        way *= part
+        sent[piece] += way
+
+
+def _pieces(flat: Array) -> Iterator[slice]:
+    return (slice(start, start + _PIECE) for start in range(0, len(flat), _PIECE))

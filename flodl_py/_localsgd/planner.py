@@ -21,6 +21,7 @@ from flodl_py._reduce.wires import Wire
 # Calibration takes three windows: on equal shares, on shares by speed, and on lopsided ones.
 _EQUAL, _BY_SPEED, _LOPSIDED, _CALIBRATED = range(4)
 _PROBED_PART = 1 / 16  # of the model, in the round that first times the link
+_MOST_PROBED = 1 << 21  # values
 _CALIBRATION_PART = 0.005  # of the time, for looking again at what is not in use
 _WORTH_A_CHANGE = 1.1  # of mode or ranks
 _WORTH_RETUNING = 1.02  # new shares restart the prefetch, and may have to be compiled for
@@ -62,7 +63,8 @@ class Planner(Struct):
     @property
     def probed_part(self) -> float:
         """Of the model's size, for such a window to send in zeros."""
-        return _PROBED_PART if self.stage == _BY_SPEED and not self.link.transfers else 0.0
+        is_due = self.stage == _BY_SPEED and not self.link.transfers
+        return min(_PROBED_PART, _MOST_PROBED / (self.link.values or 1)) if is_due else 0.0
 
     def recalibrate(self) -> None:
         self.stage = _EQUAL
@@ -90,11 +92,21 @@ class Planner(Struct):
         given = conditions_of(ledger, self.link, self.noise, self.epochs, self.wire)
         return dataclasses.replace(given, counts_steps=self.counts_steps)
 
-    def plan(self, ledger: Ledger, starved: Collection[int], *, in_recovery: bool) -> None:
-        """Settle on a strategy for the next window, and deal the samples for it."""
+    def make_way(self, newcomer_rate: float) -> None:
+        """For a rank that catches up at so many bytes a second, or at 0 for none."""
+        if self.link.follow(newcomer_rate):
+            self.candidates = ()
+
+    def plan(
+        self, ledger: Ledger, starved: Collection[int], *, in_recovery: bool, has_unsent: bool
+    ) -> bool:
+        """Settle on a strategy for the next window, and deal the samples for it.
+
+        Returns whether that window must be whole, since exact steps are to follow it.
+        """
         given, now = self.conditions(ledger), self.strategy
         if not given.profiles:
-            return
+            return False
         wanted = self._calibration(given) if self.is_calibrating else self._choice(given)
         if wanted.mode == "exact" and self.steps_apart and not self.is_exact:
             mode: Mode = "divided" if given.stabiliser else "whole"
@@ -107,10 +119,12 @@ class Planner(Struct):
             )
         self.wants_one_optimizer = False
         rests_a_holder = now.mode == "exact" and not now.shares.keys() <= wanted.shares.keys()
-        if has_work_in_hand and (wanted.mode != now.mode or rests_a_holder):
-            wanted = self._for_now(given)
+        is_held_back = has_work_in_hand and (wanted.mode != now.mode or rests_a_holder)
+        must_agree = wanted.mode == "exact" and (has_unsent or is_held_back)
+        if is_held_back or must_agree:
+            wanted = self._for_now(given, wanted)
         elif wanted.mode == "exact" and not is_one_optimizer:
-            wanted, self.wants_one_optimizer = self._for_now(given), True
+            wanted, self.wants_one_optimizer = self._for_now(given, wanted), True
         self.strategy = wanted
         if wanted.mode == "whole":
             window = self.window(ledger)
@@ -118,6 +132,7 @@ class Planner(Struct):
         else:
             batches = wanted.steps * self._accumulation(ledger)
             ledger.deal_slices(wanted.shares, batches, in_step=wanted.mode == "exact")
+        return must_agree
 
     def plan_one_step(self, ledger: Ledger) -> None:
         """For one rank, while nothing is known of how a step may be divided."""
@@ -199,11 +214,13 @@ class Planner(Struct):
             wanted = replace(wanted, steps=min(wanted.steps, _EXACT_GROWTH * now.steps))
         return wanted
 
-    def _for_now(self, given: Conditions) -> Strategy:
+    def _for_now(self, given: Conditions, wanted: Strategy) -> Strategy:
         """A last window in the present mode, after which no rank has any work in hand."""
         now, self.candidates = self.strategy, ()
         present = [rank for rank in now.shares if rank in given.profiles] or list(given.profiles)
         shares = estimates.shares_for(now.mode, given.among(present))
+        if "exact" not in (now.mode, wanted.mode):  # a calibration's wire may be far too slow
+            now = replace(wanted, mode=now.mode, steps=now.steps)
         return replace(now, shares=shares, overlaps=False)
 
     def _is_calibration_stale(self, given: Conditions) -> bool:
@@ -215,7 +232,7 @@ class Planner(Struct):
             p.step_s(p.least if given.divides else p.batch) for p in given.profiles.values()
         )
         cost_s = 4 * slowest_s + 3 * self.link.round_s(now.wire)
-        cost_s += estimates.optimizer_copy_s(given) * (len(now.shares) < len(given.profiles))
+        cost_s += estimates.optimizer_copy_s(self.link) * (len(now.shares) < len(given.profiles))
         return self.steps * estimates.step_s(now, given) * _CALIBRATION_PART > cost_s
 
 

@@ -25,6 +25,7 @@ class RankProfile(Struct, frozen=True, array_like=True):
     least: int = 0  # samples in its share of a divided batch, or 0 if it cannot take one
     fixed: float = USUAL_FIXED  # the part of a batch's time that dividing it does not save
     stabiliser: Stabiliser = "adaptive optimizer"
+    sync_s: float = 0.0  # of its own work between two windows, a checkpoint's included
 
     @property
     def stride(self) -> int:

@@ -1,11 +1,12 @@
 """What a rank offers to a window: its change since the anchors, and its buffers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
-
-from flodl_py._reduce.dtypes import U8, Array
+from flodl_py._localsgd.buffers import BufferChange
+from flodl_py._localsgd.flat_buffer import FlatBuffer
+from flodl_py._localsgd.model_tensor import Fragment
+from flodl_py._localsgd.rotation import Turn
+from flodl_py._reduce.dtypes import Array
 
 
 def as_real(flat: Array) -> Array:
@@ -24,31 +25,29 @@ class Selection:
 
 
 @dataclass
+class FragmentChange:
+    flat: FlatBuffer
+    fragment: Fragment
+    values: Array  # which the round replaces by the mean
+    sent: Array | None  # the weights that it stands for, if the model has others by then
+
+
+@dataclass
 class PseudoGradient:
-    """The rounds' results replace the values of `means`, `maxima` and `copies`."""
-
-    floats: list[Array]  # for the round: the memory of `means`, with padding
-    means: dict[str, Array]  # the change of a weight or a float buffer
-    maxima: dict[str, Array]  # an integer or boolean buffer's value
-    buffers: dict[str, Array]  # the anchors of both kinds
-    replaced: dict[str, Array]  # the values of those that cannot be blended
+    turn: Turn
+    changes: dict[int, list[FragmentChange]]  # a round for each, by its place in the model
+    buffers: BufferChange | None  # which go with the first fragment
     wanted: Selection  # by this rank
-    moved: float  # the square of the length of the weights' change
-    sent: dict[str, Array] | None  # the model's values, if it trains on meanwhile
-    needs_f32: bool = False  # which is then fewer bytes than keeping the written weights whole
-    copies: dict[str, Array] = field(default_factory=dict)  # of buffers that a rank has replaced
+    moved: float  # the square of the length of the trained weights' change
+    needs_f32: bool  # which is then fewer bytes than keeping the written weights whole
+    layout: int  # a digest of which tensors the windows send
 
-    def withdraw_maxima(self) -> None:
-        """This rank's window does not count, so neither does what its buffers counted."""
-        for name, values in self.maxima.items():
-            values[:] = self.buffers[name]
-
-    def offer_copies(self, sources: Mapping[str, int], rank: int) -> list[Array]:
-        """As bytes, so that a maximum with the other ranks' zeros carries them."""
-        for name, source in sources.items():
-            own = self.replaced[name] if source == rank else np.zeros_like(self.buffers[name])
-            self.copies[name] = own
-        return [values.view(U8) for values in self.copies.values()]
+    def arrays(self, index: int) -> list[Array]:
+        """For its round."""
+        means = [change.values for change in self.changes[index]]
+        if self.buffers and not index:
+            means += self.buffers.means.values()
+        return list(map(as_real, means))
 
 
 @dataclass(frozen=True)

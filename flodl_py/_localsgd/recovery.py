@@ -1,47 +1,41 @@
 """Brings every rank that is present to the same state: at the start, for a late joiner, for a rank
 that fell behind, and at the end. It takes an admit, a roll call and, if needed, a transfer.
+
+Where that transfer would be long, a newcomer leaves with a donor instead, and comes to a later one.
 """
 
-from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
-import xxhash
+import numpy as np
 
+from flodl_py._base.limits import KIB
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import transfer
 from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
+from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
+from flodl_py._localsgd.newcomer import Newcomer, wanted_of
 from flodl_py._localsgd.planner import Planner
-from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.resuming import load, resume_from_checkpoint
-from flodl_py._localsgd.snapshot import EXTRA, MODEL, OPTIMIZER, RANDOM, UNLISTED, TrainingSnapshot
-from flodl_py._localsgd.spec import check_spec
+from flodl_py._localsgd.roll_call import (
+    ReplicaStatus,
+    elect,
+    is_long,
+    nearest_donors,
+    own_status,
+)
+from flodl_py._localsgd.snapshot import EXTRA, MODEL, TrainingSnapshot
 from flodl_py._protocol.records import Outcome
+from flodl_py._reduce.dtypes import F32, U8
 from flodl_py.errors import PeerFailedError, SchemaMismatchError
 
 _ROLL_CALL_GRACES = 10  # every rank is on its way to it, so only a stalled one misses it
 _STRAY_ROUNDS = 3  # spoiled by a rank that came in by connect() and not by join()
-
-
-class ReplicaStatus(msgspec.Struct, frozen=True):
-    """A rank's note in a roll call."""
-
-    profile: RankProfile
-    current: bool  # it has missed no window
-    windows: int  # -1 if it is fresh
-    digest: int
-    spec: int  # a digest too
-    finished: bool
-    lacks_optimizer: bool
-    lacks_schedule: bool
-    wants_optimizer: bool  # the donor's, though its own may be as good
-    saving: Saving
-    final_model: int  # a digest of its frozen tensors too, once the training has finished
-    has_rested: bool  # until the end, so what its script writes to frozen tensors is stale
-    spent: bool  # its script has left this epoch, and may have stepped a scheduler for it
-    lingers: bool  # its script has yet to do what follows the last epoch's batches
+PROBE_BYTES = 64 * KIB  # to time a transfer by; one of up to four times that is never long
+_STALE_BYTES = 16 * KIB  # of a tensor in `extra_state`, past which a snapshot's will do
 
 
 class _Needs(NamedTuple):
@@ -52,42 +46,23 @@ class _Needs(NamedTuple):
     optimizer: bool
 
 
-def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
-    """The donor: furthest on, and then with the majority, so that only the odd one out changes."""
-    best = max((s.current, s.windows) for s in statuses.values())
-    able = {rank: s for rank, s in statuses.items() if (s.current, s.windows) == best}
-    versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}
-    votes = Counter(versions.values())
-    needs = {
-        rank: (
-            s.lacks_optimizer,
-            s.lacks_schedule,
-            s.wants_optimizer,
-            s.has_rested,
-            s.spent,
-            s.lingers,
-        )
-        for rank, s in able.items()
-    }
-    return min(able, key=lambda rank: (-votes[versions[rank]], needs[rank], rank))
-
-
-async def recover(local: LocalState, grace_s: float) -> None:
+async def recover(local: LocalState, donor: Donor, grace_s: float) -> None:
     """Returns with this rank current. If the training has finished, every member has it all."""
-    admitted, strays = False, 0
+    admitted, strays, newcomer = False, 0, Newcomer(local)
     while True:
         try:
             if not admitted:
                 await _get_in(local, grace_s)
             admitted = False
+            await newcomer.finish()
             try:
-                roll = await _call_the_roll(local)
+                roll = await _call_the_roll(local, donor, newcomer)
             except SchemaMismatchError:
                 admitted, strays = True, strays + 1
                 if strays > _STRAY_ROUNDS:
                     raise
                 continue
-            if await _agree(local, roll):
+            if await _agree(local, roll, donor, newcomer):
                 return
         except RunOverError:
             local.saving = Saving.NEEDLESS
@@ -117,35 +92,18 @@ async def _get_in(local: LocalState, grace_s: float) -> None:
         await connect(local)
 
 
-async def _call_the_roll(local: LocalState) -> Outcome:
+async def _call_the_roll(local: LocalState, donor: Donor, newcomer: Newcomer) -> Outcome:
     if local.phase is Phase.RECOVERING:
         await local.drop_work()
-    state = local.replicated
-    has_rested = local.lacks_optimizer and state.finished
-    local.lacks_optimizer &= not state.finished
-    takes_one = bool(state.planner and (state.planner.wants_one_optimizer or local.rests))
-    is_in_an_old_epoch = local.epoch is not None and local.epoch < state.ledger.epoch
-    status = ReplicaStatus(
-        local.counter.profile(),
-        local.is_current,
-        -1 if local.is_fresh else local.replicated.windows,
-        local.replicated.digest(await a.ReadDigest()),
-        xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(local.spec)),
-        local.replicated.finished,
-        local.lacks_optimizer,
-        local.lacks_schedule,
-        local.lacks_optimizer or (takes_one and not state.finished),
-        local.saving,
-        transfer.digest_of_result(await a.Pack(with_optimizer=False)) if state.finished else 0,
-        has_rested,
-        local.has_left_epoch and local.epoch == state.ledger.epoch,
-        is_in_an_old_epoch and not (local.has_left_epoch or state.finished),
-    )
-    note, grace_s = msgspec.msgpack.encode(status), _ROLL_CALL_GRACES * local.deadlines.grace_s
-    return await run_round(local, a.RunRound("barrier", note=note, grace_s=grace_s))
+    return await _tell_all(local, await own_status(local, donor, newcomer))
 
 
-async def _agree(local: LocalState, roll: Outcome) -> bool:
+async def _tell_all(local: LocalState, note: object) -> Outcome:
+    encoded, grace_s = msgspec.msgpack.encode(note), _ROLL_CALL_GRACES * local.deadlines.grace_s
+    return await run_round(local, a.RunRound("barrier", note=encoded, grace_s=grace_s))
+
+
+async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newcomer) -> bool:
     """Take the state of the rank that is furthest on. Returns whether the recovery is over."""
     statuses = {r: msgspec.msgpack.decode(n, type=ReplicaStatus) for r, n in roll.notes.items()}
     donor = elect(statuses)
@@ -154,29 +112,44 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
         return False  # a rank that is away may be further on, and the next admit waits for it
     if not theirs.current and donor == local.rank:
         await resume_from_checkpoint(local)
+    apart, rate = await _send_apart(local, roll, statuses, donor, server, newcomer)
+    if local.rank in apart:
+        return False
+    statuses = {rank: status for rank, status in statuses.items() if rank not in apart}
     behind = {rank for rank, s in statuses.items() if not s.current or s.digest != theirs.digest}
     wanting = {rank for rank, s in statuses.items() if s.wants_optimizer}
+    old = {rank for rank, s in statuses.items() if s.is_loaded or s.keeps_optimizer}
     if local.options.is_planned and not theirs.finished:
-        wanting |= behind  # the others may have gone over to one optimizer
+        wanting |= behind if theirs.steps_as_one else behind - old  # they may have one by now
     restarting = behind | wanting | {rank for rank, s in statuses.items() if s.lacks_schedule}
-    present = roll.ranks
+    present, run = tuple(statuses), partial(run_round, local)
     if restarting - {donor} or any(s.final_model != theirs.final_model for s in statuses.values()):
         if local.rank == donor:
             snapshot = await a.Pack(with_optimizer=bool(wanting - {donor}))
-            present = await transfer.send(local, snapshot)
+            contents = transfer.Contents.of(snapshot)
+            present = await transfer.send(run, donor, contents, snapshot.arrays)
         else:
             needs = _Needs(local.rank in behind, local.rank in restarting, local.rank in wanting)
-            present = await _receive(local, donor, needs)
+            present = await _receive(local, donor, needs, newcomer)
     if local.rank in restarting:
         await a.Share(local.replicated.shared, local.replicated.written)
         # With none in hand, a donor keeps what its script has written to the weights.
         if local.rank != donor or local.counter.batches or local.counter.steps or donor in behind:
             await local.drop_work()
+    if statuses[local.rank].keeps_optimizer:
+        await a.Log("debug", "this rank goes on with its own, older optimizer")
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
     if local.options.is_planned and not state.planner:
         state.planner = Planner(local.options.policy == "exact", local.options.wire)
-    newcomers = [rank for rank in present if not statuses[rank].current]
-    state.enrol(local.options.policy, profiles, restarting, {*present, *roll.absent}, newcomers)
+    state.rotation.newcomer_rate = state.rotation.newcomer_rate or rate
+    state.enrol(
+        local.options.policy,
+        profiles,
+        restarting,
+        {*present, *roll.absent, *apart},
+        [rank for rank in present if not statuses[rank].current],
+        has_old_optimizers=bool(old - wanting),
+    )
     local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
     local.lacks_optimizer = False
     local.lacks_schedule = theirs.lingers and local.rank in restarting - {donor}
@@ -185,29 +158,73 @@ async def _agree(local: LocalState, roll: Outcome) -> bool:
     return not (state.finished and (roll.absent or roll.knocking))
 
 
-async def _receive(local: LocalState, donor: int, needs: _Needs) -> tuple[int, ...]:
+async def _send_apart(
+    local: LocalState,
+    roll: Outcome,
+    statuses: Mapping[int, ReplicaStatus],
+    elected: int,
+    server: Donor,
+    newcomer: Newcomer,
+) -> tuple[set[int], float]:
+    """The ranks that catch up with a donor while the others train, and a guess at their speed."""
+    theirs, nbytes = statuses[elected], statuses[elected].values * F32.itemsize
+    far = [
+        rank
+        for rank, s in statuses.items()
+        if not (s.current or s.has_given_up or (s.is_loaded and s.anchors == theirs.anchors))
+    ]
+    # Exact steps need the very optimizer that the others have, so they must wait for it anyway.
+    may_train = theirs.current and not theirs.finished and local.options.policy != "exact"
+    if not (far and may_train and nbytes > 4 * PROBE_BYTES):
+        return set(), 0.0
+    donors, began = nearest_donors(statuses, elected, far), local.now
+    await run_round(local, a.RunRound("broadcast", [np.zeros(PROBE_BYTES, U8)], root=elected))
+    own = [rank for rank in far if donors[rank] == local.rank]
+    pin, rate = 0, PROBE_BYTES / max(local.now - began, 1e-6)
+    is_resumed = any(statuses[rank].pin == server.pinned != 0 for rank in own)
+    if own and (is_resumed or is_long(nbytes / rate)):
+        wants = any(statuses[rank].lacks_optimizer for rank in own)
+        pin = await server.pin(roll, is_resumed=is_resumed, with_optimizer=wants)
+    told = await _tell_all(local, (pin, rate))
+    pins = {r: msgspec.msgpack.decode(n, type=tuple[int, float]) for r, n in told.notes.items()}
+    if pins.keys() != statuses.keys():
+        gone = min(statuses.keys() - pins.keys())
+        raise PeerFailedError(f"Rank {gone} is gone.", gone)
+    apart = {rank for rank in far if pins[donors[rank]][0]}
+    if pin:
+        await server.serve(roll, own, rate)
+    if local.rank in apart:
+        await newcomer.fetch(roll, donors[local.rank], pins[donors[local.rank]][0])
+    return apart, min((pins[donors[rank]][1] for rank in apart), default=0.0)
+
+
+async def _receive(
+    local: LocalState, donor: int, needs: _Needs, newcomer: Newcomer
+) -> tuple[int, ...]:
     """Returns the ranks that saw the transfer through."""
-    contents = await transfer.hear_contents(local, donor)
-    header, wanted = contents.header, []
+    run = partial(run_round, local)
+    contents = await transfer.hear_contents(run, donor)
+    header, entries, wanted = contents.header, contents.entries, []
     if needs.restart:
-        check_spec(
-            local.spec, header.spec_for(local.spec), "the run", "Start every rank with one script."
-        )
-        if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
-            raise RunOverError("This rank's training is over, and another has taken its place.")
-        needless = (OPTIMIZER,) * (not needs.optimizer) + (RANDOM, UNLISTED) * (not local.is_fresh)
-        wanted = [name for name in contents.entries if not name.startswith(needless)]
+        wanted = wanted_of(local, contents, optimizer=needs.optimizer)
     elif header.replicated.finished:  # a frozen tensor may have been written to in place
-        wanted = [name for name in contents.entries if name.startswith((MODEL, EXTRA))]
+        wanted = [name for name in entries if name.startswith((MODEL, EXTRA))]
     held = (await a.Pack(with_optimizer=False)).arrays if wanted else {}
-    arrays, present = await transfer.deliver(local, donor, contents, held, wanted)
+    kept = {  # as a moving average, which each rank goes on with by itself
+        name: held[name]
+        for name in (held if newcomer.is_loaded and not header.replicated.finished else ())
+        if name.startswith(EXTRA) and name in entries and entries[name].shape == held[name].shape
+        if entries[name].nbytes == held[name].nbytes > _STALE_BYTES
+    }
+    wanted = [name for name in wanted if name not in kept]
+    arrays, present = await transfer.receive(run, donor, contents, held, wanted, newcomer.download)
+    snapshot, newcomer.download = TrainingSnapshot(header, arrays | kept), transfer.Download()
     if needs.restart:
         if header.replicated.windows and needs.weights:
-            await a.Log(
-                "info", "caught up", {"donor": donor, "epoch": header.replicated.ledger.epoch}
-            )
-        await load(local, TrainingSnapshot(header, arrays), with_optimizer=needs.optimizer)
+            fields = {"donor": donor, "epoch": header.replicated.ledger.epoch}
+            await a.Log("info", "caught up", fields)
+        await load(local, snapshot, with_optimizer=needs.optimizer)
     elif wanted:
-        await a.AdoptWeights(held | arrays, local.replicated.shared)
-        await a.UnpackFinal(TrainingSnapshot(header, arrays))
+        await a.AdoptWeights(held | arrays, local.replicated.shared, local.replicated.written)
+        await a.UnpackFinal(snapshot)
     return present

@@ -1,5 +1,6 @@
 """The replicated state other than tensors. Only a committed round's notes ever change it."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -12,10 +13,12 @@ from msgspec.structs import replace
 from flodl_py._localsgd.interval import Policy, SyncInterval, Window
 from flodl_py._localsgd.inventory import Inventory
 from flodl_py._localsgd.ledger import Assignment, Ledger
+from flodl_py._localsgd.link import transfer_s
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.ranges import length, part, positions
 from flodl_py._localsgd.report import WindowReport
+from flodl_py._localsgd.rotation import Rotation
 from flodl_py._localsgd.shards import Shards
 from flodl_py._localsgd.start import Start
 from flodl_py._localsgd.step_loop import StepLoop, StepShape
@@ -55,6 +58,7 @@ class ReplicatedState(Struct):
     once_shared: tuple[str, ...] = ()  # and not now
     steps: StepLoop | None = None  # if the script counts those, and not epochs
     stopped: bool = False  # by a script, so only the closing window is left
+    rotation: Rotation = field(default_factory=Rotation)
     branches: tuple[tuple[str, int], ...] = ()  # see `histories.py`
 
     @staticmethod
@@ -86,8 +90,11 @@ class ReplicatedState(Struct):
 
     def window(self, policy: Policy) -> Window:
         if self.planner:
-            return self.planner.window(self.ledger)
-        return self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
+            window = self.planner.window(self.ledger)
+        else:
+            window = self.interval.window(policy, self.ledger.takers(), self.ledger.remaining)
+        syncs_s = (worker.profile.sync_s for worker in self.ledger.workers.values())
+        return dataclasses.replace(window, slowest_sync_s=max(syncs_s, default=0.0))
 
     def digest(self, of_anchors: int) -> int:
         return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(self), of_anchors)
@@ -96,7 +103,7 @@ class ReplicatedState(Struct):
         """A copy with every queue back in the pool."""
         copy = msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=ReplicatedState)
         copy.ledger.keep_only(())
-        copy.planner = None  # the next ranks may be others
+        copy.planner, copy.rotation = None, Rotation()  # the next ranks may be others
         return copy
 
     def enrol(
@@ -106,6 +113,8 @@ class ReplicatedState(Struct):
         restarting: Collection[int],
         members: Collection[int],
         newcomers: Collection[int] = (),
+        *,
+        has_old_optimizers: bool = False,
     ) -> None:
         """After a recovery of the ranks in `profiles`. Those `restarting` have no work in hand."""
         ledger = self.ledger
@@ -123,7 +132,7 @@ class ReplicatedState(Struct):
         # Not for a rank that the last calibration had no batch for, or recoveries would never end.
         if self.planner and not all(profiles[rank].pace for rank in newcomers):
             self.planner.recalibrate()
-        self._deal(policy, {}, in_recovery=True)
+        self._deal(policy, {}, in_recovery=not has_old_optimizers)
         self._appoint(profiles.keys(), members)
 
     def settle(
@@ -138,10 +147,11 @@ class ReplicatedState(Struct):
         ledger, planner = self.ledger, self.planner
         if len({report.digest for report in reports.values()}) > 1:
             self.recovery_due = True  # some rank has drifted, and a recovery finds out which
-            for rank in ledger.workers.keys() & reports.keys():
-                work = reports[rank].samples + reports[rank].reserve
-                ledger.workers[rank].pinned = 0 if self.is_exact else work
-            return WindowDecision("drop" if self.is_exact else "carry on")
+            return self.hold(reports)
+        rotation, turn = self.rotation, next(iter(reports.values())).turn
+        rotation.must_agree |= any(r.asks_agreement or r.has_written for r in reports.values())
+        rates = (report.newcomer_rate for report in reports.values() if report.newcomer_rate)
+        rotation.newcomer_rate = min(rates, default=0.0)
         accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
         reshapes = any(report.reshapes for report in accepted.values())
         if self._lay_out_anew(policy, reports):
@@ -156,6 +166,7 @@ class ReplicatedState(Struct):
             worker.pinned = report.samples + report.reserve
             self.period = report.period or self.period
         if self.is_exact:
+            rotation.advance(turn, 0)
             return self._settle_steps(policy, reports, accepted, members, averaged or {})
         ledger.keep_only(reports.keys())
         poisonous = tuple(p for rank in rejected for p in self._reject(rank, reports[rank]))
@@ -170,9 +181,18 @@ class ReplicatedState(Struct):
             # A planner may give them none, and then they would ask for ever.
             if any(length(ledger.workers[r].queue) > reports[r].samples for r in starved):
                 return WindowDecision("carry on", poisonous)
+        rotation.advance(turn, sum(report.samples for report in accepted.values()))
         self._apply(accepted)
         self._go_on(policy, reports, members)
         return WindowDecision("apply", poisonous)
+
+    def hold(self, reports: Mapping[int, WindowReport]) -> WindowDecision:
+        """For a window whose mean cannot be used."""
+        for rank in self.ledger.workers.keys() & reports.keys():
+            work = reports[rank].samples + reports[rank].reserve
+            self.ledger.workers[rank].pinned = 0 if self.is_exact else work
+        self.recovery_due |= self.is_exact  # which deals the samples again
+        return WindowDecision("drop" if self.is_exact else "carry on")
 
     def _lay_out_anew(self, policy: Policy, reports: Mapping[int, WindowReport]) -> bool:
         """For a loop that counts steps, or a loader that has changed, before any work on it."""
@@ -253,6 +273,8 @@ class ReplicatedState(Struct):
                 self.planner.recalibrate()
         is_over = ledger.remaining == 0 if waits else ledger.is_exhausted()
         ends_epoch = is_over and not any(report.closing for report in reports.values())
+        if ends_epoch and self.rotation.has_unsent:  # scripts validate and save here
+            self.rotation.must_agree, ends_epoch = True, False
         if ends_epoch:
             ledger.end_epoch()
             self.wary, self.strikes = False, {}
@@ -299,8 +321,11 @@ class ReplicatedState(Struct):
             if divides and not report.rests and report.batches < max(batches):
                 self.ledger.workers[rank].lags = True
         if not self.planner and (timed := [each for each in accepted.values() if each.cost_s]):
+            cost_s = min(report.cost_s for report in timed)  # the last to arrive waited for nobody
+            if rate := self.rotation.newcomer_rate:  # as if it were in, so that it gains on the log
+                cost_s = max(cost_s, transfer_s(timed[0].times.values, timed[0].times.wire, rate))
             self.interval.adapt(
-                min(report.cost_s for report in timed),  # the last to arrive waited for nobody
+                cost_s,
                 max(report.divergence for report in timed),
                 self.ledger.takers(),
             )
@@ -340,6 +365,9 @@ class ReplicatedState(Struct):
             self.planner.plan_one_step(self.ledger)
         elif not self.finished:
             self.planner.counts_steps = self.steps is not None
-            self.planner.plan(self.ledger, first, in_recovery=in_recovery)
+            self.planner.make_way(self.rotation.newcomer_rate)
+            self.rotation.must_agree |= self.planner.plan(
+                self.ledger, first, in_recovery=in_recovery, has_unsent=self.rotation.has_unsent
+            )
             is_stale = any(report.lacks_optimizer for report in self._of_takers(reports))
             self.recovery_due |= is_stale or self.planner.wants_one_optimizer

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from flodl_py._localsgd.profile import RankProfile
+from flodl_py._localsgd.rotation import Turn
 from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._protocol.overview import Telemetry
@@ -22,6 +23,8 @@ class SyncTimes(Struct, frozen=True, array_like=True):
     work_s: float = 0.0  # to capture the change, and to apply the mean
     gradients_s: float = 0.0  # for which averaging them held up a step, in the mean
     latency_s: float = 0.0  # of a round that carried nothing
+    values: int = 0  # in all that the windows send
+    is_probe: bool = False  # the round carried zeros, only to time the link
 
 
 class WindowReport(Telemetry, frozen=True, omit_defaults=True):
@@ -68,3 +71,6 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     shape: StepShape | None = None  # of the run's first step, which it took
     evaluates: int = 0  # the key of what
     stops: bool = False  # the training, on all ranks
+    turn: Turn = Turn()
+    asks_agreement: bool = False  # it needs a whole window, and this one is partial
+    newcomer_rate: float = 0.0  # in bytes a second, to the slowest that it serves as a donor

@@ -1,5 +1,6 @@
 """What a rank must have in common with the run that it joins."""
 
+import math
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -17,6 +18,10 @@ class Description(Struct, frozen=True, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     tied_to: str = ""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def __str__(self) -> str:
         tie = f" tied to {self.tied_to!r}" if self.tied_to else ""

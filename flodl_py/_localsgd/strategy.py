@@ -19,20 +19,28 @@ class Strategy(Struct, frozen=True):
     wire: Wire
     overlaps: bool = False  # training goes on during the window's round
     buckets: int = 1  # rounds that carry a step's gradients, all but the last during backward
+    fragments: int = 1  # of the model, which the windows send in turn
+    settling_wire: Wire | None = None  # for a whole window, if not the one of the partial ones
 
     @property
     def is_alone(self) -> bool:
         return len(self.shares) == 1
 
     @property
-    def age(self) -> float:
-        """The mean number of steps for which a rank has trained apart from the others."""
-        return self.steps * (1.5 if self.overlaps else 0.5)
+    def is_partial(self) -> bool:
+        """Its windows leave some of the change in the ranks' own weights."""
+        return self.mode != "exact" and (self.fragments > 1 or self.wire == "sparse")
 
     @property
-    def window_wire(self) -> Wire:
-        """Ranks that took the same steps have no noise for so coarse a rounding to hide in."""
-        return "int8" if (self.mode, self.wire) == ("exact", "ternary") else self.wire
+    def age(self) -> float:
+        """The mean number of steps for which a rank has trained apart from the others."""
+        return self.steps * (self.fragments / 2 + self.overlaps)
+
+    def window_wire(self, *, is_partial: bool) -> Wire:
+        """Ranks that took the same steps have no noise for a coarse rounding to hide in."""
+        if self.mode == "exact" and self.wire in ("ternary", "sparse"):
+            return "int8"
+        return self.wire if is_partial else self.settling_wire or self.wire
 
     def is_like(self, other: "Strategy") -> bool:
         """As far as a user cares."""
@@ -45,6 +53,6 @@ class Strategy(Struct, frozen=True):
         if self.mode == "exact":
             return f"exact, on {ranks}"
         overlap = "overlapped " * self.overlaps
-        return (
-            f"{self.mode} batches on {ranks}, in {overlap}windows of {counted(self.steps, 'step')}"
-        )
+        windows = f"{overlap}windows of {counted(self.steps, 'step')}"
+        turns = f", each with 1 of {self.fragments} fragments" * (self.fragments > 1)
+        return f"{self.mode} batches on {ranks}, in {windows}{turns}"

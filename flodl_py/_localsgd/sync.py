@@ -1,18 +1,15 @@
 """One window's sync: what this rank offers, the rounds that carry it, and applying the result."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import msgspec
-import numpy as np
 
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd import buffers, evaluation, reshaping
+from flodl_py._localsgd import evaluation, reshaping
 from flodl_py._localsgd.connection import BEHIND, noticing_loss, take_note
 from flodl_py._localsgd.differences import Differences
+from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.estimates import breadth
 from flodl_py._localsgd.evaluation_part import Span
+from flodl_py._localsgd.gains import retained
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.local_state import LocalState, Phase
 from flodl_py._localsgd.meter import SpeedMeter
@@ -21,19 +18,15 @@ from flodl_py._localsgd.pseudo_gradient import PseudoGradient
 from flodl_py._localsgd.ranges import part, positions
 from flodl_py._localsgd.replicated import WindowDecision
 from flodl_py._localsgd.report import SyncTimes, WindowReport
+from flodl_py._localsgd.window_rounds import PendingSync, exchange, exchange_in_background
 from flodl_py._protocol.overview import Logged
-from flodl_py._protocol.records import MissedRoundsError, Outcome
-from flodl_py._reduce.dtypes import F32, Array
-from flodl_py._reduce.wires import Wire
+from flodl_py._protocol.records import Outcome
 from flodl_py.errors import FlodlError
 
 _REJECTIONS = 8  # in a row, after which the fault is taken to be this rank's own
 _NAMED_SAMPLES = 256
-_RETAINED = 0.25  # of a rank's distance from the mean, where training overlaps the round
 _NOISE_STEPS = 64  # over which the ranks' agreement is averaged
 _LEAST_BREADTH = 1.2  # below which one rank's change is all but the mean, whatever the noise
-
-_read_report = msgspec.msgpack.Decoder(WindowReport).decode
 
 
 @dataclass(frozen=True)
@@ -50,38 +43,18 @@ class SyncReason:
     evaluates: int = 0
     size: int | None = None
     steps: int | None = None
+    asks_agreement: bool = False
 
     @property
     def trains_on(self) -> bool:
         """During the round. A rank that evaluates only holds on to its batch."""
-        return self.reserve > 0 and not self.evaluates
-
-
-@dataclass
-class PendingSync:
-    report: WindowReport
-    change: PseudoGradient | None  # None while the planner calibrates
-    steps: int
-    grace_s: float | None
-    wire: Wire
-    part: float  # of the model, that the round carries
-    work_s: float = 0.0  # that starting it took
-    task: a.Task | None = None  # if the script trains on meanwhile
-
-    @property
-    def follows(self) -> bool:
-        """Or a rank that rests would replace one that is only busy."""
-        return self.report.rests and not self.report.leaving
-
-
-class Exchanged(NamedTuple):
-    first: Outcome
-    last: Outcome  # buffers that are not averaged need a second round
-    round_s: float  # of the first
+        return self.reserve > 0 and not (self.evaluates or self.asks_agreement)
 
 
 class WindowSync:
-    def __init__(self, local: LocalState, gradients: GradientSync, meter: SpeedMeter) -> None:
+    def __init__(
+        self, local: LocalState, gradients: GradientSync, meter: SpeedMeter, donor: Donor
+    ) -> None:
         self.pending: PendingSync | None = None
         self.checkpoint_due = False
         self.epochs = 0  # that the script asked for
@@ -89,11 +62,13 @@ class WindowSync:
         self.is_broken_off = False  # or they have all left the loop
         self.spans: dict[int, Span] = {}  # of an evaluation after the last window
         self.partners: set[int] = set()  # of this rank in it
+        self.work_s = 0.0  # that a whole window would take this rank, going by the last
         self._given_up: set[int] = set()
         self.differences = Differences(local)
         self._local = local
         self._gradients = gradients
         self._meter = meter
+        self._donor = donor
         self._cost_s = 0.0  # these four are of the window before
         self._times = SyncTimes()
         self._divergence = 0.0
@@ -105,19 +80,28 @@ class WindowSync:
     async def start(self, reason: SyncReason, grace_s: float | None, *, gave_up: bool) -> None:
         """With a reserve, the rounds begin now, in the background. Otherwise `finish` runs them."""
         local, counter, began = self._local, self._local.counter, self._local.now
-        planner, change, part = local.replicated.planner, None, 1.0
+        planner, change, turn, part = local.replicated.planner, None, local.turn, local.turn.part
         amends = await a.Inspect("the model has other tensors")
         if planner and planner.defers_commit:
             part = planner.probed_part
         else:
-            change = await a.Capture(trains_on=reason.trains_on)
+            change = await a.Capture(turn, reason.trains_on)
             await a.SeekSchedule("capture")
         report = await self._report(reason, change, gave_up=gave_up, amends=amends)
-        wire = "f32" if change and change.needs_f32 else local.strategy.window_wire
-        self.pending = pending = PendingSync(report, change, counter.steps, grace_s, wire, part)
+        wire = local.strategy.window_wire(is_partial=turn.is_partial)
+        self.pending = pending = PendingSync(
+            report,
+            change,
+            counter.steps,
+            grace_s,
+            "f32" if change and change.needs_f32 else wire,
+            part,
+            local.shared_values,
+            is_logged=local.replicated.rotation.newcomer_rate > 0,
+        )
         local.enter(Phase.SYNCING)
         if reason.trains_on:
-            pending.task = await a.Spawn(self._exchange_in_background(pending))
+            pending.task = await a.Spawn(exchange_in_background(pending, local.rank))
         pending.work_s = local.now - began
 
     async def _report(
@@ -133,7 +117,8 @@ class WindowSync:
         is_settling = reason.closing or bool(reason.evaluates)
         # A step may follow the loader's end, and a script may change the model after its last.
         stepped = counter.steps or (is_settling and await a.Inspect("weights have changed"))
-        weight = counter.samples**local.options.gamma if counter.samples else float(bool(stepped))
+        samples, acts = counter.samples + local.unsent.of(local.turn), not local.turn.is_partial
+        weight = samples**local.options.gamma if samples else float(bool(stepped))
         weight *= not self._lacks_a_write
         profile, ledger = counter.profile(), state.ledger
         (period, metrics), self._unsent = await a.Observe(self._unsent), {}
@@ -145,15 +130,16 @@ class WindowSync:
             counter.samples,
             counter.batches,
             await a.ReadStream(counter.batches),
-            leaving=local.drain is not None
+            leaving=acts
+            and local.drain is not None
             and not (reason.closing or reason.reserve or reason.evaluates),
             gave_up=gave_up,
             reshapes=reshapes,
             amends=amends,
             outside=outside,
             first_input=first_input,
-            leads=local.leads,
-            replaces=buffers.to_bits(change.replaced, change.buffers) if change else b"",
+            leads=local.leads if acts else None,
+            replaces=change.buffers.replaced if change and change.buffers else b"",
             weight=weight if change and not reshapes else 0.0,  # else it will be held again
             moved=change.moved if change else 0.0,
             cost_s=self._cost_s,
@@ -177,7 +163,9 @@ class WindowSync:
             gpu=local.gpu,
             data=local.data,
             shape=await a.ReadStepShape() if state.awaits_first_step and counter.samples else None,
-            stops=local.stops,
+            stops=local.stops and acts,
+            turn=local.turn,
+            newcomer_rate=await self._donor.slowest_link(),
             **vars(reason),
         )
 
@@ -192,8 +180,8 @@ class WindowSync:
                 if state.is_exact:
                     await self._gradients.wait_for_the_rest(pending.grace_s)
                     pending.report = self._gradients.amended(pending.report)
-                first, last, round_s = await (
-                    a.Wait(pending.task) if pending.task else self._exchange(pending)
+                first, last, reports, round_s, contributors = await (
+                    a.Wait(pending.task) if pending.task else exchange(pending, local.rank)
                 )
         except BEHIND:
             self._unsent = pending.report.metrics  # a busy rank's are often its only validation
@@ -202,13 +190,19 @@ class WindowSync:
         arrived_at, report, taken = local.now, pending.report, self._gradients.taken
         take_note(local, first)
         take_note(local, last)
-        reports = {rank: _read_report(note) for rank, note in sorted(first.notes.items())}
         self._hear_of_stops(reports, rests=report.rests)
         rejected, epoch = local.rank in first.rejected, state.ledger.epoch
         count = (report.culprit or report.samples) if rejected else report.culprit
         suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
         policy, was_exact = local.options.policy, state.is_exact
-        decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
+        # Ranks that took the same steps can stand in for each other.
+        if len(contributors) > 1 and not (was_exact and all(contributors)):
+            await a.Log(
+                "info", "a rank was lost between two fragments, so the window is sent again"
+            )
+            decision = state.hold(reports)
+        else:
+            decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
         # A newcomer would lack the exact steps in hand.
         if not (was_exact and decision.kind == "reshape"):
             state.recovery_due |= first.knocking or last.knocking
@@ -277,55 +271,12 @@ class WindowSync:
     ) -> SyncTimes:
         taken = self._gradients.taken
         if not (outcome.mass and pending.part):
-            return SyncTimes(latency_s=round_s)
+            return SyncTimes(latency_s=round_s, values=pending.values)
         work_s = pending.work_s + applying_s if pending.change else 0.0
         stall_s = sum(taken.stalls_s) / max(pending.steps, 1)
-        return SyncTimes(pending.wire, pending.part, round_s, work_s, stall_s, taken.latency_s)
-
-    async def _exchange_in_background(self, pending: PendingSync) -> Exchanged:
-        try:
-            return await self._exchange(pending)
-        except MissedRoundsError:
-            await a.SitOut(True)  # the script may not be back for a while
-            raise
-
-    async def _exchange(self, pending: PendingSync) -> Exchanged:
-        change, report, grace_s = pending.change, pending.report, pending.grace_s
-        note, wire = msgspec.msgpack.encode(report), pending.wire
-        if change:
-            arrays, weight, names = change.floats, report.weight, tuple(change.means)
-        else:
-            arrays, weight, names = self._zeros(pending.part), float(pending.part > 0), ()
-        key, began = "window" if change else "probe", await a.ReadClock()
-        first = await a.RunRound(
-            "average", arrays, weight, note, grace_s, pending.follows, wire, names=names, key=key
-        )
-        round_s = await a.ReadClock() - began
-        if not (change and change.buffers and first.mass):
-            return Exchanged(first, first, round_s)
-        return Exchanged(first, await self._exchange_buffers(change, first, grace_s), round_s)
-
-    async def _exchange_buffers(
-        self, change: PseudoGradient, first: Outcome, grace_s: float | None
-    ) -> Outcome:
-        reports = {r: _read_report(n) for r, n in first.notes.items() if r not in first.rejected}
-        counted = sorted((-each.weight, rank) for rank, each in reports.items() if each.weight)
-        sources = buffers.sources({r: reports[r].replaces for _, r in counted}, change.buffers)
-        if self._local.rank not in (rank for _, rank in counted):
-            change.withdraw_maxima()
-        arrays = [*change.maxima.values(), *change.offer_copies(sources, self._local.rank)]
-        if not arrays:
-            return first
-        last = await a.RunRound("max", arrays, grace_s=grace_s)
-        for name, source in sources.items():
-            if source not in last.ranks:
-                change.copies[name] = change.buffers[name]
-        return last
-
-    def _zeros(self, part: float) -> list[Array]:
-        local = self._local
-        values = sum(math.prod(local.tensors[n].shape) for n in local.replicated.shared)
-        return [np.zeros(math.ceil(values * part), F32)]
+        self.work_s = work_s / pending.part or self.work_s
+        times = round_s, work_s, stall_s, taken.latency_s
+        return SyncTimes(pending.wire, pending.part, *times, pending.values, not pending.change)
 
     async def _apply(
         self,
@@ -344,18 +295,26 @@ class WindowSync:
             closing &= any(each.closing for each in reports.values())
             closing |= all(each.evaluates and not each.samples for each in counted)
             is_apart = len(counted) > 1 and local.strategy.mode != "exact"
-            retains = _RETAINED if is_apart and isinstance(local.options.outer, Automatic) else 0.0
+            has_trained_on, is_automatic = (
+                bool(pending.task),
+                local.options.outer is Automatic.OUTER,
+            )
+            retains = retained(local.strategy) * (is_apart and is_automatic and has_trained_on)
             outer = None if closing else local.outer
-            if len(counted) > 1:
-                await self.differences.note_counters(change, report.batches)
-            spread = await a.OuterStep(change, moved, outer, not is_dropped, retains)
+            if len(counted) > 1 and change.buffers and change.turn.fragments == 1:
+                await self.differences.note_counters(change.buffers, report.batches)
+            step = a.OuterStep(change, moved, outer, not is_dropped, has_trained_on, retains)
+            await self._donor.log(step, pending.wire)
+            spread = await step
             self._divergence = spread.divergence
             ranks = breadth([each.weight for each in counted])
-            if is_apart and spread.gain and ranks > _LEAST_BREADTH:
+            # Ranks pick other values for the sparse wire, however well they agree.
+            if is_apart and spread.gain and ranks > _LEAST_BREADTH and pending.wire != "sparse":
                 noise = min(max((spread.gain - 1) / (ranks - 1), 0.0), 1.0)
                 local.noise += (noise - local.noise) * min(local.strategy.steps / _NOISE_STEPS, 0.5)
         if not is_dropped:
             self._trained += report.samples
+            local.unsent.commit(change.turn, report.samples)
             samples = report.samples + self._gradients.taken.dropped
             local.counter.subtract(samples, report.batches, pending.steps)
 

@@ -47,7 +47,8 @@ class WindowTimer:
         """By which a rank may be late."""
         window = self._window
         least_s = self._least_grace_s * (1 if window.all_measured else _UNMEASURED_GRACES)
-        return max(least_s, (_OVERRUN - 1) * window.seconds + _GRACE_STEPS * window.slowest_step_s)
+        training_s = (_OVERRUN - 1) * window.seconds + _GRACE_STEPS * window.slowest_step_s
+        return max(least_s, training_s) + _OVERRUN * window.slowest_sync_s
 
     def grace_s(self, now: float) -> float:
         """From now, until a rank that has not come is left out."""

@@ -1,18 +1,24 @@
 """When a rank closes its window, and what follows: the next one, or catching up."""
 
+from dataclasses import replace
+
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import evaluation
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.connection import BEHIND, disconnect, fall_behind
+from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.local_state import LocalState, Phase, Saving
 from flodl_py._localsgd.meter import SpeedMeter
 from flodl_py._localsgd.recovery import recover
 from flodl_py._localsgd.saving import Saver
-from flodl_py._localsgd.sync import PendingSync, SyncReason, WindowSync
+from flodl_py._localsgd.sync import SyncReason, WindowSync
 from flodl_py._localsgd.timer import WindowTimer
+from flodl_py._localsgd.window_rounds import PendingSync
 from flodl_py.errors import FlodlError
+
+_SAVE_S = 5e-8  # a value, with its optimizer's state, on a slow disk
 
 
 class Windows:
@@ -22,9 +28,11 @@ class Windows:
         self.local = local
         self.gradients = GradientSync(local)
         self.meter = SpeedMeter(local)
-        self.sync = WindowSync(local, self.gradients, self.meter)
+        self.donor = Donor(local)
+        self.sync = WindowSync(local, self.gradients, self.meter, self.donor)
         self.saver = Saver(local)
         self.gave_up: e.GaveUp | None = None
+        self._save_s = 0.0  # for which a checkpoint holds this rank up
 
     async def is_in_epoch(self) -> bool:
         """Does all that is owed before the next batch, unless the epoch is over."""
@@ -43,8 +51,10 @@ class Windows:
         """
         local, state = self.local, self.local.replicated
         is_due, self.sync.checkpoint_due = self.sync.checkpoint_due, False
-        if is_due and state.saver == local.rank:
+        if is_due and state.saver == local.rank and not state.rotation.must_agree:
+            began = local.now
             await self.saver.save_in_background()
+            self._save_s = max(local.now - began, self._save_s / 2)
         if state.recovery_due:
             await self.catch_up(self.timer.grace_s(local.now))
             return True
@@ -74,18 +84,19 @@ class Windows:
             taken.must_close |= await a.Inspect("a weight has thawed") or local.stops
             is_due = taken.must_close or self.timer.is_due(counter, local.now)
             return SyncReason() if is_due and self.gradients.is_between_steps else None
-        if local.drain and not (counter.samples or counter.steps) and others_carry_on(local):
+        has_work = counter.samples or counter.steps or state.rotation.has_unsent
+        if local.drain and not has_work and others_carry_on(local):
             raise a.Interrupted
         stepped = counter.samples and not counter.unstepped
         if state.wary and stepped and not await a.Inspect("weights are finite"):
             return SyncReason(culprit=min(counter.last_step_samples, counter.samples))
         is_urgent = local.drain is not None or local.stops or self.timer.must_check_in
-        is_urgent |= local.leads is not None
+        is_urgent |= local.leads is not None or (state.rotation.must_agree and not state.planner)
         is_urgent |= state.ledger.lacks_lease(local.rank)
         is_due = is_urgent or self.timer.is_due(counter, local.now)
         if not (is_due and await self.is_between_steps()):
             return None
-        if is_urgent or state.wary or not local.strategy.overlaps:
+        if is_urgent or state.wary or state.rotation.must_agree or not local.strategy.overlaps:
             return SyncReason()
         if local.share and state.planner:
             batches = state.planner.batches_after(state.ledger, local.rank, counter.batches)
@@ -109,8 +120,14 @@ class Windows:
         # Every rank is on its way to these, though perhaps after long work of its own.
         is_patient = bool(reason.evaluates) or reason.steps is not None
         grace_s = self._grace_s(is_patient=is_patient)
+        is_final = reason.closing or reason.evaluates or reason.breaks_off
+        if local.turn.is_partial and (is_final or local.drain or local.stops or local.leads):
+            # All ranks must send the same fragments, so it asks that the next window be whole.
+            reason = replace(reason, closing=False, evaluates=0, breaks_off=False)
+            reason = replace(reason, asks_agreement=True)
+        self._note_sync_work()
         await self.sync.start(reason, grace_s, gave_up=bool(self.gave_up))
-        return not reason.trains_on and await self.finish()
+        return not reason.trains_on and await self.finish() and not reason.asks_agreement
 
     async def finish(self) -> bool:
         await a.AwaitDevice()
@@ -146,7 +163,8 @@ class Windows:
 
     async def catch_up(self, grace_s: float) -> None:
         local = self.local
-        await recover(local, grace_s)
+        self._note_sync_work()
+        await recover(local, self.donor, grace_s)
         await self.open()
         if local.epoch in (None, local.replicated.ledger.epoch):
             await a.SeekSchedule("epoch")
@@ -161,6 +179,11 @@ class Windows:
                     "could take its last checkpoint. The log says why. This process's model has "
                     "the final weights, so a script that catches this error can still save them."
                 )
+
+    def _note_sync_work(self) -> None:
+        """For the others to allow for. Until this rank has saved, that time is a guess."""
+        save_s = self._save_s or self.local.shared_values * _SAVE_S
+        self.local.counter.sync_s = self.sync.work_s + save_s
 
     def _grace_s(self, *, is_patient: bool) -> float | None:
         """A rank that rests cannot tell how long the others take, and none can of a first step."""

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, cast
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.limits import MIB
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_origin, find_run_name
 from flodl_py._client.connecting import Destination
@@ -23,19 +24,24 @@ from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Action, Done, Failed, Procedure, Return, resume
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import TrainingOptions
+from flodl_py._localsgd.spool import MemorySpool
 from flodl_py._net.failure_report import report_uncaught_error
 from flodl_py._training.checkpoint_client import CheckpointClient
 from flodl_py._training.device_timer import DeviceTimer
 from flodl_py._training.gradient_hooks import GradientHooks
+from flodl_py._training.memory_check import check_memory
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.peeks import Peeks
 from flodl_py._training.reconnecting_group import ReconnectingGroup
 from flodl_py._training.replica import Replica
 from flodl_py._training.signals import Sigterm
+from flodl_py._training.spool import Spool
 from flodl_py._training.step_feed import StepFeed
 from flodl_py._training.step_hooks import StepHooks
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.errors import ConfigError
+
+_SPOOLED_BYTES = 64 * MIB  # up to which a copy of the state stays in memory
 
 
 class TrainingDriver:
@@ -52,6 +58,7 @@ class TrainingDriver:
         state = ReplicatedState.initial(
             lineage, batches.seed, spec.sampling.size, objects.trained(options), batches.shards()
         )
+        check_memory(objects, options, state.shared)
         self.local = LocalState(
             spec, options, deadlines, batches.profile, state, objects.tensors.as_joined.weights
         )
@@ -183,6 +190,9 @@ class TrainingDriver:
                 return self.replica.perform(action)
             case a.WeightsAction():
                 return self.replica.perform_on_weights(action)
+            case a.Connect():
+                connected, self.local.place = self._group.perform(action), self._group.place
+                return connected
             case a.GroupAction():
                 return self._group.perform(action)
             case c.CheckpointAction():
@@ -195,6 +205,8 @@ class TrainingDriver:
                 return cast(Future[object], task).result()
             case a.AwaitDevice():
                 self._device.wait()
+            case a.OpenSpool(nbytes):
+                return Spool() if nbytes > _SPOOLED_BYTES else MemorySpool()
             case a.ReadClock():
                 return self._now()
             case a.Log(level, event, fields):
@@ -251,3 +263,4 @@ class TrainingDriver:
             if not sys.is_finalizing():
                 self.replica.script.random.end_own()
                 self.send(e.LoopLeft())
+        self.replica.model.release()

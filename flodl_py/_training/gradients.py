@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from flodl_py._localsgd.flat_buffer import FRAGMENT_VALUES
 from flodl_py._localsgd.gradient_sync import Bucket
 from flodl_py._reduce.dtypes import Array
 from flodl_py._training.tensor_index import TensorIndex
@@ -34,6 +35,11 @@ class Gradients:
 
     def keep_only(self, buckets: tuple[Bucket, ...]) -> None:
         self._buffers = {names: each for names, each in self._buffers.items() if names in buckets}
+
+    def make_room(self) -> None:
+        """For a window's change, where the model is large."""
+        if sum(x.size for each in self._buffers.values() for x in each.arrays()) > FRAGMENT_VALUES:
+            self._buffers = {}
 
     def follow_the_model(self) -> None:
         """Call while no round of gradients is under way."""

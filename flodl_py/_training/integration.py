@@ -7,6 +7,7 @@ from typing import Any
 from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.events import BackwardEnded, GaveUp
 from flodl_py._localsgd.interval import Policy
+from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.outer_step import UNNAMED
 from flodl_py._localsgd.ranges import positions
 from flodl_py._reduce.dtypes import Array
@@ -133,8 +134,9 @@ class RunControl:
 
     def agreed_weights(self) -> dict[str, Array]:
         """A copy of all that the windows send, without this rank's work since the last one."""
-        weights = self._driver.replica.weights
-        return {item.name: weights._agreed(item).copy() for item in weights.shared}
+        anchors, items = self._driver.replica.weights.anchors, self._driver._objects.tensors.items
+        shared = self._driver.local.replicated.shared
+        return {name: whole(anchors.agreed(items[name])).copy() for name in shared}
 
     def load_weights(self, weights: Mapping[str, Array]) -> None:
         for name, values in weights.items():

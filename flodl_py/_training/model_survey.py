@@ -1,7 +1,10 @@
 """Finds the tensors of a script's models, each once, however many names it has."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress
+from operator import attrgetter, is_not, methodcaller
 from typing import TypeAlias
 
 import torch
@@ -13,6 +16,10 @@ from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py.errors import ConfigError
 
 Place: TypeAlias = tuple[Mapping[str, torch.Tensor | None], str]  # a module's dict, and a key
+
+_children, _parameters, _buffers = map(attrgetter, ("_modules", "_parameters", "_buffers"))
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_names, _values = methodcaller("keys"), methodcaller("values")
 
 
 @dataclass
@@ -32,21 +39,34 @@ def own_name(name: str) -> str:
 
 
 def outline(model: nn.Module) -> list[object]:
-    """Quick to take, and different whenever a survey would be."""
+    """Different whenever a survey would be. Its loops are in C, since each window takes one."""
+    modules, level = {id(model): model}, [model]
     found: list[object] = []
-    modules, seen = [model], {id(model)}
-    for module in modules:
-        for key, weight in module._parameters.items():
-            found.append(weight is not None and (key, id(weight), weight.shape, weight.dtype))
-        for key, buffer in module._buffers.items():
-            if buffer is not None and key not in module._non_persistent_buffers_set:
-                found.append((key, buffer.shape, buffer.dtype))
-        for key, child in module._modules.items():
-            found.append((key, id(child)))
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
+    while level:
+        holders = list(filter(None, map(_children, level)))
+        children = list(chain.from_iterable(map(_values, holders)))
+        found += _keys(holders), list(map(id, children))
+        new = dict(zip(map(id, children), children, strict=True))
+        level = [each for key, each in new.items() if key not in modules and each is not None]
+        modules |= new
+    modules.pop(id(None), None)
+    holders = list(filter(None, map(_parameters, modules.values())))
+    weights = list(chain.from_iterable(map(_values, holders)))
+    found += _keys(holders), list(map(id, weights)), _kinds(weights)
+    for module in compress(modules.values(), map(_buffers, modules.values())):
+        unlisted = module._non_persistent_buffers_set
+        listed = {key: each for key, each in module._buffers.items() if key not in unlisted}
+        found += id(module), list(listed), _kinds(listed.values())
     return found
+
+
+def _keys(holders: list[Mapping[str, object]]) -> tuple[list[int], list[str]]:
+    return list(map(len, holders)), list(chain.from_iterable(map(_names, holders)))
+
+
+def _kinds(tensors: Iterable[torch.Tensor | None]) -> tuple[list[object], list[object]]:
+    present = list(filter(partial(is_not, None), tensors))
+    return list(map(_shape, present)), list(map(_dtype, present))
 
 
 def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> TensorSurvey:

@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+import xxhash
 
 from flodl_py._client.connecting import Destination
 from flodl_py._client.group import Group
-from flodl_py._client.session import closed_error
+from flodl_py._client.session import closed_error, group_number
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.connection import LOST
+from flodl_py._net.process import namespace
 from flodl_py._protocol.records import Outcome
 from flodl_py._training.signals import Sigterm
 from flodl_py.errors import FlodlError
@@ -37,9 +39,20 @@ class ReconnectingGroup:
             case a.SitOut(away) if group := self._group:
                 with contextlib.suppress(FlodlError):
                     group._sit_out(away)
+            case a.OpenPair(ranks, after):
+                if self._group is None:
+                    raise closed_error()
+                return Group(self._group._session.subgroup(group_number(after, ranks), ranks))
+            case a.ClosePair(pair):
+                cast(Group, pair).close()
             case a.Disconnect():
                 self.close()
         return None
+
+    @property
+    def place(self) -> int:
+        """A digest, which the ranks of one relay share."""
+        return xxhash.xxh3_64_intdigest(f"{namespace('net')} {self._destination.relay}".encode())
 
     def close(self) -> None:
         group, self._group = self._group, None
@@ -63,14 +76,14 @@ class ReconnectingGroup:
         return session.rank, session.last
 
     def _run(self, action: a.RunRound) -> Outcome:
-        if (group := self._group) is None:
+        if (group := cast(Group | None, action.pair) or self._group) is None:
             raise closed_error()
         own = action.contribution(group.rank)
         try:
-            group._in_place(
-                action.op, action.arrays, own, action.wire, action.root, *action.feedback
-            )
+            call = action.wire, action.root, *action.feedback, action.always_rounds
+            group._in_place(action.op, action.arrays, own, *call)
         except LOST:
-            self.close()
+            if not action.pair:
+                self.close()
             raise
         return group._session.last

@@ -7,11 +7,11 @@ from typing import Any
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.evaluation_part import Part
-from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
 from flodl_py._training.extra_state import load_objects
+from flodl_py._training.flat_model import FlatModel
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings
@@ -26,7 +26,8 @@ class Replica:
     def __init__(self, objects: UserObjects, machine: TrainingMachine, metrics: Metrics) -> None:
         self._local = local = machine.local
         lossy = local.options.wire != "f32"
-        self.weights = Weights(objects.tensors, local.replicated.shared, lossy=lossy)
+        self.model = FlatModel(objects.tensors)
+        self.weights = Weights(self.model, local.replicated.shared, lossy=lossy)
         self.script = ScriptState(objects, local)
         self.feed: StepFeed | None = None  # in a loop that counts steps
         self.overhear: Callable[[list[Part]], None] = lambda _: None
@@ -50,6 +51,7 @@ class Replica:
         match action:
             case a.Capture():
                 tensors.writes.look()
+                self._gradients.make_room()
             case a.OuterStep() | a.AmendWeights() | a.AdoptWeights():
                 if (
                     inventory := self._local.replicated.inventory or tensors.as_joined
@@ -123,7 +125,7 @@ class Replica:
             case a.ShowMetrics(by_rank, epoch) if self._metrics.is_due():
                 self._metrics.show(by_rank, epoch=epoch, ranks=len(by_rank))
             case a.Pack(with_optimizer):
-                arrays: dict[str, Values] = dict(self.weights.arrays())
+                arrays = self.weights.anchors.arrays()
                 return TrainingSnapshot(
                     self.script.header(arrays, with_optimizer=with_optimizer), arrays
                 )

@@ -4,7 +4,7 @@ A script may add, replace or remove tensors, and ranks come to that at different
 rank's has, a copy stands in for a tensor that it lacks, and gives it its values when it appears.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,16 +12,17 @@ import torch
 from torch import nn
 
 from flodl_py._localsgd.inventory import Amendment, Inventory
+from flodl_py._localsgd.lazy_array import PIECE_BYTES, LazyArray, Values, whole
 from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
 from flodl_py._reduce.dtypes import BY_NAME, Array
 from flodl_py._training.model_survey import Place, outline, survey, warn_of_extra_states
 from flodl_py._training.write_watch import WriteWatch
-from flodl_py.worker._staging import Staging
+from flodl_py.worker._pieces import host_pieces, view_of
 from flodl_py.worker._values import overwrite, to_host
 
 
-@dataclass
+@dataclass(eq=False)
 class Item(ModelTensor):
     places: list[Place] = field(default_factory=list)
     is_awaited: bool = False  # the stand-in has values that the script's tensor has yet to get
@@ -50,16 +51,13 @@ class Item(ModelTensor):
     def is_trainable(self) -> bool:
         return any(getattr(holder.get(key), "requires_grad", False) for holder, key in self.places)
 
-    def read(self) -> Array:
-        return to_host(self.tensor, copy=self.is_resizable)
+    def read(self) -> Values:
+        if (view := view_of(tensor := self.tensor)) is not None:
+            return view
+        return LazyArray(self.dtype, self.shape, lambda: host_pieces(tensor, PIECE_BYTES))
 
-    @property
-    def is_resizable(self) -> bool:
-        """As quantization's observers need, and as a numpy view of it would end for good."""
-        return not self.is_weight and self.tensor.is_cpu
-
-    def overwrite(self, values: Array) -> None:
-        overwrite(self.tensor, values)
+    def overwrite(self, values: Values) -> None:
+        overwrite(self.tensor, whole(values))
 
     @cached_property
     def _kind(self) -> tuple[tuple[int, ...], torch.dtype]:
@@ -74,9 +72,9 @@ class TensorIndex:
         self.items: dict[str, Item] = {}
         self.writes = WriteWatch()
         self.generation = 0  # of the binding
+        self.absent: list[Item] = []  # as of that, those for which a copy stands in
+        self.weights: list[torch.Tensor] = []  # and the script's, under all their names
         self._outside: dict[str, torch.Tensor] = {}
-        self._staging = Staging()
-        self._copies: dict[str, Array] = {}  # of the resizable tensors that are staged
         self._names: dict[int, str] = {}  # by the tensor's id
         self._touched: set[str] = set()  # by this script, since the run last had a say
         self._survey = survey(model, {})
@@ -87,10 +85,6 @@ class TensorIndex:
         self._touched.clear()
         self.as_joined = self.inventory = Inventory(self.descriptions, tuple(self._survey.weights))
         self.adopt(self.inventory)
-
-    @property
-    def written(self) -> set[str]:
-        return self.writes.recent
 
     def look_again(self) -> bool:
         """Returns whether the script has made its tensors other than the run's."""
@@ -146,18 +140,6 @@ class TensorIndex:
     def named(self, names: Iterable[str]) -> list[torch.Tensor]:
         return [self.items[name].tensor for name in names]
 
-    def stage(self, items: Sequence[Item], *, fetch: bool) -> list[Array]:
-        self._copies = {item.name: item.read() for item in items if item.is_resizable}
-        others = [item.tensor for item in items if item.name not in self._copies]
-        arrays = iter(self._staging.arrays(others, fetch=fetch))
-        return [self._copies[x.name] if x.name in self._copies else next(arrays) for x in items]
-
-    def write_back(self, items: Sequence[Item]) -> None:
-        self._staging.write_back([item.tensor for item in items if item.name not in self._copies])
-        while self._copies:
-            name, values = self._copies.popitem()
-            self.items[name].overwrite(values)
-
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names
 
@@ -204,6 +186,10 @@ class TensorIndex:
                 item.overwrite(to_host(item.stand_in))
                 del item.stand_in
         self._name_all()
+        self.absent = [item for item in self.items.values() if not item.places]
+        self.weights = [
+            x for name, x in self._held if x is not None and name in self._survey.weights
+        ]
         present = (item for item in self.items.values() if item.is_weight and item.is_present)
         self.writes.watch({item.name: item.tensor for item in present})
 

@@ -143,7 +143,7 @@ def test_a_late_joiner_gets_all_of_the_state_with_no_callbacks(world, gate):
         run = flodl_py.join(model, optimizer, loader, outer="nesterov", extra_state=extra)
 
         def everything():
-            arrays = run._driver.replica.weights.arrays()
+            arrays = run._driver.replica.weights.anchors.arrays()
             state = optimizer.state_dict()
             plain = {**extra, "ema": ema.state_dict()}
             return copy.deepcopy([arrays, state["state"], state["param_groups"][0]["lr"], plain])

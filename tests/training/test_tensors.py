@@ -269,7 +269,7 @@ def test_a_rank_whose_anchor_has_drifted_is_repaired(world):
         run = flodl_py.join(model, optimizer, DataLoader(regression(), 8), policy="sync")
         for epoch in run.epochs(3):
             if (epoch, run.rank) == (1, 0):
-                run._driver.replica.weights.anchors["0.bias"][0] += 100
+                run._driver.replica.weights.anchors.of("0.bias")[0] += 100
             for batch in run.loader:
                 fit(model, optimizer, batch)
             if epoch == 1:

@@ -5,6 +5,7 @@ import numpy as np
 
 from flodl_py._localsgd.local_state import Phase
 from flodl_py._localsgd.report import WindowReport
+from flodl_py._localsgd.rotation import Turn
 from flodl_py.errors import FlodlError
 from tests.simulation.training.model import assert_counted_once
 
@@ -39,6 +40,8 @@ class Checks:
         self.skips_batches = self.drops_steps = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
         self.left_out = []  # rows of a batch or a step that a script skipped
+        self._unsent = {}  # the rows that each rank may have yet to send
+        self._lost = set()  # with the rank's work
         self._world = world
         self._steps = {}  # the exact ones, by their last round
         self._rates = {}  # in each window, and at the end
@@ -113,7 +116,7 @@ class Checks:
             rank.optimizer.is_stale = False
 
     def check_window(self, rank):
-        window, digest = rank.last_window, rank.local.replicated.digest(rank.weights.digest)
+        window, digest = rank.last_window, rank.local.replicated.digest(rank.weights.anchors.digest)
         key, reports = (window.run, window.number), _reports(window)
         if len({report.digest for report in reports.values()}) > 1:
             return  # it is dropped
@@ -123,7 +126,29 @@ class Checks:
         if all(each.lacks_optimizer for each in staying):
             rank.optimizer.is_stale = False  # it is the best that is left
         assert self._digests.setdefault(key, digest) == digest, STATES_DIFFER
-        self.check_tally(rank.weights.anchors["tally"], rank.local.replicated)
+        self._note_unsent(rank, reports[rank.local.rank])
+        self.check_tally(rank.weights.anchors.of("tally"), rank.local.replicated)
+
+    def _note_unsent(self, rank, report):
+        """A partial window commits samples, which the weights lack until their fragment's turn."""
+        state, number, rejected = rank.local.replicated, rank.local.rank, rank.last_window.rejected
+        if state.rotation.has_unsent:
+            self._world.reach("a partial window", "sparse" if report.turn.is_sparse else "fragment")
+            for other in self._world.ranks:  # since some may not live to apply this window
+                self._unsent.setdefault(other, set()).update(other.rows_in_hand)
+        elif report.weight and number not in rejected and state.windows > rank.windows_seen:
+            self._unsent.pop(rank, None)
+            del rank.rows_in_hand[: len(rank.rows_in_hand) - rank.local.counter.samples]
+        rank.windows_seen = state.windows
+
+    def note_dropped_work(self, rank):
+        """What it had not sent is lost, which only a fault may cause."""
+        self._lost |= self._unsent.pop(rank, set())
+        rank.rows_in_hand.clear()
+        local = rank.local
+        is_healthy = local.phase in (Phase.TRAINING, Phase.APPLYING) and not local.replicated.wary
+        if is_healthy and local.unsent.of(Turn()) and not self.has_drifted:
+            self._world.reach("a healthy rank dropped unsent work")
 
     def check_tally(self, tally, state):
         if self._steps_apart and self.drops_steps:  # of which another rank had taken a part
@@ -132,7 +157,7 @@ class Checks:
             assert state.ledger.epoch or not tally.any()
             return
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
-        left_out = self.left_out
+        left_out = [*self.left_out, *self._lost.union(*self._unsent.values())]
         if self._world.job.counts_on:  # so gradients may wait for a step, or never get one
             left_out = slice(None)
         assert_counted_once(tally, state.ledger, left_out, whole_epochs=whole_epochs)

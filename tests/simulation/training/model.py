@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
+from flodl_py._reduce.wires import LOSSY
 
 WEIGHTS = ("tally", "dense", "thawed")
 
 
-@dataclass
+@dataclass(eq=False)
 class NumpyTensor(ModelTensor):
     values: np.ndarray
     is_trainable: bool = False
@@ -23,11 +25,18 @@ class NumpyTensor(ModelTensor):
         return self.values
 
     def overwrite(self, values):
-        self.values[...] = values
+        self.values[...] = whole(values)
+
+
+def _views(fragment):
+    for item, rows, start in fragment.pieces:
+        values = item.values[rows or ...]
+        yield values, slice(start, start + values.size)
 
 
 class TallyModel:
-    written = ()
+    written = absent = ()
+    zeros = staticmethod(np.zeros)
 
     def __init__(self, rows, *, has_counter, start):
         """Ranks differ in `start`, as they do in their seeds."""
@@ -45,11 +54,28 @@ class TallyModel:
         is_trainable = name in ("tally", "dense")
         return NumpyTensor(name, values.dtype, values.shape, name in WEIGHTS, values, is_trainable)
 
-    def stage(self, items, *, fetch):
-        return [item.values for item in items]
+    @property
+    def trainable(self):
+        return frozenset(name for name, item in self.items.items() if item.is_trainable)
 
-    def write_back(self, items):
-        pass
+    def read(self, fragment, out):
+        out.fill(0)
+        for values, span in _views(fragment):
+            out[span] = values.reshape(-1)
+
+    def read_sparse(self, fragment, old):
+        self.read(fragment, live := np.empty_like(old))
+        if not np.isfinite(live).all():
+            return live
+        return LOSSY["sparse"].decode(LOSSY["sparse"].encode(live - old), len(old))
+
+    def write(self, fragment, flat):
+        for values, span in _views(fragment):
+            values[...] = flat[span].reshape(values.shape)
+
+    def rebase(self, fragment, old, new):
+        self.read(fragment, live := np.empty_like(old))
+        self.write(fragment, live - old + new)
 
     def backward(self, name, rows, t, factor):
         """Of a loss that is the mean over the `rows`."""

@@ -8,6 +8,16 @@ TRAINING_PATHS = {
     "a rank is evicted": ("this rank fell behind, and will catch up", "The run went on"),
     "a rank loses its relay": ("this rank fell behind, and will catch up", "closed the connection"),
     "a rank catches up": ("caught up", ""),
+    "a newcomer catches up apart": ("catching up while the others train", ""),
+    "it takes the outer steps that it missed": ("replayed an outer step", ""),
+    "it goes on after a break": ("catching up while the others train", "before the break"),
+    "a rank keeps its older optimizer": ("this rank goes on with its own, older optimizer", ""),
+    "a window sends one fragment": ("a partial window", "fragment"),
+    "a window is sparse": ("a partial window", "sparse"),
+    "a rank is lost between two fragments": (
+        "a rank was lost between two fragments, so the window is sent again",
+        "",
+    ),
     "a rank dies in a transfer": ("round failed", "rank"),
     "a window gives NaN": ("this rank's window gave NaN or infinity, and is dropped", ""),
     **{

@@ -36,7 +36,8 @@ def _draw(rng, given, *, is_exact):
         mode = "divided"
     elif not given.divides:
         mode = "whole"
-    steps, wire = rng.choice((1, 2, 4, 7)), given.wire or rng.choice(("int8", "ternary"))
+    steps, wire = rng.choice((1, 2, 4, 7)), given.wire or rng.choice(("int8", "ternary", "sparse"))
     if mode == "exact":
         return Strategy(mode, shares, steps, wire, buckets=rng.choice((1, 2, 3)))
-    return Strategy(mode, shares, steps, wire, overlaps=rng.random() < 0.5)
+    overlaps, fragments = rng.random() < 0.5, rng.choice((1, 1, 2, 8))
+    return Strategy(mode, shares, steps, wire, overlaps, fragments=fragments)

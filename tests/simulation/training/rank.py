@@ -9,6 +9,7 @@ import xxhash
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd import events as e
+from flodl_py._localsgd.anchors import survey
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.procedure import Done, Failed, Return, resume
@@ -18,6 +19,7 @@ from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.sampling import Sampling
 from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
 from flodl_py._localsgd.spec import RunSpec
+from flodl_py._localsgd.spool import MemorySpool
 from flodl_py._localsgd.step_loop import StepShape
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
@@ -41,6 +43,7 @@ class TrainingRank(Process):
         job, rng = world.job, world.random
         self.slot = slot
         self.fd_receiver = {}
+        self.sessions = {}  # by their links
         self.next_whim = None  # what its script does after the next step
         self.ending = None  # "finished", "left its loop", "killed", an exit code or an error
         self.has_failed_to_save = False  # on its own disk, since its last window
@@ -48,6 +51,8 @@ class TrainingRank(Process):
         self.last_round = self.last_window = None  # outcomes
         self.averaged_in = None  # the round that gave it the gradients that it holds
         self.unstepped_rows = []
+        self.rows_in_hand = []  # that it has taken since its last whole window
+        self.windows_seen = 0
         self.known_round = None  # to its machine, which may not have taken up the last
         self.model = TallyModel(job.size * job.epochs, has_counter=job.has_counter, start=slot.rank)
         self.optimizer = TallyOptimizer(self.model)
@@ -70,7 +75,8 @@ class TrainingRank(Process):
         self._mode = None  # of its last step
         self.script_is_over = self._has_thawed = False
         self._gives_nan = job.has_scaler and rng.random() < 0.3  # its first scale is too high
-        self._listens = self._is_signalled = self._is_interruptible = False
+        self._listens = self._is_signalled = False
+        self._interruptible_session = None
         self.later(0.0, lambda: spawn(self, self._main()))
 
     # The script
@@ -126,6 +132,7 @@ class TrainingRank(Process):
             self._batches += 1
             phase = self._batches % job.accumulation
             self.unstepped_rows += rows
+            self.rows_in_hand += rows
             if self.machine.gradients.is_on:
                 checks.note_backward(self, phase)
             for _ in range(job.backwards):
@@ -216,8 +223,8 @@ class TrainingRank(Process):
             self.next_whim = rng.choice((None, "NaN"))
         elif whim == "drift" and not self.machine.sync.pending:
             self.world.checks.has_drifted = True
-            self.weights.anchors["dense"][0] += 1
-            self.weights.perform(a.Share(self.local.replicated.shared))  # which hashes them
+            self.weights.anchors.of("dense")[0] += 1
+            survey(self.weights.anchors.places["dense"].flat)
         elif whim == "evaluate":
             await self._evaluate()
         elif whim == "stop":
@@ -240,8 +247,8 @@ class TrainingRank(Process):
             return
         self._is_signalled = True
         self._checkpoints.on_signal()
-        if self._is_interruptible:
-            self._session.end(a.Interrupted())
+        if self._interruptible_session:
+            self._interruptible_session.end(a.Interrupted())
 
     def hang_up(self):
         if self._session:
@@ -252,11 +259,11 @@ class TrainingRank(Process):
         self.ending = "killed"
         self.world.on_death(self)
 
-    def on_message(self, _, message, payload):
-        self._session.receive(message, payload)
+    def on_message(self, link, message, payload):
+        self.sessions[link].receive(message, payload)
 
-    def on_close(self, _):
-        self._session.end(ConnectionLostError("The relay closed the connection."))
+    def on_close(self, link):
+        self.sessions[link].end(ConnectionLostError("The relay closed the connection."))
 
     # The driver
 
@@ -316,6 +323,12 @@ class TrainingRank(Process):
                 for names in buckets:
                     for name, mean in zip(names, self._buckets[names], strict=True):
                         self.model.gradients[name][...] = np.nan if is_spoiled else mean
+            case a.OuterStep() if not self.local.is_current:
+                self.world.reach("replayed an outer step")
+                return self.weights.perform(action)
+            case a.AdoptWeights():
+                self.world.checks.note_dropped_work(self)
+                return self.weights.perform(action)
             case a.OuterStep() if self.local.strategy.mode == "exact":
                 before, spread = self.model.tally.copy(), self.weights.perform(action)
                 self.world.checks.check_exact_window(self, before)
@@ -326,6 +339,13 @@ class TrainingRank(Process):
                 return await self._run_round(action)
             case a.Connect():
                 return await self._connect(action)
+            case a.OpenPair(ranks, after):
+                await (pair := self._session.pair(ranks, after)).admitted()
+                return pair
+            case a.ClosePair(pair):
+                pair.leave()
+            case a.OpenSpool():
+                return MemorySpool()
             case a.Disconnect() | a.SitOut() if self._session is None:
                 pass
             case a.Disconnect():
@@ -333,7 +353,9 @@ class TrainingRank(Process):
             case a.SitOut(away):
                 self._session.sit_out(away)
             case a.Log(_, event, fields):
-                self.world.reach(event, fields.get("why") or fields.get("on"))
+                self.world.reach(event, fields.get("why") or fields.get("on") or fields.get("as"))
+                if "own, older optimizer" in event:
+                    self.optimizer.is_stale = False
                 await sleep(self, 0.001)  # so that a signal can come in between
             case a.ReadClock():
                 return self.world.clock.now
@@ -365,6 +387,7 @@ class TrainingRank(Process):
             case a.Inspect("the scheduler needs every epoch"):
                 return self._schedule.needs_every_epoch
             case a.DropWork():
+                self.world.checks.note_dropped_work(self)
                 self.weights.drop_work()
                 self._schedule.drop_work(self.local.replicated.period)
                 self._drop_gradients()
@@ -374,7 +397,7 @@ class TrainingRank(Process):
                 local, schedule = self.local, self._schedule.state(self.local.replicated.period)
                 header = Header(local.spec, local.replicated, None, schedule, None, None)
                 optimizer = self.optimizer.arrays() if with_optimizer else {}
-                return TrainingSnapshot(header, self.weights.arrays() | optimizer)
+                return TrainingSnapshot(header, self.weights.anchors.arrays() | optimizer)
             case a.Unpack(snapshot, with_optimizer):
                 if snapshot.header.replicated.windows:
                     self._schedule.load_later(snapshot.header.schedule)
@@ -400,14 +423,14 @@ class TrainingRank(Process):
             self.world.reach("trained during a round")
 
     @contextlib.contextmanager
-    def _interruptible(self, is_so):
-        if is_so and self._is_signalled:
+    def _interruptible(self, session):
+        if self._is_signalled:
             raise a.Interrupted
-        self._is_interruptible = is_so
+        self._interruptible_session = session
         try:
             yield
         finally:
-            self._is_interruptible = False
+            self._interruptible_session = None
 
     async def _connect(self, action):
         if not self.slot.host.relay.alive:
@@ -416,18 +439,24 @@ class TrainingRank(Process):
         request = JoinRequest(
             rank, carries_on=action.rejoins, trains=True, flexible=not action.rejoins
         )
-        with self._interruptible(True):
-            self._session = Session(self, request)
+        if self._is_signalled:
+            raise a.Interrupted
+        self._session = Session(self, request)
+        with self._interruptible(self._session):
             await self._session.admitted()
         return self._session.rank, self._session.last
 
     async def _run_round(self, action):
-        with self._interruptible(action.follows):
-            outcome = self.last_round = await self._session.run(action)
-        if action.op == "average" and action.key in ("window", "probe"):
-            self.world.checks.check_reports(self, outcome)
-            if action.key == "window":
-                self.last_window = outcome
+        session = action.pair or self._session
+        with self._interruptible(session) if action.follows else contextlib.nullcontext():
+            outcome = await session.run(action)
+        if action.pair:
+            return outcome
+        self.last_round = outcome
+        if action.key.startswith(("window", "probe")):
+            if action.note:
+                self.world.checks.check_reports(self, outcome)
+                self.last_window = outcome if action.key != "probe" else self.last_window
         elif action.op == "average" and outcome.notes.keys() < self.local.strategy.shares.keys():
             self.world.reach("an exact step lacked a rank")
         elif action.op == "barrier":

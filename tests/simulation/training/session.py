@@ -3,9 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
+from flodl_py._client.session import group_number
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.rank_round import RankRound, ResultBuffer
-from flodl_py._protocol.records import WORLD, Call, MissedRoundsError
+from flodl_py._protocol.records import WORLD, Call, MissedRoundsError, SubgroupRef
 from flodl_py._reduce.layout import encode_schema, layout_of
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConnectionLostError
@@ -15,13 +16,21 @@ from tests.simulation.training.tasks import Future
 
 
 class Session:
-    def __init__(self, process, request):
+    def __init__(self, process, request, subgroup=None):
         self.link = connect(process, process.slot.host.relay, LOOPBACK_LATENCY_S)
         self.answer = Future()  # to what it sent last
         self._process = process
         self._buffer = ResultBuffer()
         self._round = self._ended = None
-        self.link.send(m.Hello(request))
+        self._request = request
+        self.link.send(m.Hello(request, subgroup=subgroup))
+        process.sessions[self.link] = self
+
+    def pair(self, ranks, after):
+        if self._ended:
+            raise self._ended
+        ref = SubgroupRef(self.last.run, self._number, group_number(after, ranks), ranks)
+        return Session(self._process, self._request, ref)
 
     async def admitted(self):
         admitted = await self.answer
@@ -34,10 +43,11 @@ class Session:
         schema = encode_schema((array.dtype.name, array.shape) for array in action.arrays)
         key, contents = action.feedback
         call = Call(action.op, schema, action.wire, action.root, key, contents=contents)
+        call = replace(call, always_rounds=action.always_rounds)
         own = replace(action.contribution(self.rank), number=self.last.number + 1)
         packed = Packed(list(action.arrays), layout_of(schema))
         eager = not self._process.slot.shares_memory or packed.layout.nbytes <= sizing.eager_bytes
-        offer, self.answer = m.Offer(WORLD, call, own, eager), Future()
+        offer, self.answer = m.Offer(self.last.group, call, own, eager), Future()
         self._round = RankRound(offer, packed, self._buffer, sizing, lambda k: fd_receiver[k].array)
         self._send()
         end = await self.answer

@@ -100,11 +100,11 @@ def test_it_catches_a_checkpoint_whose_memory_error_ends_the_rank(monkeypatch):
 def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
     adopt = Weights._adopt
 
-    def on_top_of_its_work(self, arrays, shared):
+    def on_top_of_its_work(self, *arguments):
         tally = self._items["tally"]
-        work = tally.values - self._agreed(tally)
-        adopt(self, arrays, shared)
-        tally.values += work
+        work = tally.values - self.anchors.agreed(tally)
+        adopt(self, *arguments)
+        tally.values[...] = self.anchors.agreed(tally) + work
 
     monkeypatch.setattr(Weights, "_adopt", on_top_of_its_work)
     monkeypatch.setattr(Weights, "drop_work", lambda self: None)
@@ -114,9 +114,10 @@ def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
 def test_it_catches_ranks_whose_outer_momentum_differs(monkeypatch):
     adopt = Weights._adopt
 
-    def forget_the_momentum(self, arrays, shared):
-        adopt(self, arrays, shared)
-        self._momentum = {}
+    def forget_the_momentum(self, *arguments):
+        adopt(self, *arguments)
+        for flat in self.anchors.flats():
+            flat.momentum = None
 
     monkeypatch.setattr(Weights, "_adopt", forget_the_momentum)
     assert_caught("states differ")

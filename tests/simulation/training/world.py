@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 from dataclasses import dataclass, replace
+from unittest import mock
 
+from flodl_py._localsgd import flat_buffer, recovery, roll_call, transfer
 from flodl_py._localsgd.outer_step import Automatic, Nesterov
 from flodl_py._localsgd.spec import TrainingOptions
 from tests.simulation.cluster import SimulatedCluster
@@ -41,7 +43,9 @@ class Job:
             ("cadence", "cadence", "async", "async", "sync", *("exact", "auto", "auto") * 2)
         )
         outer = rng.choice((None, Nesterov(), Automatic.OUTER))
-        wire = rng.choice(("f32", "int8", None) if policy == "auto" else ("f32", "int8"))
+        wire = rng.choice(
+            ("f32", "f32", "int8", "int8", "sparse", *[None, None] * (policy == "auto"))
+        )
         options = TrainingOptions(policy, outer, wire, 1.0)
         divides = policy == "exact" or (policy == "auto" and rng.random() < 0.9)
         counts_on = rng.random() < 0.15
@@ -70,6 +74,18 @@ class Job:
         return job
 
 
+@contextlib.contextmanager
+def _as_if_large():
+    """The model then takes several rounds, and newcomers catch up while the others train."""
+    with (
+        mock.patch.object(flat_buffer, "FRAGMENT_VALUES", 256),
+        mock.patch.object(recovery, "PROBE_BYTES", 8),
+        mock.patch.object(roll_call, "LONGEST_PAUSE_S", 0.02),
+        mock.patch.multiple(transfer, FIRST_PIECE_BYTES=256, PIECE_BYTES=2048),
+    ):
+        yield
+
+
 class TrainingWorld(SimulatedCluster):
     # A model is a few chunks. The rounds' own seeds try finer cuts.
     sizing = replace(
@@ -95,6 +111,7 @@ class TrainingWorld(SimulatedCluster):
             self.fault_gaps = (*self.fault_gaps, 400)  # they take more rounds
             if rng.random() < 0.75:
                 self._planning = choosing_at_random(seed)
+        self._as_if_large = _as_if_large() if rng.random() < 0.4 else contextlib.nullcontext()
         self.store = Store(self, keeps_checkpoints=rng.random() < 0.8)
         self.rescued = []  # checkpoints on the ranks' own disks
         self.draw = itertools.count(1.0).__next__
@@ -149,7 +166,7 @@ class TrainingWorld(SimulatedCluster):
 
     def run(self):
         """Until the training has finished, and every rank that took part has ended."""
-        with self._planning:
+        with self._planning, self._as_if_large:
             while not self._is_over or any(r.alive and not r.local.is_fresh for r in self.ranks):
                 self.clock.step()
                 assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"

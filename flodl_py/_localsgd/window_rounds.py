@@ -1,0 +1,124 @@
+"""The rounds of one window: one for each fragment, and one for buffers that are not averaged."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from flodl_py._localsgd import actions as a
+from flodl_py._localsgd.buffers import BufferChange
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient
+from flodl_py._localsgd.report import WindowReport
+from flodl_py._protocol.records import MissedRoundsError, Outcome
+from flodl_py._reduce.dtypes import F32
+from flodl_py._reduce.wires import Wire
+
+_read_report = msgspec.msgpack.Decoder(WindowReport).decode
+
+
+@dataclass
+class PendingSync:
+    report: WindowReport
+    change: PseudoGradient | None  # None while the planner calibrates
+    steps: int
+    grace_s: float | None
+    wire: Wire
+    part: float  # of the model, that the rounds carry
+    values: int  # in all of it
+    is_logged: bool  # by a donor, for which the mean must be in the wire's form
+    work_s: float = 0.0  # that starting it took
+    task: a.Task | None = None  # if the script trains on meanwhile
+
+    @property
+    def follows(self) -> bool:
+        """Or a rank that rests would replace one that is only busy."""
+        return self.report.rests and not self.report.leaving
+
+
+class Exchanged(NamedTuple):
+    first: Outcome
+    last: Outcome
+    reports: dict[int, WindowReport]
+    round_s: float  # of those that carried means
+    # Whose changes each of those holds. They differ if a rank was lost between two fragments.
+    contributors: set[frozenset[int]]
+
+
+async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
+    try:
+        return await exchange(pending, rank)
+    except MissedRoundsError:
+        await a.SitOut(True)  # the script may not be back for a while
+        raise
+
+
+async def exchange(pending: PendingSync, rank: int) -> Exchanged:
+    change, weight, began = pending.change, pending.report.weight, await a.ReadClock()
+    if change:
+        _spoil_the_first_round(change)
+        first_round, *others = (_round(pending, change, index) for index in change.changes)
+    else:
+        zeros, others = np.zeros(math.ceil(pending.values * pending.part), F32), []
+        first_round = a.RunRound("average", [zeros], float(pending.part > 0), wire=pending.wire)
+        first_round.key, first_round.grace_s = "probe", pending.grace_s
+    first_round.note, first_round.follows = msgspec.msgpack.encode(pending.report), pending.follows
+    first = last = await first_round
+    reports = {each: _read_report(note) for each, note in sorted(first.notes.items())}
+    contributors = {_contributors(first, reports)}
+    for round_ in others if first.mass else ():
+        round_.weight = weight * (rank not in first.rejected)
+        contributors.add(_contributors(last := await round_, reports))
+    round_s = await a.ReadClock() - began
+    if change and change.buffers and first.mass:
+        counted = {each: reports[each] for each in _contributors(first, reports)}
+        last = await _exchange_buffers(change.buffers, counted, rank, pending.grace_s) or last
+    return Exchanged(first, last, reports, round_s, contributors)
+
+
+def _round(pending: PendingSync, change: PseudoGradient, index: int) -> a.RunRound:
+    return a.RunRound(
+        "average",
+        change.arrays(index),
+        pending.report.weight,
+        grace_s=pending.grace_s,
+        wire=pending.wire,
+        contents=change.layout,
+        key=f"window {index}",
+        always_rounds=pending.is_logged,
+    )
+
+
+def _contributors(outcome: Outcome, reports: Mapping[int, WindowReport]) -> frozenset[int]:
+    counted = (rank for rank in outcome.ranks if rank in reports and reports[rank].weight)
+    return frozenset(counted).difference(outcome.rejected)
+
+
+def _spoil_the_first_round(change: PseudoGradient) -> None:
+    """If a later one has NaN, so that this rank is in none of them."""
+    first, *later = change.changes.values()
+    suspects = (x for each in later for x in each if x.flat.role == "written")
+    if not math.isfinite(change.moved):
+        suspects = (x for each in later for x in each)
+    if not all(np.isfinite(each.values).all() for each in suspects):
+        for each in first:
+            each.values[0] = np.nan
+
+
+async def _exchange_buffers(
+    buffers: BufferChange, counted: Mapping[int, WindowReport], rank: int, grace_s: float | None
+) -> Outcome | None:
+    heaviest_first = sorted(counted, key=lambda each: (-counted[each].weight, each))
+    sources = buffers.sources({each: counted[each].replaces for each in heaviest_first})
+    if rank not in counted:
+        buffers.withdraw_maxima()
+    arrays = [*buffers.maxima.values(), *buffers.offer_copies(sources, rank)]
+    if not arrays:
+        return None
+    last = await a.RunRound("max", arrays, grace_s=grace_s)
+    for name, source in sources.items():
+        if source not in last.ranks:
+            buffers.withdraw_copy(name)
+    return last
