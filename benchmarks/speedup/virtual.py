@@ -35,6 +35,8 @@ class _Round:
 
 
 class VirtualCluster:
+    relay = salt = None  # as a `Destination`
+
     def __init__(self, ranks: int, sync_steps: float, values: int) -> None:
         """A sync of so many `values` as int8 takes `sync_steps`."""
         self.logs: list[a.Log] = []
@@ -51,6 +53,7 @@ class VirtualCluster:
         with (
             mock.patch("flodl_py._training.run.find_training_destination", lambda: self),
             mock.patch("flodl_py._training.driver.TrainingDriver", _VirtualDriver),
+            mock.patch("flodl_py._training.driver.report_uncaught_error"),
             self._turn,
         ):
             tasks = [self._start(script, rank, 0.0) for rank, script in enumerate(scripts)]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd import opening
+from flodl_py._localsgd.connection import note_failure
 from flodl_py._localsgd.evaluator import Evaluator
 from flodl_py._localsgd.leaving import leave_drained, leave_loop
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase
@@ -133,8 +134,9 @@ class TrainingMachine:
             await a.Exit(self._exit_code)
         except GeneratorExit:
             raise
-        except BaseException:
+        except BaseException as error:
             self._has_raised = True
+            note_failure(local, error)
             raise
         return None
 

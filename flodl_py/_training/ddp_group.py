@@ -192,6 +192,7 @@ class Follower(_Member):
         self._sigterm = Sigterm()
         self._random = RandomState()
         self._stops = False
+        self._seed = 0
         self._epoch: int | None = None
         self._batches: int | None = None  # that it has given, while the script is in one
         find_replica_destination(connects=False)  # it may be needed to start the daemons
@@ -254,6 +255,9 @@ class Follower(_Member):
         if directive.kind == "exit":
             raise self._sigterm.exit(directive.exit_code)
         self.rank, self._scale = directive.rank, directive.scale
+        if self._epoch is not None and directive.seed != self._seed:  # another history has won
+            self._objects.batches.begin_epoch(directive.seed, self._epoch)
+        self._seed = directive.seed
         self._take_changes(directive)
         return None if directive.kind == "end" or answers.dry else directive
 

@@ -38,6 +38,7 @@ from flodl_py._training.signals import Sigterm
 from flodl_py._training.spool import Spool
 from flodl_py._training.step_feed import StepFeed
 from flodl_py._training.step_hooks import StepHooks
+from flodl_py._training.stop_grace import StopGrace
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.errors import ConfigError
 
@@ -76,6 +77,7 @@ class TrainingDriver:
         self._group = ReconnectingGroup(
             destination, self._sigterm, self._checkpoints.refuse_if_finished
         )
+        self._grace = StopGrace(self.local, self._sigterm, self._checkpoints, self._group.hang_up)
         try:
             self.send(e.JoinWanted())
         except BaseException:
@@ -171,7 +173,8 @@ class TrainingDriver:
         now = self._now()
         if self._sigterm.has_come:  # not from the handler, which may interrupt the machine
             self.machine.handle(e.Signalled(), now)
-        return self.machine.handle(event, now)
+        self._grace.note(action := self.machine.handle(event, now))
+        return action
 
     def _drive(self, advance: Callable[[Any], Action[Any] | Return], event: object) -> Any:
         while not isinstance(action := advance(event), Return):
@@ -249,7 +252,7 @@ class TrainingDriver:
 
     @contextlib.contextmanager
     def _in_the_loop(self) -> Iterator[None]:
-        with self._sigterm.listening():
+        with self._sigterm.listening(), self._grace.watching():
             try:
                 with self._step_hooks.listening():
                     yield

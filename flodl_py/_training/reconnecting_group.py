@@ -54,6 +54,11 @@ class ReconnectingGroup:
         """A digest, which the ranks of one relay share."""
         return xxhash.xxh3_64_intdigest(f"{namespace('net')} {self._destination.relay}".encode())
 
+    def hang_up(self) -> None:
+        """From any thread: make the round that is under way, or else the next, fail."""
+        if group := self._group:
+            group._session.interrupt()
+
     def close(self) -> None:
         group, self._group = self._group, None
         if group:

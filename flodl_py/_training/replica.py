@@ -10,7 +10,7 @@ from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
-from flodl_py._training.extra_state import load_objects
+from flodl_py._training.extra_state import load_objects, tensors_in
 from flodl_py._training.flat_model import FlatModel
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
@@ -134,7 +134,8 @@ class Replica:
                 self.script.unpack(action)
             case a.UnpackFinal(snapshot):
                 self.resets += 1
-                load_objects(objects.extra, rebuild(snapshot.header.extra, snapshot.arrays))
+                theirs = rebuild(snapshot.header.extra, snapshot.arrays, tensors_in(objects.extra))
+                load_objects(objects.extra, theirs)
         return None
 
     def _take(self, cursor: Cursor) -> int | None:

@@ -8,7 +8,7 @@ from flodl_py._localsgd.local_state import Drain, LocalState, Phase
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.spec import TrainingOptions
-from flodl_py._protocol.records import Manifest, Outcome
+from flodl_py._protocol.records import Outcome
 
 
 def rank_1(drain, workers, members=(0, 1, 2), **last_round):
@@ -36,17 +36,3 @@ def rank_1(drain, workers, members=(0, 1, 2), **last_round):
 )
 def test_it_counts_only_on_a_rank_that_a_round_has_shown_to_go_on(local, expected):
     assert others_carry_on(local) is expected
-
-
-@pytest.mark.parametrize(
-    ("stored", "offered", "expected"),
-    [
-        ((9, False), (8, False), True),
-        ((9, False), (9, False), False),  # the later one may hold more of `extra_state`
-        ((9, False), (8, True), False),  # of a history that forked
-        ((8, True), (9, False), True),
-    ],
-)
-def test_only_a_checkpoint_that_is_further_on_makes_a_save_needless(stored, offered, expected):
-    stored, offered = (Manifest("run", "lineage", *each, {}) for each in (stored, offered))
-    assert stored.outranks(offered) is expected

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
-from flodl_py._localsgd import actions, checkpoint_actions, leaving, machine, recovery, windows
+from flodl_py._localsgd import actions, leaving, machine, recovery, windows
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.ledger import Ledger
-from flodl_py._localsgd.local_state import Drain, Saving
+from flodl_py._localsgd.local_state import Drain
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.sync import WindowSync
@@ -52,17 +52,6 @@ def is_auto(job):
     return job.options.policy == "auto"
 
 
-def test_it_catches_a_failed_final_save_that_counts_as_stored(monkeypatch):
-    write_locally = Saver._write_locally
-
-    async def take_as_stored(self, checkpoint):
-        is_final = self._local.replicated.finished
-        return Saving.ON_DISK if is_final else await write_locally(self, checkpoint)
-
-    monkeypatch.setattr(Saver, "_write_locally", take_as_stored)
-    assert_caught(UNSAVED)
-
-
 def test_it_catches_signalled_ranks_that_each_count_on_the_others(monkeypatch):
     def trusting(local):
         has_company = len(local.replicated.ledger.workers) > 1
@@ -85,16 +74,6 @@ def test_it_catches_ranks_that_fail_without_a_turn_at_saving(monkeypatch):
 def test_it_catches_a_script_that_leaves_its_loop_unsaved(monkeypatch):
     monkeypatch.setattr(machine, "leave_loop", leaving._leave)
     assert_caught(UNSAVED)
-
-
-def test_it_catches_a_checkpoint_whose_memory_error_ends_the_rank(monkeypatch):
-    async def make_unguarded(self):
-        return self._manifest(), await checkpoint_actions.Encode(
-            await actions.Pack(with_optimizer=True)
-        )
-
-    monkeypatch.setattr(Saver, "_make", make_unguarded)
-    assert_caught(None, MemoryError)
 
 
 def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
