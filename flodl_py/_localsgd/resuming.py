@@ -86,7 +86,7 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
     is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
     phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
     local.replicated, local.saving = theirs, Saving.UNTRIED
-    await a.AdoptWeights(snapshot.arrays, theirs.shared)
+    await a.AdoptWeights(snapshot.arrays, theirs.shared, theirs.written)
     await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     local.phase = phase
     if local.is_fresh:

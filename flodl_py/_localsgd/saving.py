@@ -32,7 +32,6 @@ class Saver:
     """Any failure to save is logged and never raised: the weights are still in this process."""
 
     def __init__(self, local: LocalState) -> None:
-        self.stall_s = 0.0  # for which the last checkpoint held the script up
         self._local = local
         self._upload: a.Task | None = None
         self._was_uploading = False
@@ -44,12 +43,8 @@ class Saver:
         self._was_uploading = self._upload is not None
 
     async def save_in_background(self) -> None:
-        if self._was_uploading:
-            return
-        began = self._local.now
-        if checkpoint := await self._make():
+        if not self._was_uploading and (checkpoint := await self._make()):
             self._upload = await a.Spawn(_upload(*checkpoint))
-        self.stall_s = self._local.now - began
 
     async def wait(self) -> None:
         if self._upload:
