@@ -19,7 +19,7 @@ from flodl_py._reduce.dtypes import BY_NAME, Array
 from flodl_py._training.model_survey import Place, outline, survey, warn_of_extra_states
 from flodl_py._training.write_watch import WriteWatch
 from flodl_py.worker._pieces import host_pieces, view_of
-from flodl_py.worker._values import overwrite, to_host
+from flodl_py.worker._values import are_finite, overwrite, to_host
 
 
 @dataclass(eq=False)
@@ -139,6 +139,9 @@ class TensorIndex:
 
     def named(self, names: Iterable[str]) -> list[torch.Tensor]:
         return [self.items[name].tensor for name in names]
+
+    def are_finite(self, names: list[str]) -> bool:
+        return are_finite(self.named(names))
 
     def holds(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._names

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from flodl_py._localsgd.profile import Stabiliser
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import IndexedBatches, IterableBatches, Place, batches_of
+from flodl_py._training.flat_model import FlatModel
 from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.optimizer_settings import parameters_of
 from flodl_py._training.schedules import Schedules
@@ -41,6 +42,8 @@ class Given(NamedTuple):
 
 
 class UserObjects:
+    is_sharded = False
+
     def __init__(self, given: Given, options: TrainingOptions, place: Place | None) -> None:
         for optimizer in given.optimizers:
             if hasattr(optimizer, "consolidate_state_dict"):
@@ -58,8 +61,7 @@ class UserObjects:
             accumulation=given.accumulation or 1,
             stabiliser=_stabiliser(given),
         )
-        self.tensors = TensorIndex(_unwrapped(given.model, place), parameters_of(*self.optimizers))
-        self.inner = InnerOptimizer(self.optimizers, self.tensors, given.extra)
+        self.tensors, self.inner, self.flat_model = self._bind(_unwrapped(given.model, place))
         self.schedules = None
         if given.schedulers:
             self.schedules = Schedules(
@@ -69,6 +71,10 @@ class UserObjects:
                 given.scheduler_period,
                 rounds_up=given.accumulation is not None,
             )
+
+    def _bind(self, model: torch.nn.Module) -> tuple[TensorIndex, InnerOptimizer, FlatModel]:
+        tensors = TensorIndex(model, parameters_of(*self.optimizers))
+        return tensors, InnerOptimizer(self.optimizers, tensors, self.extra), FlatModel(tensors)
 
     def least_share(self, batch: int) -> int:
         return least_share(self._given, self._options, self.batches, batch, self._place)
