@@ -8,12 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import torch
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from flodl_py._training.compiled_steps import note_compiled
 from flodl_py._training.cuda_graphs import refuse_a_captured_step, refusing_replays
 from flodl_py._training.step_scaling import Arguments
 
@@ -45,12 +47,22 @@ def around_steps(before: Before, after: After) -> Iterator[None]:
 def _before(
     optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Arguments:
+    return _tell_before(optimizer, positional, keywords, torch.compiler.is_compiling())  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _tell_before(
+    optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any], is_compiled: bool
+) -> Arguments:
     refuse_a_captured_step()
+    if is_compiled:
+        note_compiled(optimizer)
     for before, _ in tuple(_listeners):
         positional, keywords = before(optimizer, positional, keywords) or (positional, keywords)
     return positional, keywords
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after(optimizer: Optimizer, *_: object) -> None:
     for _before_it, after in tuple(_listeners):
         after(optimizer)

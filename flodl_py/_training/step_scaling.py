@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from flodl_py._localsgd.gains import UNSCALED, InnerScale
+from flodl_py._training.compiled_steps import steadied
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]  # of `step`, the optimizer first
 _Group: TypeAlias = dict[str, Any]
@@ -36,6 +37,7 @@ class StepScaling:
     ) -> Arguments:
         """Returns the step's arguments, with a closure that runs on the script's own settings."""
         (optimizer, *rest), keywords = arguments
+        scale = steadied(optimizer, scale)
         self._end_before_its_hooks(optimizer)
         self._apply(optimizer, scale)
         if (closure := closure_of(arguments)) is None:

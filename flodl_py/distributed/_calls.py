@@ -13,6 +13,7 @@ from flodl_py.distributed._collectives import Collectives
 from flodl_py.distributed._errors import mistake, unsupported
 from flodl_py.distributed._lane import Job, for_any_thread
 from flodl_py.distributed._links import Links
+from flodl_py.distributed._old_torch import for_the_caller
 from flodl_py.distributed._work import Work, all_of
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
@@ -222,4 +223,4 @@ class CollectiveMethods(_Base):  # type: ignore[misc]
         job = Job(for_any_thread(call, tensors), work, options.timeout_s or self._timeout_s)
         self._submitted += 1
         self._links.lane.submit(job, blocking=options.blocking)
-        return work
+        return for_the_caller(work)

@@ -16,7 +16,7 @@ from flodl_py.errors import FlodlError
 def create_process_group(name: str, options: Any, pg_options: object) -> ProcessGroup:
     if pg_options is not None:
         raise unsupported("pg_options", "Leave it out.")
-    shut_down_when_destroyed()
+    shut_down_when_destroyed(ProcessGroup)
     store, timeout_s = options.store, options.timeout.total_seconds()
     ranks, default = options.global_ranks_in_group, dist.group.WORLD
     try:

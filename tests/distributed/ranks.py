@@ -100,7 +100,7 @@ class Ranks:
 
 def since_torch(version):
     return pytest.mark.skipif(
-        torch.__version__ < version, reason=f"its calls are torch {version}'s"
+        torch.__version__ < version, reason=f"it asks for what torch {version} does"
     )
 
 

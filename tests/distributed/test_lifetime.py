@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import flodl_py
-from tests.distributed.ranks import error_of_start, start
+from tests.distributed.ranks import error_of_start, since_torch, start
 from tests.harness.processes import is_gone, wait_until
 
 
@@ -154,6 +154,7 @@ def start_gloo_by_device():
     return dist.group.WORLD.name()
 
 
+@since_torch("2.7")
 def test_registering_changes_nothing_for_other_backends(ranks):
     assert ranks(1).run(start_gloo_by_device) == ["gloo"]
 

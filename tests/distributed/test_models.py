@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import flodl_py
-from tests.distributed.ranks import on_every_rank
+from tests.distributed.ranks import on_every_rank, since_torch
 
 
 def model_of(seed, sparse=False):
@@ -68,7 +68,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[since_torch("2.13")] * (way == "fsdp")) for way in WAYS]
+)
 @on_every_rank
 def test_training_gives_gloos_weights(way):
     # Never destroyed: gloo aborts if a hook on its own thread drops the last reference to it.
