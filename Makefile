@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 # which ends in short ones: xdist's own would leave the few longest tests to the last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-pytorch lint bench soak simulate
+.PHONY: demo test test-slow test-gpu test-pytorch lint bench soak simulate
 
 demo: $(RUNNABLE)
 	$(BIN)/flodl run -n 3 examples/train_lm.py --compare
@@ -17,6 +17,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(BIN)/pytest -m slow $(PARALLEL)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m tests.gpu
+	$(BIN)/pytest -m gpu --ignore tests/gpu
 
 test-pytorch: $(INSTALLED)
 	$(BIN)/python -m tests.distributed.pytorch_suite

@@ -37,7 +37,8 @@ _FLAG = r"- (?: [a-z] | i (?: system | quote | dirafter | sysroot | nclude ) | r
 _URL_OR_PATH = re.compile(
     rf"""
       (?P<url> (?<![\w+.-]) (?!file:) [a-z][a-z0-9+.-]++ :// [^\s"'`<>]*+ )
-    | (?P<quote> ["'`] ) (?P<quoted_flag> {_FLAG} )?? {_PATH_START} (?: (?!(?P=quote)) . )++ (?P=quote)
+    | (?P<quote> ["'`] ) (?P<quoted_flag> {_FLAG} )?? {_PATH_START}
+        (?: (?!(?P=quote)) . )++ (?P=quote)
     | (?<![\w.~/\\)\]}}-]) (?P<flag> {_FLAG} )?? {_PATH_START}
         [^\s"'`,;)\]}}>]* [^\s"'`,;)\]}}>.:]
     """,
