@@ -12,11 +12,14 @@ import numpy as np
 import torch
 
 from flodl_py._localsgd.lazy_array import PIECE_BYTES, LazyArray, Values, whole
-from flodl_py._reduce.dtypes import NAMES, Array
+from flodl_py._reduce.dtypes import NAMES
 from flodl_py.errors import ConfigError
 from flodl_py.worker._pieces import dtype_of, host_pieces, view_of
+from flodl_py.worker._shards import is_sharded
 from flodl_py.worker._staging import as_tensor
 from flodl_py.worker._values import overwrite, to_host
+
+UNREAD = object()  # for `rebuild`
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 _COPIED_VALUES = 64  # up to here a tensor may be a setting, which is compared after it has changed
@@ -28,7 +31,7 @@ def flatten(value: object, name: str, arrays: dict[str, Values], lenient: bool =
     Only small ones are copied, so the arrays are good until the script goes on.
     If `lenient`, a mapping's entries that cannot be carried, such as functions, are left out.
     """
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if isinstance(value, torch.Tensor | LazyArray | np.ndarray | np.generic):
         key = name
         while key in arrays:
             key += "'"
@@ -63,7 +66,9 @@ def flatten(value: object, name: str, arrays: dict[str, Values], lenient: bool =
     raise _cannot_carry(name, type(value).__name__)
 
 
-def _array(value: torch.Tensor | Array | np.generic, name: str) -> tuple[str, Values]:
+def _array(value: torch.Tensor | Values | np.generic, name: str) -> tuple[str, Values]:
+    if isinstance(value, LazyArray):  # a sharded tensor, which is gathered as it is read
+        return "tensor", value
     if isinstance(value, torch.Tensor):
         return "tensor", _tensor_values(value, name)
     if value.dtype not in NAMES:
@@ -73,6 +78,11 @@ def _array(value: torch.Tensor | Array | np.generic, name: str) -> tuple[str, Va
 
 
 def _tensor_values(tensor: torch.Tensor, name: str) -> Values:
+    if is_sharded(tensor):  # reading it would be a collective
+        raise ConfigError(
+            f"{name} is a DTensor, but only the model's and its optimizers' may be sharded. Give "
+            "join() a sharded module among its models, and every optimizer that steps one."
+        )
     if (dtype := dtype_of(tensor)) is None:
         raise _cannot_carry(name, tensor.type())
     if tensor.numel() <= _COPIED_VALUES:
@@ -96,14 +106,14 @@ def rebuild(tree: Any, arrays: Mapping[str, Values], like: Any = None) -> Any:
     """`like` may say where large tensors go, so that they are never all in host memory twice.
 
     It has the value's dicts and lists. A tensor in it is overwritten and stands in the result, and
-    a device takes all the tensors from there down.
+    a device takes all the tensors from there down. With `UNREAD`, they stay as the arrays are.
     """
     if not isinstance(tree, list):
         return tree
     tag, content = tree
     match tag:
         case "tensor":
-            return _placed(arrays[content], like)
+            return arrays[content] if like is UNREAD else _placed(arrays[content], like)
         case "array":
             return whole(arrays[content])
         case "scalar":
@@ -126,7 +136,7 @@ def _part(like: Any, key: Any) -> Any:
         return like.get(key)
     if isinstance(like, list):
         return like[key] if isinstance(key, int) and 0 <= key < len(like) else None
-    return like if isinstance(like, torch.device) else None
+    return like if like is UNREAD or isinstance(like, torch.device) else None
 
 
 def _placed(values: Values, like: Any) -> torch.Tensor:
