@@ -52,6 +52,23 @@ class Spool:
         self.size = end
         return start
 
+    def reserve(self, nbytes: int) -> int:
+        """Append zeros, which take no room until they are overwritten. Returns their offset."""
+        try:
+            self._file.truncate(self.size + nbytes)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+        self.size += nbytes
+        return self.size - nbytes
+
+    def overwrite(self, offset: int, data: Bytes) -> None:
+        done = 0
+        try:
+            while done < len(data):
+                done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+
     def read(self, offset: int, nbytes: int) -> Bytes:
         if offset + nbytes > self.size:
             raise ValueError(f"A spool of {self.size} bytes has no {nbytes} at {offset}.")
