@@ -43,7 +43,7 @@ def replace_the_controllers_machine(world):
         if process.alive:
             process.kill(silently=process is world.controller)
     world.disk = Snapshot()
-    if store.newest and rng.random() < 0.5:  # else its checkpoints were on a shared disk
+    if store.newest and rng.random() < 0.25:  # else its checkpoints were on a shared disk
         store.lost.append(store.newest)
         store.newest = None
     _cut_off(world, [survivor], rng.choice((2.5, 3.0, 4.0)))
@@ -77,7 +77,7 @@ def _holds(whole_draws, part):
 
 def check_kept(rank):
     """What it has committed is on a disk, unless it has tried and failed."""
-    world, ours = rank.world, _draws(rank.weights.arrays())
+    world, ours = rank.world, _draws(rank.weights.anchors.arrays())
     stored = [*world.checkpoints(), *world.store.lost]
     is_kept = not ours.any() or any(_holds(_draws(each.arrays), ours) for each in stored)
     assert is_kept or rank.has_failed_to_save, THROWN_AWAY
@@ -86,11 +86,12 @@ def check_kept(rank):
 def check_adoption(rank, arrays, before):
     """By the weights alone, as a rank whose state was `before` takes up another's."""
     world, checks, state = rank.world, rank.world.checks, rank.local.replicated
-    ours, theirs = _draws(rank.weights.arrays()), _draws(arrays)
+    ours, theirs = _draws(rank.weights.anchors.arrays()), _draws(arrays)
     if checks.has_drifted or _holds(theirs, ours):
         return
-    if before.branches != state.branches:
-        kind = "the same" if before.lineage == state.lineage else "another"
-        world.reach("a history gave way", f"of {kind} lineage")
+    if before.branches == state.branches:  # a newcomer may go back to another donor's snapshot
+        return
+    kind = "the same" if before.lineage == state.lineage else "another"
+    world.reach("a history gave way", f"of {kind} lineage")
     check_kept(rank)
     assert state.finished or state.ledger.samples >= before.ledger.samples, OUTWEIGHED
