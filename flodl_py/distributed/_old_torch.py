@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, cast
 
 import torch
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d
 
 from flodl_py.distributed._work import Work
