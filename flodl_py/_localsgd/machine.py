@@ -223,6 +223,8 @@ class TrainingMachine:
                 if self.sync.pending:
                     await self.windows.finish()
                 for _ in range(1 + local.turn.is_partial):  # the first asks for a whole one
+                    while local.replicated.recovery_due and local.phase is Phase.TRAINING:
+                        await self.windows.attend_to_duties()
                     if local.phase is Phase.TRAINING:  # else it has caught up with the run's end
                         await self.windows.close(SyncReason(breaks_off=True))
 

@@ -77,6 +77,11 @@ class ReplicatedState(Struct):
     def is_exact(self) -> bool:
         return self.planner is not None and self.planner.strategy.mode == "exact"
 
+    @property
+    def is_settling(self) -> bool:
+        """The epoch lacks only a whole window, which leaves all ranks with the same weights."""
+        return self.rotation.must_agree and self.ledger.is_exhausted()
+
     def share(self, names: tuple[str, ...]) -> None:
         dropped = {*self.once_shared, *self.shared}.difference(names)
         self.shared, self.once_shared = names, tuple(sorted(dropped))
@@ -191,6 +196,7 @@ class ReplicatedState(Struct):
         for rank in self.ledger.workers.keys() & reports.keys():
             work = reports[rank].samples + reports[rank].reserve
             self.ledger.workers[rank].pinned = 0 if self.is_exact else work
+        self.period = max(report.period for report in reports.values()) or self.period
         self.recovery_due |= self.is_exact  # which deals the samples again
         return WindowDecision("drop" if self.is_exact else "carry on")
 

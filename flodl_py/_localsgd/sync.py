@@ -201,6 +201,7 @@ class WindowSync:
                 "info", "a rank was lost between two fragments, so the window is sent again"
             )
             decision = state.hold(reports)
+            state.recovery_due |= bool(first.rejected)  # for its optimizer
         else:
             decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
         # A newcomer would lack the exact steps in hand.

@@ -1,7 +1,7 @@
 """The rounds of one window: one for each fragment, and one for buffers that are not averaged."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,13 +67,13 @@ async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     first_round.note, first_round.follows = msgspec.msgpack.encode(pending.report), pending.follows
     first = last = await first_round
     reports = {each: _read_report(note) for each, note in sorted(first.notes.items())}
-    contributors = {_contributors(first, reports)}
+    counted = {r: x for r, x in reports.items() if x.weight and r not in first.rejected}
+    contributors = {_among(counted, first)}
     for round_ in others if first.mass else ():
         round_.weight = weight * (rank not in first.rejected)
-        contributors.add(_contributors(last := await round_, reports))
+        contributors.add(_among(counted, last := await round_))
     round_s = await a.ReadClock() - began
     if change and change.buffers and first.mass:
-        counted = {each: reports[each] for each in _contributors(first, reports)}
         last = await _exchange_buffers(change.buffers, counted, rank, pending.grace_s) or last
     return Exchanged(first, last, reports, round_s, contributors)
 
@@ -91,9 +91,8 @@ def _round(pending: PendingSync, change: PseudoGradient, index: int) -> a.RunRou
     )
 
 
-def _contributors(outcome: Outcome, reports: Mapping[int, WindowReport]) -> frozenset[int]:
-    counted = (rank for rank in outcome.ranks if rank in reports and reports[rank].weight)
-    return frozenset(counted).difference(outcome.rejected)
+def _among(counted: Collection[int], outcome: Outcome) -> frozenset[int]:
+    return frozenset(outcome.ranks).intersection(counted).difference(outcome.rejected)
 
 
 def _spoil_the_first_round(change: PseudoGradient) -> None:

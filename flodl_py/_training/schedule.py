@@ -234,9 +234,9 @@ class Schedule:
         """As a window closes. The script may step on before it is committed."""
         self._captured = (self.snapshot(), self.position) if self._takes_every_step else None
 
-    def commit(self, ledger: Ledger, period: int) -> None:
+    def commit(self, ledger: Ledger, period: int, *, is_settling: bool = False) -> None:
         captured, self._captured = self._captured, None
-        if not (self._takes_every_step and ledger.is_even(self._batch)):
+        if not (self._takes_every_step and (is_settling or ledger.is_even(self._batch))):
             self._seek(ledger, period)
         elif captured:
             self._mark, self._marked = captured
@@ -328,7 +328,9 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
         schedule.follow_loader(0, loop.batch, loop.count)
         schedule.longest_period = local.counter.accumulation or 1
     has_work = local.counter.batches > 0
-    if moment != "commit":  # which is of the window before, and may have ended the epoch
+    is_settling = local.replicated.is_settling  # so the epoch's steps are all taken
+    # A commit is of the window before, and may have ended the epoch.
+    if moment != "commit" and not is_settling:
         batch = local.counter.batch if local.share else 0
         schedule.note_division(ledger, period, batch, has_work=has_work)
     match moment:
@@ -345,7 +347,7 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
         case "batch's end":
             schedule.after_batch(is_last=ledger.size is not None and local.batches_left <= 0)
         case "commit":
-            schedule.commit(ledger, period)
+            schedule.commit(ledger, period, is_settling=is_settling)
         case "epoch":
             schedule.begin_epoch(ledger, period, has_work=has_work)
         case "skipped epoch":

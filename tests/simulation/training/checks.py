@@ -18,6 +18,7 @@ RATES_DIFFER = "two ranks' schedulers differ"
 UNFINISHED_SCHEDULE = "a scheduler ends short of its last step"
 DISPLACED = "ranks that rest went on without one that trains"
 UNAGREED = "two ranks shared an evaluation of different weights"
+UNSENT = "a rank that no fault has touched drops work that it has yet to send"
 _NO_DISK = "could take its last checkpoint"
 # What a script may be told. Any other error is the product's own fault.
 _ERRORS = (
@@ -41,6 +42,7 @@ class Checks:
         self._steps_apart = False  # scripts have come to step after different batches
         self.left_out = []  # rows of a batch or a step that a script skipped
         self._unsent = {}  # the rows that each rank may have yet to send
+        self._ever_unsent = set()
         self._lost = set()  # with the rank's work
         self._world = world
         self._steps = {}  # the exact ones, by their last round
@@ -60,7 +62,7 @@ class Checks:
         return any(rank.local.drain for rank in self._world.ranks)
 
     def check_checkpoint(self, rank, tally, state):
-        self.check_tally(tally, state)
+        self.check_tally(tally, state, is_old=rank.local.replicated.rotation.has_unsent)
         if rank.local.phase is Phase.TRAINING and state.saver == rank.local.rank:
             assert state.finished or self.has_drifted or not rank.optimizer.is_stale, STALE_SAVE
 
@@ -112,6 +114,8 @@ class Checks:
             for other in self._world.ranks
             if other.alive and other.local.rank in roll.ranks and other.local.is_current
         ]
+        if not present:  # so the run goes on from a checkpoint, or from a rank that fell behind
+            self._lost |= self._ever_unsent
         if all(other.optimizer.is_stale or other.local.lacks_optimizer for other in present):
             rank.optimizer.is_stale = False
 
@@ -136,6 +140,7 @@ class Checks:
             self._world.reach("a partial window", "sparse" if report.turn.is_sparse else "fragment")
             for other in self._world.ranks:  # since some may not live to apply this window
                 self._unsent.setdefault(other, set()).update(other.rows_in_hand)
+                self._ever_unsent.update(other.rows_in_hand)
         elif report.weight and number not in rejected and state.windows > rank.windows_seen:
             self._unsent.pop(rank, None)
             del rank.rows_in_hand[: len(rank.rows_in_hand) - rank.local.counter.samples]
@@ -147,10 +152,9 @@ class Checks:
         rank.rows_in_hand.clear()
         local = rank.local
         is_healthy = local.phase in (Phase.TRAINING, Phase.APPLYING) and not local.replicated.wary
-        if is_healthy and local.unsent.of(Turn()) and not self.has_drifted:
-            self._world.reach("a healthy rank dropped unsent work")
+        assert not (is_healthy and local.unsent.of(Turn())) or self.has_drifted, UNSENT
 
-    def check_tally(self, tally, state):
+    def check_tally(self, tally, state, *, is_old=False):
         if self._steps_apart and self.drops_steps:  # of which another rank had taken a part
             return
         if state.awaits_first_step:  # so the ledger is not in samples yet
@@ -158,6 +162,8 @@ class Checks:
             return
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
         left_out = [*self.left_out, *self._lost.union(*self._unsent.values())]
+        if is_old or state.rotation.has_unsent:  # other ranks may have sent them since
+            left_out += self._ever_unsent
         if self._world.job.counts_on:  # so gradients may wait for a step, or never get one
             left_out = slice(None)
         assert_counted_once(tally, state.ledger, left_out, whole_epochs=whole_epochs)
