@@ -6,7 +6,7 @@ import secrets
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ class Stage:
     controller: Process
     relays: list[Process]
     ranks: list[Process]
+    start_rank: Callable[[int], Process]  # one more, on that host
 
     def reports(self) -> list[dict[str, Any]]:
         return [rank.wait_for("timed", seconds=LONGEST_S) for rank in self.ranks]
@@ -50,8 +51,9 @@ def staged(
     route: str = "auto",
     transport: str = "auto",
     network: Network | None = None,
+    flags: Sequence[object] = (),
 ) -> Iterator[Stage]:
-    """The controller runs on the first host."""
+    """The controller runs on the first host, with these `flags`."""
     with contextlib.ExitStack() as stack:
         shared = {
             "FLODL_SALT": secrets.token_hex(16),
@@ -67,15 +69,19 @@ def staged(
             stack.callback(process.kill)
             return process
 
+        def start_rank(host: int) -> Process:
+            relay = stage.relays[host].wait_for("listening")["address"]
+            own = {"RANK": str(len(stage.ranks)), "FLODL_RELAY": relay}
+            stage.ranks.append(start(host, [*program, json.dumps(cases)], **own))
+            return stage.ranks[-1]
+
         listen = f"{network.addresses[0]}:1337" if network else "127.0.0.1:0"
-        flags = ["--world-size", sum(ranks_on), "--listen", listen, "--route", route]
-        stage = Stage(start(0, [*FLODL, "controller", *flags]), [], [])
+        flags = ["--world-size", sum(ranks_on), "--listen", listen, "--route", route, *flags]
+        stage = Stage(start(0, [*FLODL, "controller", *flags]), [], [], start_rank)
         flags = ["--controller", stage.controller.wait_for("listening")["address"]]
         for host, count in enumerate(ranks_on):
             own_flags = ["--listen", "127.0.0.1:0", "--name", f"h{host}"]
             stage.relays.append(start(host, [*FLODL, "relay", *flags, *own_flags]))
-            relay = stage.relays[-1].wait_for("listening")["address"]
             for _ in range(count):
-                own = {"RANK": str(len(stage.ranks)), "FLODL_RELAY": relay}
-                stage.ranks.append(start(host, [*program, json.dumps(cases)], **own))
+                start_rank(host)
         yield stage
