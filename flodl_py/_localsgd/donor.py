@@ -56,6 +56,7 @@ class Donor:
         snapshot, shared = await a.Pack(with_optimizer), set(self._local.replicated.shared)
         # A frozen weight is read from the model as it is sent. The last transfer mends a change.
         frozen = {MODEL + name for name in self._local.weights if name not in shared}
+        frozen = set() if self._local.is_sharded else frozen
         changing = {name: each for name, each in snapshot.arrays.items() if name not in frozen}
         try:
             spool = await a.OpenSpool((1 + LOG_FACTOR) * sum(x.nbytes for x in changing.values()))

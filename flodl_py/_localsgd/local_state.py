@@ -98,6 +98,7 @@ class LocalState:
         self.stops = False  # the script has asked to end the training
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
         self.unsent = UnsentSamples()
+        self.is_sharded = False  # so only the script's thread can read the model
         self.place = 0  # a digest, which ranks on one host share
         self._weights = frozenset(weights)
         self._counted: tuple[object, int] = None, 0

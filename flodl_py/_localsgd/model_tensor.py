@@ -61,7 +61,7 @@ class Fragment:
 
 
 class Vector(Protocol):
-    """A flat array, or one that other processes hold. So what is changed must be assigned back."""
+    """A flat array, or one in a file. So what is changed must be assigned back."""
 
     def __getitem__(self, span: slice, /) -> Array: ...
 
@@ -86,6 +86,9 @@ class Model(Protocol):
 
     def zeros(self, size: int, dtype: DType) -> Vector:
         """For what is kept beside the weights."""
+
+    def keep(self, values: Array) -> Vector:
+        """These themselves, or a copy out of memory, for as long as a window lasts."""
 
     def read(self, fragment: Fragment, out: Array) -> None: ...
 

@@ -1,10 +1,12 @@
 """What a rank offers to a window: its change since the anchors, and its buffers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from flodl_py._localsgd.buffers import BufferChange
 from flodl_py._localsgd.flat_buffer import FlatBuffer
-from flodl_py._localsgd.model_tensor import Fragment
+from flodl_py._localsgd.model_tensor import Fragment, Vector
 from flodl_py._localsgd.rotation import Turn
 from flodl_py._reduce.dtypes import Array
 
@@ -28,8 +30,8 @@ class Selection:
 class FragmentChange:
     flat: FlatBuffer
     fragment: Fragment
-    values: Array  # which the round replaces by the mean
-    sent: Array | None  # the weights that it stands for, if the model has others by then
+    values: Vector  # which the round replaces by the mean
+    sent: Vector | None  # the weights that it stands for, if the model has others by then
 
 
 @dataclass
@@ -42,12 +44,14 @@ class PseudoGradient:
     needs_f32: bool  # which is then fewer bytes than keeping the written weights whole
     layout: int  # a digest of which tensors the windows send
 
-    def arrays(self, index: int) -> list[Array]:
-        """For its round."""
-        means = [change.values for change in self.changes[index]]
-        if self.buffers and not index:
-            means += self.buffers.means.values()
-        return list(map(as_real, means))
+    @contextmanager
+    def arrays(self, index: int) -> Iterator[list[Array]]:
+        """For its round. What is written to them inside is kept."""
+        means = [change.values[:] for change in self.changes[index]]
+        buffers = self.buffers.means.values() if self.buffers and not index else ()
+        yield list(map(as_real, [*means, *buffers]))
+        for change, values in zip(self.changes[index], means, strict=True):
+            change.values[:] = values
 
 
 @dataclass(frozen=True)

@@ -82,12 +82,16 @@ async def replay(local: LocalState, spool: Spool, offset: int) -> int | None:
 
 def _lanes(mean: PseudoGradient) -> Iterator[list[Array]]:
     """The arrays of each round that have one dtype, which the wire rounds as one."""
-    rounds = [mean.arrays(index) for index in mean.changes]
+    for index in mean.changes:
+        with mean.arrays(index) as arrays:
+            yield from _by_dtype(arrays)
     if mean.buffers:
-        rounds.append([*mean.buffers.maxima.values(), *mean.buffers.copies.values()])
-    for arrays in rounds:
-        for dtype in dict.fromkeys(array.dtype for array in arrays):
-            yield [array for array in arrays if array.dtype == dtype]
+        yield from _by_dtype([*mean.buffers.maxima.values(), *mean.buffers.copies.values()])
+
+
+def _by_dtype(arrays: list[Array]) -> Iterator[list[Array]]:
+    for dtype in dict.fromkeys(array.dtype for array in arrays):
+        yield [array for array in arrays if array.dtype == dtype]
 
 
 def _decode(wire: Wire, payload: Bytes, count: int) -> Array:

@@ -135,7 +135,7 @@ class Weights:
             BufferChange(self._model, self.anchors) if has_buffers else None,
             self._wanted(compares=0 in changes),
             _square(
-                x.values for each in changes.values() for x in each if x.flat.role == "trained"
+                x.values[:] for each in changes.values() for x in each if x.flat.role == "trained"
             ),
             needs_f32,
             self._layout,
@@ -145,10 +145,10 @@ class Weights:
         self, flat: FlatBuffer, fragment: Fragment, is_sparse: bool, narrows: bool, trains_on: bool
     ) -> FragmentChange:
         # From what the model was given, so that what its dtype cannot hold is not undone.
-        old = flat.given(flat.anchor[fragment.span])
+        old, keep = flat.given(flat.anchor[fragment.span]), self._model.keep
         if is_sparse and (flat.role, flat.wide, flat.has_infinities) == ("trained", F32, False):
             values = self._model.read_sparse(fragment, old)
-            return FragmentChange(flat, fragment, values, old + values)
+            return FragmentChange(flat, fragment, keep(values), keep(old + values))
         self._model.read(fragment, live := np.empty(fragment.size, flat.wide))
         if narrows and flat.role == "written":  # no wire narrows this dtype
             values = np.subtract(live, old, dtype=np.promote_types(flat.wide, np.float64))
@@ -156,7 +156,7 @@ class Weights:
             values = np.subtract(live, old, out=None if trains_on else live)
         if flat.has_infinities:
             values[~np.isfinite(old)] = 0
-        return FragmentChange(flat, fragment, values, live if trains_on else None)
+        return FragmentChange(flat, fragment, keep(values), keep(live) if trains_on else None)
 
     def _wanted(self, *, compares: bool) -> Selection:
         """If it `compares`, a tensor that is not shared is wanted once its values have changed."""
@@ -194,10 +194,11 @@ class Weights:
         return spread
 
     def _advance(self, change: FragmentChange, outer: Outer, retains: float) -> Array:
-        flat, span, mean = change.flat, change.fragment.span, change.values
+        flat, span, mean = change.flat, change.fragment.span, change.values[:]
         anchor = flat.anchor[span]
         if retains and change.sent is not None:
-            retain(as_real(change.sent), as_real(anchor), as_real(mean), retains)
+            retain(as_real(sent := change.sent[:]), as_real(anchor), as_real(mean), retains)
+            change.sent[:] = sent
         if outer and outer.momentum and flat.momentum is None:
             flat.momentum = self._model.zeros(flat.size, flat.wide)
         velocity = None if flat.momentum is None else flat.momentum[span]
@@ -213,7 +214,7 @@ class Weights:
         if change.sent is None:
             self._model.write(change.fragment, anchor)
             return
-        old, new = change.sent, change.flat.given(anchor)
+        old, new = change.sent[:], change.flat.given(anchor)
         if change.flat.has_infinities:
             old, new = (np.where(np.isfinite(anchor), each, 0) for each in (old, new))
         self._model.rebase(change.fragment, old, new)
@@ -237,7 +238,7 @@ class Weights:
 
 def _spread(means: list[FragmentChange], mean_moved: float) -> Spread:
     # Wide, since the order of the sum differs between CPUs, and the outer step depends on it.
-    agreed = _square((each.values for each in means), np.dtype(np.float64))
+    agreed = _square((each.values[:] for each in means), np.dtype(np.float64))
     size = _square(each.flat.anchor[each.fragment.span] for each in means) or math.inf
     ratios = math.sqrt(max(mean_moved - agreed, 0.0) / size), mean_moved / (agreed or math.inf)
     return Spread(*(ratio if math.isfinite(ratio) else 0.0 for ratio in ratios))

@@ -57,38 +57,45 @@ async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
 
 async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     change, weight, began = pending.change, pending.report.weight, await a.ReadClock()
+    note = msgspec.msgpack.encode(pending.report)
     if change:
         _spoil_the_first_round(change)
-        first_round, *others = (_round(pending, change, index) for index in change.changes)
+        index, *others = change.changes
+        first = last = await _average(pending, index, weight, note, follows=pending.follows)
     else:
         zeros, others = np.zeros(math.ceil(pending.values * pending.part), F32), []
-        first_round = a.RunRound("average", [zeros], float(pending.part > 0), wire=pending.wire)
-        first_round.key, first_round.grace_s = "probe", pending.grace_s
-    first_round.note, first_round.follows = msgspec.msgpack.encode(pending.report), pending.follows
-    first = last = await first_round
+        probe = a.RunRound("average", [zeros], float(pending.part > 0), note, pending.grace_s)
+        probe.wire, probe.key, probe.follows = pending.wire, "probe", pending.follows
+        first = last = await probe
     reports = {each: _read_report(note) for each, note in sorted(first.notes.items())}
     counted = {r: x for r, x in reports.items() if x.weight and r not in first.rejected}
     contributors = {_among(counted, first)}
-    for round_ in others if first.mass else ():
-        round_.weight = weight * (rank not in first.rejected)
-        contributors.add(_among(counted, last := await round_))
+    for index in others if first.mass else ():
+        last = await _average(pending, index, weight * (rank not in first.rejected))
+        contributors.add(_among(counted, last))
     round_s = await a.ReadClock() - began
     if change and change.buffers and first.mass:
         last = await _exchange_buffers(change.buffers, counted, rank, pending.grace_s) or last
     return Exchanged(first, last, reports, round_s, contributors)
 
 
-def _round(pending: PendingSync, change: PseudoGradient, index: int) -> a.RunRound:
-    return a.RunRound(
-        "average",
-        change.arrays(index),
-        pending.report.weight,
-        grace_s=pending.grace_s,
-        wire=pending.wire,
-        contents=change.layout,
-        key=f"window {index}",
-        always_rounds=pending.is_logged,
-    )
+async def _average(
+    pending: PendingSync, index: int, weight: float, note: bytes = b"", *, follows: bool = False
+) -> Outcome:
+    assert pending.change
+    with pending.change.arrays(index) as arrays:
+        return await a.RunRound(
+            "average",
+            arrays,
+            weight,
+            note,
+            pending.grace_s,
+            follows,
+            pending.wire,
+            contents=pending.change.layout,
+            key=f"window {index}",
+            always_rounds=pending.is_logged,
+        )
 
 
 def _among(counted: Collection[int], outcome: Outcome) -> frozenset[int]:
@@ -101,9 +108,9 @@ def _spoil_the_first_round(change: PseudoGradient) -> None:
     suspects = (x for each in later for x in each if x.flat.role == "written")
     if not math.isfinite(change.moved):
         suspects = (x for each in later for x in each)
-    if not all(np.isfinite(each.values).all() for each in suspects):
+    if not all(np.isfinite(each.values[:]).all() for each in suspects):
         for each in first:
-            each.values[0] = np.nan
+            each.values[:1] = each.values[:1] * np.nan
 
 
 async def _exchange_buffers(

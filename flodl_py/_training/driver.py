@@ -63,6 +63,7 @@ class TrainingDriver:
         self.local = LocalState(
             spec, options, deadlines, batches.profile, state, objects.tensors.as_joined.weights
         )
+        self.local.is_sharded = objects.is_sharded
         self.local.launch.origin = find_origin(spec.run)
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)

@@ -77,6 +77,9 @@ class FlatModel:
     def zeros(self, size: int, dtype: DType) -> Vector:
         return np.zeros(size, dtype)
 
+    def keep(self, values: Array) -> Vector:
+        return values
+
     def read(self, fragment: Fragment, out: Array) -> None:
         out[:] = self._to_host(self._segments(fragment).gather())
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
+from flodl_py.worker._shards import local_part
 from flodl_py.worker._values import is_copy_of, update_copy
 
 
@@ -31,16 +32,16 @@ class MasterWeights:
             return []
         known = self._keys.setdefault(optimizer, set())
         entries = [
-            (key, value, weight)
+            (key, local_part(value), local_part(weight), weight.requires_grad)
             for weight, state in optimizer.state.items()
             if isinstance(weight, torch.Tensor) and isinstance(state, Mapping)
             for key, value in state.items()
             if isinstance(value, torch.Tensor) and value.shape == weight.shape
         ]
         # By the largest trained weight, since a small or idle one may match by chance.
-        moving = [entry for entry in entries if entry[2].requires_grad]
+        moving = [entry[:3] for entry in entries if entry[3]]
         largest = {entry[0]: entry for entry in sorted(moving, key=lambda entry: entry[1].numel())}
         known.update(
             key for key, *pair in largest.values() if key not in known and is_copy_of(*pair)
         )
-        return [(value, weight) for key, value, weight in entries if key in known]
+        return [(value, weight) for key, value, weight, _ in entries if key in known]

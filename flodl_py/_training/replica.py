@@ -11,7 +11,6 @@ from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
 from flodl_py._training.extra_state import load_objects, tensors_in
-from flodl_py._training.flat_model import FlatModel
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings
@@ -19,14 +18,13 @@ from flodl_py._training.script_state import ScriptState
 from flodl_py._training.state_codec import rebuild
 from flodl_py._training.step_feed import StepFeed
 from flodl_py._training.user_objects import UserObjects
-from flodl_py.worker._values import are_finite
 
 
 class Replica:
     def __init__(self, objects: UserObjects, machine: TrainingMachine, metrics: Metrics) -> None:
         self._local = local = machine.local
         lossy = local.options.wire != "f32"
-        self.model = FlatModel(objects.tensors)
+        self.model = objects.flat_model
         self.weights = Weights(self.model, local.replicated.shared, lossy=lossy)
         self.script = ScriptState(objects, local)
         self.feed: StepFeed | None = None  # in a loop that counts steps
@@ -158,7 +156,7 @@ class Replica:
             case "the scheduler needs every epoch":
                 return objects.schedules is not None and objects.schedules.needs_every_epoch
             case "weights are finite":
-                return are_finite(objects.tensors.named(self.weights.must_be_finite))
+                return objects.tensors.are_finite(self.weights.must_be_finite)
             case "weights have changed":
                 return self.weights.has_changed()
             case "weights were written between epochs":

@@ -37,6 +37,7 @@ def _views(fragment):
 class TallyModel:
     written = absent = ()
     zeros = staticmethod(np.zeros)
+    keep = staticmethod(np.asarray)
 
     def __init__(self, rows, *, has_counter, start):
         """Ranks differ in `start`, as they do in their seeds."""
