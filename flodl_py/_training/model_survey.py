@@ -18,7 +18,7 @@ from flodl_py.errors import ConfigError
 Place: TypeAlias = tuple[Mapping[str, torch.Tensor | None], str]  # a module's dict, and a key
 
 _children, _parameters, _buffers = map(attrgetter, ("_modules", "_parameters", "_buffers"))
-_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_dimensions, _shape, _dtype = map(attrgetter, ("ndim", "shape", "dtype"))
 _names, _values = methodcaller("keys"), methodcaller("values")
 
 
@@ -66,7 +66,9 @@ def _keys(holders: list[Mapping[str, object]]) -> tuple[list[int], list[str]]:
 
 def _kinds(tensors: Iterable[torch.Tensor | None]) -> tuple[list[object], list[object]]:
     present = list(filter(partial(is_not, None), tensors))
-    return list(map(_shape, present)), list(map(_dtype, present))
+    # As plain numbers, since so many live tuples would set off the garbage collector.
+    sizes = chain(map(_dimensions, present), chain.from_iterable(map(_shape, present)))
+    return list(sizes), list(map(_dtype, present))
 
 
 def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> TensorSurvey:
