@@ -28,6 +28,9 @@ if [[ -z ${FLODL_SALT:-}${FLODL_SALT_FILE:-} ]]; then
 fi
 echo "The controller is at $FLODL_CONTROLLER."
 
+# The ranks of an earlier job are gone, but one that lost its first node still lists them.
+rm -f "$state/controller.json"
+
 # Slurm sends SIGTERM to every process at once, but the ranks need the controller to save.
 (
   trap '' TERM

@@ -50,7 +50,6 @@ class Slurm:
         """Jobs start in `folder`, which all nodes share."""
         self._folder = folder
         self._stack = contextlib.ExitStack()
-        self._nodes = {}
         self._env = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
@@ -83,8 +82,7 @@ class Slurm:
         self._serve("head", "munged", "--foreground", "--force", *flags)
         wait_until((own / "munge.socket").exists, "munge listens")
         self._serve("head", "slurmctld", "-D")
-        for node in NODES:
-            self.boot(node)
+        self._nodes = {node: self._serve(node, "slurmd", "-D") for node in NODES}
         wait_until(self._is_idle, "both nodes are up")
 
     def _is_idle(self):
@@ -101,10 +99,6 @@ class Slurm:
 
     def _serve(self, host, *command):
         return self._stack.enter_context(Process([*self._on(host), *command], self._env))
-
-    def boot(self, node):
-        self._network.plug(_HOSTS.index(node), True)
-        self._nodes[node] = self._serve(node, "slurmd", "-D")
 
     def lose(self, node):
         """As when its power fails: no process ends in good order, and no peer is told."""

@@ -124,10 +124,11 @@ def test_the_loss_of_the_controllers_node_costs_a_window(training):
     training.submit()
     training.wait_for_progress(2)
     training.lose("n1")
-    training.wait_for_state("PENDING")
-    training.slurm.boot("n1")
-    training.slurm.run("scontrol", "update", "NodeName=n1", "State=RESUME")
-    assert max(training.lost_windows(2).values()) <= 1
+    training.slurm.run("scancel", training.job)  # Slurm may leave it running, with no script
+    training.wait_for_state("CANCELLED", "NODE_FAIL")
+    training.submit("--nodes=1")
+    assert max(training.lost_windows(1).values()) <= 1
+    assert "[rank 0]" in training.slurm.output(training.job)
 
 
 def test_the_tasks_of_a_plain_srun_find_each_other(training, monkeypatch):
