@@ -1,6 +1,7 @@
 """A rank's handle on its host daemon, which ends when every handle is closed or has died."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
@@ -84,5 +85,7 @@ class DaemonHandle:
         self._socket.close()
 
     def disown(self) -> None:
-        self._socket.close()
+        # `close` would wait for the file that the parent's watching thread has open on it.
+        if (descriptor := self._socket.detach()) >= 0:
+            os.close(descriptor)
         self._ended.set()
