@@ -35,11 +35,18 @@ class Replica:
         self._machine = machine
         self._metrics = metrics
         self._batch: Any = None
+        self._wrote_between_epochs = False
         self._has_thawed = False  # a weight, since the machine last asked
 
     def pop_batch(self) -> Any:
         batch, self._batch = self._batch, None
         return batch
+
+    def hand_back(self) -> None:
+        """To the script. Only now is a checksum due, after however many windows it has rested."""
+        if self._wrote_between_epochs:
+            self._wrote_between_epochs = False
+            self._objects.tensors.writes.after_window(is_between_epochs=True)
 
     def watch_for_thaws(self) -> None:
         self._has_thawed |= self.weights.watch_for_thaws()
@@ -171,5 +178,6 @@ class Replica:
         writes.look()
         with self._objects.inner.following_the_model():
             yield
-        writes.after_window(is_between_epochs=local.epoch != local.replicated.ledger.epoch)
+        writes.after_window(is_between_epochs=False)
+        self._wrote_between_epochs = local.epoch != local.replicated.ledger.epoch
         self._gradients.follow_the_model()
