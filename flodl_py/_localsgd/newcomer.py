@@ -10,7 +10,6 @@ import numpy as np
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import step_log, transfer
-from flodl_py._localsgd.connection import RunOverError
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.pair import Pair, Request, Stock
 from flodl_py._localsgd.resuming import load
@@ -31,8 +30,6 @@ def wanted_of(local: LocalState, contents: transfer.Contents, *, optimizer: bool
     header: Header = contents.header
     advice = "Start every rank with one script."
     check_spec(local.spec, header.spec_for(local.spec), "the run", advice)
-    if not local.is_fresh and header.replicated.lineage != local.replicated.lineage:
-        raise RunOverError("This rank's training is over, and another has taken its place.")
     needless = (OPTIMIZER,) * (not optimizer) + (RANDOM, UNLISTED) * (not local.is_fresh)
     return [name for name in contents.entries if not name.startswith(needless)]
 
@@ -74,8 +71,6 @@ class Newcomer:
                     break
                 self._setbacks += seconds >= last_s
                 last_s = seconds
-        except RunOverError:
-            raise
         except _BROKEN:
             await self._part()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from flodl_py._base.limits import KIB
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd import transfer
+from flodl_py._localsgd import rivals, transfer
 from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
 from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
@@ -108,7 +108,7 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
     statuses = {r: msgspec.msgpack.decode(n, type=ReplicaStatus) for r, n in roll.notes.items()}
     donor = elect(statuses)
     theirs = statuses[donor]
-    if not theirs.current and roll.absent:
+    if roll.absent and not any(status.current for status in statuses.values()):
         return False  # a rank that is away may be further on, and the next admit waits for it
     if not theirs.current and donor == local.rank:
         await resume_from_checkpoint(local)
@@ -121,6 +121,8 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
     old = {rank for rank, s in statuses.items() if s.is_loaded or s.keeps_optimizer}
     if local.options.is_planned and not theirs.finished:
         wanting |= behind if theirs.steps_as_one else behind - old  # they may have one by now
+    if not (theirs.current or theirs.finished):  # so the history of those that are gives way
+        wanting |= {rank for rank, s in statuses.items() if s.current}
     restarting = behind | wanting | {rank for rank, s in statuses.items() if s.lacks_schedule}
     present, run = tuple(statuses), partial(run_round, local)
     if restarting - {donor} or any(s.final_model != theirs.final_model for s in statuses.values()):
@@ -139,6 +141,8 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
     if statuses[local.rank].keeps_optimizer:
         await a.Log("debug", "this rank goes on with its own, older optimizer")
     state, profiles = local.replicated, {rank: statuses[rank].profile for rank in present}
+    if not theirs.current:
+        rivals.branch_off(state, roll)
     if local.options.is_planned and not state.planner:
         state.planner = Planner(local.options.policy == "exact", local.options.wire)
     state.rotation.newcomer_rate = state.rotation.newcomer_rate or rate
@@ -153,7 +157,8 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
     local.enter(Phase.FINISHING if state.finished else Phase.TRAINING)
     local.lacks_optimizer = False
     local.lacks_schedule = theirs.lingers and local.rank in restarting - {donor}
-    if (best := max(status.saving for status in statuses.values())) > Saving.FAILED:
+    savings = (s.saving for s in statuses.values() if s.history.lineage == state.lineage)
+    if (best := max(savings, default=Saving.UNTRIED)) > Saving.FAILED:
         local.saving = best
     return not (state.finished and (roll.absent or roll.knocking))
 

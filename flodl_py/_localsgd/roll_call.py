@@ -7,11 +7,12 @@ import msgspec
 import xxhash
 
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd import estimates, transfer
+from flodl_py._localsgd import estimates, rivals, transfer
 from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.local_state import LocalState, Saving
 from flodl_py._localsgd.newcomer import Newcomer
 from flodl_py._localsgd.profile import RankProfile
+from flodl_py._protocol.histories import History
 
 LONGEST_PAUSE_S = 1.0  # for which the ranks that train will wait for a transfer
 
@@ -41,6 +42,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     pin: int  # that it holds as a donor, or that it goes on with as a newcomer
     is_loaded: bool  # it has fetched a snapshot while the others trained
     has_given_up: bool  # on that
+    history: History
 
 
 def is_long(transfer_s: float) -> bool:
@@ -82,11 +84,13 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
         donor.pinned if local.is_current else newcomer.pin,
         newcomer.is_loaded,
         newcomer.has_given_up,
+        rivals.claim(local),
     )
 
 
 def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     """The donor: furthest on, and then with the majority, so that only the odd one out changes."""
+    statuses = rivals.contenders(statuses)
     best = max((s.current, s.windows) for s in statuses.values())
     able = {rank: s for rank, s in statuses.items() if (s.current, s.windows) == best}
     versions = {rank: s.digest if s.current else s.spec for rank, s in able.items()}

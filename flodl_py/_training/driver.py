@@ -165,7 +165,10 @@ class TrainingDriver:
 
     def send(self, event: e.Event) -> Any:
         """Returns what the event does, once all its actions are done."""
-        return self._drive(self._handle, event)
+        try:
+            return self._drive(self._handle, event)
+        finally:
+            self.replica.hand_back()
 
     def _now(self) -> float:
         return time.monotonic()

@@ -6,7 +6,8 @@ import numpy as np
 from flodl_py._localsgd.local_state import Phase
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._localsgd.rotation import Turn
-from flodl_py.errors import FlodlError
+from flodl_py.errors import DeadlineError, FlodlError
+from tests.simulation.training.histories import check_kept
 from tests.simulation.training.model import assert_counted_once
 
 UNSAVED = "a rank reported success, and the model is not saved"
@@ -25,7 +26,6 @@ _ERRORS = (
     _NO_DISK,
     "The run finished while this rank was out of it",
     "has finished, and is never overwritten",
-    "another has taken its place",
     "gave NaN or infinity every time",
 )
 _ERRORS_OF_A_FIRST_JOIN = ("Connection refused", "closed the connection", "went on without")
@@ -170,7 +170,10 @@ class Checks:
 
     def check_exit(self, rank):
         ending, world = rank.ending, self._world
-        if isinstance(ending, BaseException):
+        if isinstance(ending, DeadlineError) and world.store.was_away:
+            world.reach("saved without a controller")
+            check_kept(rank)
+        elif isinstance(ending, BaseException):
             expected = _ERRORS + _ERRORS_OF_A_FIRST_JOIN * (rank.local.rank < 0)
             if not (isinstance(ending, FlodlError) and any(x in str(ending) for x in expected)):
                 raise ending
@@ -207,7 +210,7 @@ class Checks:
             or any(
                 each.manifest.lineage == state.lineage
                 and (each.manifest.finished, each.manifest.step) >= (state.finished, state.windows)
-                for each in self._world.checkpoints()
+                for each in (*self._world.checkpoints(), *self._world.store.lost)
             )
         )
 

@@ -1,6 +1,7 @@
 """What can happen to a training, beyond what can happen to any run."""
 
 from tests.simulation import faults
+from tests.simulation.training import histories
 
 
 def _slot(world):
@@ -127,4 +128,5 @@ ALL = (
     ),
     *(terminate_rank, terminate_all, drain_host, stop) * 2,
     *OF_SAVES,
+    *histories.FAULTS,
 )

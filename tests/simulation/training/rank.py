@@ -28,6 +28,7 @@ from flodl_py.errors import ConnectionLostError, FlodlError
 from tests.simulation.daemons import DEADLINES
 from tests.simulation.network import Process
 from tests.simulation.training.checks import UNAGREED
+from tests.simulation.training.histories import check_adoption
 from tests.simulation.training.model import WEIGHTS, TallyModel
 from tests.simulation.training.optimizer import OneCycle, Plateau, TallyOptimizer
 from tests.simulation.training.saving import Checkpoints
@@ -271,6 +272,7 @@ class TrainingRank(Process):
         if self._is_signalled:
             self.machine.handle(e.Signalled(), self.world.clock.now)
         self.known_round = self.local.last_round or self.known_round
+        self._state = self.local.replicated
         return self.machine.handle(event, self.world.clock.now)
 
     async def _ask(self, event):
@@ -326,7 +328,8 @@ class TrainingRank(Process):
             case a.OuterStep() if not self.local.is_current:
                 self.world.reach("replayed an outer step")
                 return self.weights.perform(action)
-            case a.AdoptWeights():
+            case a.AdoptWeights(arrays):
+                check_adoption(self, arrays, self._state)
                 self.world.checks.note_dropped_work(self)
                 return self.weights.perform(action)
             case a.OuterStep() if self.local.strategy.mode == "exact":

@@ -149,12 +149,15 @@ class TrainingWorld(SimulatedCluster):
         self.on_death(rank)
 
     def checkpoints(self):
-        return [each for each in (self.store.newest, *self.rescued) if each]
+        return [each for each in (self.store.newest, *self.store.displaced, *self.rescued) if each]
 
     def _take_up_a_rescue(self):
         """Once all have left, the operator gives --state the folder that a log has named."""
         if self.rescued and not any(rank.alive for rank in self.ranks):
-            best = max(self.checkpoints(), key=lambda c: (c.manifest.finished, c.manifest.step))
+            best = max(
+                self.checkpoints(),
+                key=lambda c: (c.manifest.finished, c.manifest.samples, c.manifest.step),
+            )
             if best is not self.store.newest:
                 self.reach("a rank's own save is taken up")
             self.store.newest, self.store.keeps_checkpoints = best, True
