@@ -3,6 +3,9 @@
 Four ranks on two hosts average 1 MiB without pause, with the default deadlines. The clock runs from
 the signal (or from starting the controller again) until every survivor has finished a round that
 has no victim in it. Every result is checked.
+
+The last rows train on three hosts in namespaces, with exact steps, and two of the hosts stand by. Their
+clock runs until a survivor has ended a window.
 """
 
 import contextlib
@@ -12,12 +15,15 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 
 from benchmarks.report import Table, ms
 from flodl_py._base.deadlines import Deadlines
+from tests.failures.three_hosts import ThreeHosts
 from tests.harness.cluster import Cluster
+from tests.harness.namespaces import namespaces_work
 from tests.harness.processes import FLODL, Process, is_gone, wait_until
 
 TRIALS = 3
@@ -81,6 +87,14 @@ def recovery_seconds(victim: str, number: signal.Signals) -> float:
         )
 
 
+def training_seconds(failure: str) -> float:
+    with tempfile.TemporaryDirectory() as folder, ThreeHosts(Path(folder)) as hosts:
+        if failure == "frozen rank":
+            return hosts.seconds_to_leave_out(2)
+        cut_off = partial(hosts.network.plug, 0, False)
+        return hosts.seconds_to_train_on(cut_off if failure == "cut off" else hosts.controller.kill)
+
+
 def cleanup_seconds() -> float:
     """From kill -9 of a launcher until all that it started has gone. Its ranks ignore SIGTERM."""
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
@@ -98,6 +112,11 @@ def cleanup_seconds() -> float:
 if __name__ == "__main__":
     table = Table("Failure", "Median", f"Worst of {TRIALS}", "Target")
     frozen_s = Deadlines().silence_s + 1
+    in_training = (
+        ("a frozen rank, in a training", partial(training_seconds, "frozen rank"), 1.5),
+        ("kill -9 of the controller, with standbys", partial(training_seconds, "killed"), 2),
+        ("the controller's host cut off, with standbys", partial(training_seconds, "cut off"), 10),
+    )
     for name, trial, target_s in (
         ("kill -9 of a rank", partial(recovery_seconds, "rank", signal.SIGKILL), 0.25),
         ("kill -9 of a relay", partial(recovery_seconds, "relay", signal.SIGKILL), 0.25),
@@ -110,6 +129,7 @@ if __name__ == "__main__":
             3,
         ),
         ("kill -9 of a launcher, until its children are gone", cleanup_seconds, 5),
+        *(in_training if namespaces_work() else ()),
     ):
         trials = [trial() for _ in range(TRIALS)]
         cells = (ms(statistics.median(trials)), ms(max(trials)), ms(target_s))

@@ -78,11 +78,9 @@ class _FirstController:
         )
         name, peering = f"{socket.gethostname()} (controller)", Peering(sock=self.sock.dup())
         relay = RelayDaemon(None, name, self.salt, deadlines, peering, service, hints)
-        # By then the ranks have given up, and stored what they had.
-        limit_s = deadlines.patience_s + 2 * deadlines.silence_s
         async with relay.running() as crashed:
             self._say_started()
-            while relay.driver.now() - relay.relay.uplink.led_at < limit_s:
+            while not relay.relay.succession.has_no_prospect(relay.driver.now()):
                 if (await asyncio.wait([crashed], timeout=deadlines.redial_s))[0]:
                     crashed.result()
         log.warning("no controller can be found or elected, so this one starts afresh")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer
-from flodl_py._protocol.election import Replica
+from flodl_py._protocol.election import Mandate, Replica, Voter
 from flodl_py._relay.ballot import Ballot
 
 _BEATS_A_TURN = 2  # by which each standby tries later than the one before it
@@ -47,23 +47,26 @@ class Candidate:
         self._campaign = self._possible_from = None
         self._waits_until = until
 
+    def poll(self, own: Ballot) -> tuple[list[Voter], Mandate]:
+        """Who would vote, and the newest mandate among them."""
+        voters, newest = [own.voter], own.replica.mandate
+        for seek in (seeker.seek for seeker in self.seekers.values()):
+            if seek.is_orphaned and seek.voter and seek.voter.cluster == own.voter.cluster:
+                voters.append(seek.voter)
+                newest = max(newest, seek.mandate, key=lambda each: each.version)
+        return voters, newest
+
     def term_to_try(self, own: Ballot, now: float) -> int | None:
         """Only when it could win, since a promise unseats a controller that is well."""
-        seeks = [
-            (seek.voter, seek.mandate)
-            for seek in (seeker.seek for seeker in self.seekers.values())
-            if seek.is_orphaned and seek.voter and seek.voter.cluster == own.voter.cluster
-        ]
-        seeks.append((own.voter, own.replica.mandate))
-        mandate = max((mandate for _, mandate in seeks), key=lambda each: each.version)
-        if now < self._waits_until or not mandate.is_elected_by({voter.id for voter, _ in seeks}):
+        voters, mandate = self.poll(own)
+        if now < self._waits_until or not mandate.is_elected_by({voter.id for voter in voters}):
             self._possible_from = None
             return None
         if self._possible_from is None:
             self._possible_from = now
         order = [*(standby.id for standby in mandate.standbys()), own.voter.id]
         turn_s = order.index(own.voter.id) * _BEATS_A_TURN * self._deadlines.heartbeat_s
-        return max(v.term for v, _ in seeks) + 1 if now >= self._possible_from + turn_s else None
+        return max(v.term for v in voters) + 1 if now >= self._possible_from + turn_s else None
 
     def begin(self, own: Ballot, now: float) -> Replica | None:
         """`own` has promised the term. Returns the state to go on from, if its vote is enough."""

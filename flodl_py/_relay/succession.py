@@ -129,6 +129,15 @@ class Succession:
             self._candidate.drop_the_silent(now)
             self._campaign_if_due(now)
 
+    def has_no_prospect(self, now: float) -> bool:
+        """The last standby has left, or the ranks have by now given up and stored what they had."""
+        deadlines, (_, newest) = self._deadlines, self._candidate.poll(self.ballot)
+        is_over = newest.index and not newest.electorates
+        limit_s = deadlines.silence_s + (
+            0 if is_over else deadlines.silence_s + deadlines.patience_s
+        )
+        return now - self._uplink.led_at >= limit_s
+
     def stop_leading(self, now: float) -> None:
         if self.leads:
             self.leads = False

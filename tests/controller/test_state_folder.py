@@ -1,12 +1,16 @@
 import random
 import shutil
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from flodl_py import ConfigError
 from flodl_py._controller.roster import Departure, Member, SessionId
-from flodl_py._controller.snapshot import Snapshot
+from flodl_py._controller.snapshot import Settings, Snapshot, decode_replica
 from flodl_py._controller.state_folder import StateFolder
+from flodl_py._daemon.standby import load_standby
+from flodl_py._protocol.election import Electorate, Mandate, Standby, Voter
 from flodl_py._protocol.records import AttemptId, Failure, Outcome
 from tests.harness.parsing import mutations
 from tests.harness.processes import flodl
@@ -36,6 +40,13 @@ SNAPSHOT = Snapshot(
 )
 
 
+ELECTORATE = Electorate(
+    ("a1", "b2"), (Standby("b2", "süd", "10.0.0.2:1337"), Standby("c0", "", ""))
+)
+LATER = replace(SNAPSHOT, draining=("b2",), mandate=Mandate("c0", 2, 9, (ELECTORATE,)))
+SETTINGS = Settings(3, 60.0, "mesh", 30.0)
+
+
 @pytest.fixture
 def folder(tmp_path):
     opened = StateFolder(tmp_path)
@@ -52,6 +63,18 @@ def test_a_snapshot_comes_back_whole(folder):
 def test_version_1_opens_whole(folder):
     shutil.copy(VERSION_1, folder.path / "controller.json")
     assert folder.load() == SNAPSHOT
+
+
+def test_version_2_opens_whole(folder):
+    shutil.copy(Path(__file__).with_name("state_version_2.json"), folder.path / "controller.json")
+    assert folder.load() == LATER
+
+
+def test_version_1_of_a_standbys_state_opens_whole(folder):
+    shutil.copy(Path(__file__).with_name("standby_version_1.json"), folder.path / "standby.json")
+    stored = load_standby(folder)
+    assert (stored.ballot.voter, stored.address) == (Voter("b2", "c0", 3), "10.0.0.2:1337")
+    assert decode_replica(stored.ballot.replica) == (SETTINGS, LATER)
 
 
 def test_a_save_that_fails_midway_leaves_the_last_one(folder, monkeypatch):

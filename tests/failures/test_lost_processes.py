@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.harness.namespaces import can_unshare
-from tests.harness.processes import wait_until
+from tests.harness.processes import flodl, wait_until
 from tests.harness.remote import RemoteError, everywhere
 
 AVERAGE = """
@@ -163,3 +163,27 @@ if not (sleeper := {fork}()):
         assert sleeper.is_running()
     finally:
         sleeper.kill()
+
+
+@pytest.mark.parametrize("has_offered", [False, True])
+def test_a_round_with_a_grace_goes_on_without_a_stopped_rank_which_keeps_its_place(
+    cluster, has_offered
+):
+    started = cluster([1, 1])
+    worker, stopped = ranks = started.remotes()
+    everywhere(ranks, "x = np.full(3_000_000, g.rank + 1.0)")
+    average = "g._average([x], 1, 'f32', grace_s=600).ranks, np.unique(x)"
+    if has_offered:  # so the relay has the rank's offer, and not its payload
+        stopped.begin(average)
+        wait_until(lambda: '"syncing"' in status_of(started), "it has offered")
+    stopped.signal(signal.SIGSTOP)
+    assert worker.do(average) == [[0], [1]]
+    stopped.signal(signal.SIGCONT)
+    with pytest.raises(RemoteError, match="MissedRoundsError"):
+        stopped.finish() if has_offered else stopped.do(average)
+    assert stopped.do("np.unique(x)") == [2]
+    assert not started.controller.events("rank lost")
+
+
+def status_of(started):
+    return flodl("status", "--json", "--controller", started.address, env=started.env).stdout

@@ -5,6 +5,8 @@ import json
 import secrets
 import time
 
+import psutil
+
 from tests.harness.forkserver import ROOT
 from tests.harness.namespaces import Network
 from tests.harness.processes import FLODL, Process, wait_until
@@ -51,6 +53,21 @@ class ThreeHosts:
         flags = ["--controller", self.address, "-n", 1, "--name", f"h{host}"]
         flags += ["--state", self.state(host)] if host else []
         return self.start(host, "run", *flags, TRAINEE, "exact", 0, self.gate)
+
+    def seconds_to_leave_out(self, host):
+        """From stopping its rank until another has ended a window without it."""
+        family = psutil.Process(self.launchers[host].pid).children()
+        rank = next(child for child in family if str(TRAINEE) in child.cmdline())
+        struck = time.monotonic()
+        rank.suspend()
+
+        def windows():
+            later = (w for w in said(self.launchers[0], "window") if w["at"] > struck)
+            return [w["at"] for w in later if w["ranks"] < 3]
+
+        seconds = min(wait_until(windows, "the training goes on")) - struck
+        rank.resume()
+        return seconds
 
     def seconds_to_train_on(self, strike):
         """Until a survivor has ended a window under the new controller."""

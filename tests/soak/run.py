@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
@@ -22,6 +23,16 @@ HANG_S = 30
 # Host 0 and its ranks are never killed, so that whatever they leak has the whole run to show.
 RANKS_ON = [2, 2, 1]
 REACH = ["proxy", "proxy", "dial-only"]
+TAKES_OVER = "taking over as the controller"
+
+
+def cluster_in(folder, *, standbys):
+    """With standbys any host may have the controller, so no proxy could be put before it."""
+    flags = ["--state", Path(folder, "state")]
+    if not standbys:
+        return Cluster(RANKS_ON, flags=flags, proxied=True, reach=REACH)
+    states = {host: Path(folder, f"standby{host}") for host in range(len(RANKS_ON))}
+    return Cluster(RANKS_ON, flags=flags, reach=["direct", "direct", "dial-only"], states=states)
 
 
 class Soak:
@@ -36,6 +47,7 @@ class Soak:
         self.routes = Counter()  # how often the controller changed to each
         self.slowest_recovery_s = 0.0
         self.spare_controller = False
+        self.terms = {0: None}  # the host whose relay won each, or None for the first controller
         self._bystanders = set()  # ranks that no fault of this burst has touched
         self._repairs = []  # (when, call)
         for proxy in (*cluster.proxies, *cluster.peer_proxies.values()):
@@ -69,23 +81,12 @@ class Soak:
         for process in processes:
             process.kill()
 
-    def _strike(self):
-        rng, cluster = self.random, self.cluster
-        host, mortal = rng.randrange(len(RANKS_ON)), rng.randrange(1, len(RANKS_ON))
-        proxy = cluster.proxies[host]
+    def _faults_of_links(self, host):
+        rng, proxy = self.random, self.cluster.proxies[host]
         way = rng.choice((proxy.up, proxy.down))
-        between = rng.choice(list(cluster.peer_proxies.values()))
+        between = rng.choice(list(self.cluster.peer_proxies.values()))
         across = rng.choice((between.up, between.down))
-        victim, anyone = rng.choice(self._host(mortal)[1:]), rng.choice(self.ranks)
-        faults = {  # what each does, and which processes it may cost their place
-            "kill a rank": (lambda: self._kill([victim]), [victim]),
-            "kill a relay": (lambda: self._kill([cluster.relays[mortal]]), self._host(mortal)),
-            "kill a host": (lambda: self._kill(self._host(mortal)), self._host(mortal)),
-            "kill the controller": (lambda: self._kill([cluster.controller]), []),
-            "freeze a rank": (lambda: self._freeze([anyone]), [anyone]),
-            "freeze a relay": (lambda: self._freeze([cluster.relays[host]]), self._host(host)),
-            "freeze a host": (lambda: self._freeze(self._host(host)), self._host(host)),
-            "freeze the controller": (lambda: self._freeze([cluster.controller]), []),
+        return {
             "block a link one way": (
                 lambda: self._for_a_while(way.hold, way.release),
                 self._host(host),
@@ -96,11 +97,37 @@ class Soak:
                 lambda: self._for_a_while(across.hold, across.release),
                 [],
             ),
+        }
+
+    def _faults_of_the_leader(self):
+        """The first controller shares host 0."""
+        host = self.terms[max(self.terms)] or 0
+        processes = self._host(host) + [self.cluster.controller] * (host == 0)
+        return {
+            "kill the controller's host": (lambda: self._kill(processes), processes),
+            "freeze the controller's host": (lambda: self._freeze(processes), processes),
+        }
+
+    def _strike(self):
+        rng, cluster = self.random, self.cluster
+        host, mortal = rng.randrange(len(RANKS_ON)), rng.randrange(1, len(RANKS_ON))
+        victim, anyone = rng.choice(self._host(mortal)[1:]), rng.choice(self.ranks)
+        faults = {  # what each does, and which processes it may cost their place
+            "kill a rank": (lambda: self._kill([victim]), [victim]),
+            "kill a relay": (lambda: self._kill([cluster.relays[mortal]]), self._host(mortal)),
+            "kill a host": (lambda: self._kill(self._host(mortal)), self._host(mortal)),
+            "kill the controller": (lambda: self._kill([cluster.controller]), []),
+            "freeze a rank": (lambda: self._freeze([anyone]), [anyone]),
+            "freeze a relay": (lambda: self._freeze([cluster.relays[host]]), self._host(host)),
+            "freeze a host": (lambda: self._freeze(self._host(host)), self._host(host)),
+            "freeze the controller": (lambda: self._freeze([cluster.controller]), []),
+            **(self._faults_of_the_leader() if cluster.states else self._faults_of_links(host)),
             self.on_a_signal: (lambda: anyone.signal(signal.SIGUSR1), [anyone]),
         }
         if self.spare_controller:
             del faults["kill the controller"]
-        name = rng.choice(list(faults))
+        leaders = [name for name in faults if "controller's host" in name]
+        name = rng.choice([*faults, *leaders * 2])
         strike, exposed = faults[name]
         self._bystanders -= {rank for rank, process in enumerate(self.ranks) if process in exposed}
         strike()
@@ -121,6 +148,7 @@ class Soak:
 
     def _recover(self):
         cluster, started = self.cluster, time.monotonic()
+        self._note_take_overs()
         while cluster.controller.records:
             if (record := cluster.controller.records.pop())["event"] == "route chosen":
                 self.routes["detour" if record["detoured"] else record["route"]] += 1
@@ -132,7 +160,7 @@ class Soak:
                 self._all_ranks.append(self.ranks[rank])
         for host, relay in enumerate(cluster.relays):
             if was_killed(relay):
-                cluster.start_relay(host)
+                cluster.start_relay(host, waits=not cluster.states)  # it may need the next to vote
         whole_rounds = Counter()
 
         def all_are_back():
@@ -141,6 +169,11 @@ class Soak:
 
         wait_until(all_are_back, f"all are back, after {self.faults.total()} faults", HANG_S)
         self.slowest_recovery_s = max(self.slowest_recovery_s, time.monotonic() - started)
+        self._note_take_overs()
+
+    def _note_take_overs(self):
+        for host, process in (*enumerate(self.cluster.relays), (None, self.cluster.controller)):
+            self.terms |= {record["term"]: host for record in process.events(TAKES_OVER)}
 
     def _check_reports(self, since):
         """Yields a process for each new round of all ranks that it began after `since`."""
@@ -186,11 +219,34 @@ def was_killed(process):
     return status is not None
 
 
+def soak_with_standbys(seconds, least_faults, seed=0):
+    """No process lasts long enough here to show a leak."""
+    started = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(cluster_in(folder, standbys=True)) as cluster,
+    ):
+        run = Soak(cluster.start(), seed)
+        while (
+            elapsed := time.monotonic() - started
+        ) < seconds or run.faults.total() < least_faults:
+            run.burst()
+    cluster.assert_no_internal_errors()
+    return {
+        "seconds": round(elapsed),
+        "faults": run.faults.total(),
+        "by kind": dict(run.faults),
+        "take-overs": len(run.terms) - 1,
+        "rounds": len(run.results),
+        "slowest recovery, in seconds": round(run.slowest_recovery_s, 1),
+    }
+
+
 def soak(seconds, least_faults, seed=0):
     """Runs for `seconds`, and longer if that is needed to reach `least_faults`."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as state:
-        cluster = Cluster(RANKS_ON, flags=["--state", state], proxied=True, reach=REACH)
+        cluster = cluster_in(state, standbys=False)
         with contextlib.closing(cluster):
             run = Soak(cluster.start(), seed)
             for _ in range(5):  # until every buffer has been used

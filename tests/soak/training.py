@@ -7,9 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.harness.cluster import Cluster
 from tests.harness.forkserver import TORCH
-from tests.soak.run import RANKS_ON, REACH, Soak, was_killed
+from tests.soak.run import Soak, cluster_in, was_killed
 from tests.soak.trainee import EPOCHS, LAST_EPOCHS
 
 # "random" is "auto" with the simulator's planner, which tries every strategy and switch.
@@ -50,9 +49,9 @@ class TrainingSoak(Soak):
         assert [rank.wait() for rank in self.ranks] == [0] * len(self.ranks)
 
 
-def train_under_faults(kind, seed, most_faults=float("inf")):
+def train_under_faults(kind, seed, most_faults=float("inf"), *, standbys=False):
     with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(RANKS_ON, flags=["--state", f"{folder}/state"], proxied=True, reach=REACH)
+        cluster = cluster_in(folder, standbys=standbys)
         with contextlib.closing(cluster):
             run = TrainingSoak(cluster.start(), kind, seed, Path(folder, "gate"))
             while run.epoch < EPOCHS - LAST_EPOCHS - 1 and run.faults.total() < most_faults:
@@ -63,10 +62,10 @@ def train_under_faults(kind, seed, most_faults=float("inf")):
 
 
 def soak(seconds, least_faults, seed=0):
-    """One training after another, and at least one of each kind."""
+    """One training after another, and at least one of each kind. Every other has standbys."""
     started, runs, faults = time.monotonic(), [], Counter()
     for kind in itertools.cycle(KINDS):
-        runs.append(train_under_faults(kind, seed + len(runs)))
+        runs.append(train_under_faults(kind, seed + len(runs), standbys=len(runs) % 2 == 1))
         faults += runs[-1].faults
         elapsed = time.monotonic() - started
         if elapsed >= seconds and faults.total() >= least_faults and len(runs) >= len(KINDS):
@@ -75,6 +74,7 @@ def soak(seconds, least_faults, seed=0):
         "seconds": round(elapsed),
         "trainings": len(runs),
         "faults": faults.total(),
+        "take-overs": sum(len(run.terms) - 1 for run in runs),
         "by kind": dict(faults),
         "windows that a rank trained in": dict(sum((run.modes for run in runs), Counter())),
         "slowest recovery, in seconds": round(max(run.slowest_recovery_s for run in runs), 1),

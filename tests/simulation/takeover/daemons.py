@@ -14,6 +14,7 @@ from tests.simulation.daemons import DEADLINES, HOST_LATENCY_S, SIZING, Daemon
 from tests.simulation.network import connect
 
 ORIGIN = "origin"  # the first controller's address
+_UNMEASURED = Arrival(is_local=True)  # probes would be half of all messages
 
 
 class ControllerProcess(Daemon):
@@ -24,8 +25,13 @@ class ControllerProcess(Daemon):
         self.host, self.relay = host, relay
         config = ControllerConfig(len(world.slots), None, DEADLINES, SIZING, "star")
         now, new_id = world.clock.now, lambda: world.new_id("run")
-        self.machine = Controller(config, stored, now, new_id, lambda _: Arrival(), absent_s)
+        self.machine = Controller(config, stored, now, new_id, lambda _: _UNMEASURED, absent_s)
         self.later(0.0, self.flush)
+
+    def on_message(self, end, message, payload):
+        super().on_message(end, message, payload)
+        if type(message) is m.Replicated and self.alive and not self.machine.replication.is_waiting:
+            self.world.on_confirmed(self.machine.replication.mandate)
 
     def perform(self, action):
         if type(action) is Send and action.payload is None:
@@ -101,6 +107,11 @@ class RelayProcess(Daemon):
 
     def before_tick(self):
         self._dial()
+        if self.host.name == ORIGIN and self.machine.succession.has_no_prospect(
+            self.world.clock.now
+        ):
+            self.world.reach("started afresh")
+            self.shut_down()
 
     def perform(self, action):
         if type(action) is Send and action.payload is None:
@@ -157,10 +168,12 @@ class RelayProcess(Daemon):
 
     def shut_down(self):
         """A controller in it stays for a moment, to hand over."""
+        if self._is_leaving:
+            return
         self._is_leaving = True
         self.machine.shut_down()
         self.flush()
-        self.later(0.1, lambda: self.kill())
+        self.later(0.1, self.kill)
 
     def kill(self, *, silently=False):
         super().kill(silently=silently)

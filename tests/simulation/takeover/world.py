@@ -16,6 +16,7 @@ from tests.simulation.takeover.daemons import ORIGIN, RelayProcess, start_first_
 from tests.simulation.takeover.faults import FAULTS
 
 _RECOVERY_LIMIT_S = 60.0
+_LOST_CHANGE = "an election missed a confirmed change"
 _EMPTY = encode_schema([("float32", (0,))])
 _BARRIER, _ADMIT = Call("barrier", _EMPTY), Call("admit", _EMPTY)
 _NEWS = (m.Offers, m.Start, m.Held, m.Decided, m.Replicate, m.Replicated, m.AskVote, m.Vote)
@@ -32,6 +33,7 @@ TAKEOVER_PATHS = {
     "a new controller commits a held result": ("attempt salvaged", ""),
     "a new controller learns a commit": ("outcome recovered", ""),
     "a host on the losing side is dropped": ("relay gone", "did not come back"),
+    "the first controller starts afresh": ("started afresh", ""),
     "no majority is left, and none commits": ("no majority", ""),
 }
 
@@ -97,7 +99,7 @@ class TakeoverWorld:
     def __init__(self, seed):
         rng = self.random = random.Random(seed)
         self.clock, self.reached, self.wires = Clock(), Counter(), defaultdict(Route)
-        count = rng.choice((2, 3, 3, 3, 3, 4, 5))
+        count = rng.choice((2, 3, 3, 3, 3, 3, 3, 4, 4, 5))
         self.hosts = [
             Host(str(i), i, i == 1 or rng.random() < 0.6, i == 1 or rng.random() < 0.8)
             for i in range(count)
@@ -110,7 +112,9 @@ class TakeoverWorld:
         self.calm_at, self.faults_left = 0.0, rng.randint(2, 4)
         self._ids = itertools.count(1)
         self._news_to_fault = None  # until the run has formed
-        self._results, self._terms, self._recovered = {}, set(), set()
+        self._results, self._recovered = {}, set()
+        self._terms = {}  # by cluster and term, the index of the state that each began from
+        self._confirmed = defaultdict(int)  # by cluster, the highest index
         self._last_run, self._ended_runs = None, set()
         start_first_controller(self, self._first)
         for host in self.hosts:
@@ -151,7 +155,7 @@ class TakeoverWorld:
             self.faults_left -= 1
             self.disturb(0.0)
             self.random.choice(FAULTS)(self)
-            self._news_to_fault = self.random.randint(1, self.random.choice((3, 12, 40)))
+            self._news_to_fault = self.random.randint(1, self.random.choice((3, 10, 25)))
             self.clock.after(self.random.uniform(0.0, 12.0), self._strike, self.faults_left)
 
     def disturb(self, seconds):
@@ -186,7 +190,15 @@ class TakeoverWorld:
             "dial-only": needs_diallers,
         }
         self.reach("take-over", " ".join(mark for mark, holds in marks.items() if holds))
-        self._terms.add(key)
+        self._terms[key] = mandate.index
+        is_latest = all(term <= mandate.term for cluster, term in self._terms if cluster == key[0])
+        assert not is_latest or mandate.index >= self._confirmed[mandate.cluster], _LOST_CHANGE
+
+    def on_confirmed(self, mandate):
+        self._confirmed[mandate.cluster] = max(self._confirmed[mandate.cluster], mandate.index)
+        for (cluster, term), index in self._terms.items():
+            if cluster == mandate.cluster and term > mandate.term:
+                assert index >= mandate.index, _LOST_CHANGE
 
     def record(self, rank, outcome):
         first = self._results.setdefault((outcome.run, outcome.number), outcome)
@@ -197,7 +209,7 @@ class TakeoverWorld:
             self._ended_runs.add(self._last_run)
             self._last_run = outcome.run
         if self._news_to_fault is None:
-            self._news_to_fault = self.random.randint(1, 20)
+            self._news_to_fault = self.random.randint(1, 10)
         whole = len(outcome.members) == len(self.slots) and not outcome.absent
         if whole and outcome.attempt and self.clock.now >= self.calm_at:
             self._recovered.add(rank)
