@@ -4,8 +4,8 @@ Four ranks on two hosts average 1 MiB without pause, with the default deadlines.
 the signal (or from starting the controller again) until every survivor has finished a round that
 has no victim in it. Every result is checked.
 
-The last rows train on three hosts in namespaces, with exact steps, and two of the hosts stand by. Their
-clock runs until a survivor has ended a window.
+The last rows train on three hosts in namespaces, with exact steps, and two of the hosts stand by.
+Their clock runs until a survivor has ended a window.
 """
 
 import contextlib
