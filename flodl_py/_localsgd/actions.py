@@ -156,6 +156,15 @@ class Capture(WeightsAction[PseudoGradient]):
     trains_on: bool
 
 
+class Subtract(WeightsAction[float]):
+    """The anchors, from what was captured. Gives the square of the trained weights' change.
+
+    A task may ask for this, and for `PrepareStep`, since neither touches the model or the anchors.
+    """
+
+    change: PseudoGradient
+
+
 class ReadDigest(WeightsAction[int]):
     """Of the anchors."""
 
@@ -167,6 +176,12 @@ class OuterStep(WeightsAction[Spread]):
     writes_model: bool
     has_trained_on: bool = False  # since the capture
     retains: float = 0.0  # of its distance from the mean, if so
+
+
+class PrepareStep(WeightsAction[None]):
+    """Work it out on copies, so that taking it costs the script's thread little."""
+
+    step: OuterStep
 
 
 class Share(WeightsAction[None]):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 from flodl_py._localsgd.buffers import BufferChange
 from flodl_py._localsgd.flat_buffer import FlatBuffer
@@ -30,8 +31,10 @@ class Selection:
 class FragmentChange:
     flat: FlatBuffer
     fragment: Fragment
-    values: Vector  # which the round replaces by the mean
+    values: Vector  # the weights, then their change, and after the round the ranks' mean
     sent: Vector | None  # the weights that it stands for, if the model has others by then
+    is_subtracted: bool = False
+    advanced: tuple[Vector, Vector | None] | None = None  # the anchor and momentum to come
 
 
 @dataclass
@@ -40,9 +43,12 @@ class PseudoGradient:
     changes: dict[int, list[FragmentChange]]  # a round for each, by its place in the model
     buffers: BufferChange | None  # which go with the first fragment
     wanted: Selection  # by this rank
-    moved: float  # the square of the length of the trained weights' change
     needs_f32: bool  # which is then fewer bytes than keeping the written weights whole
     layout: int  # a digest of which tensors the windows send
+    spread: "Spread | None" = None  # once the outer step is worked out
+
+    def __iter__(self) -> Iterator[FragmentChange]:
+        return chain.from_iterable(self.changes.values())
 
     @contextmanager
     def arrays(self, index: int) -> Iterator[list[Array]]:

@@ -65,6 +65,7 @@ async def replay(local: LocalState, spool: Spool, offset: int) -> int | None:
         await a.Share(own.shared, own.written)
         return None
     mean = await a.Capture(msgspec.structs.replace(head.turn, is_sparse=False), trains_on=False)
+    await a.Subtract(mean)  # only for arrays of the right kinds
     if mean.buffers:
         mean.buffers.offer_copies(dict.fromkeys(head.copies, -1), local.rank)
     for arrays in _lanes(mean):

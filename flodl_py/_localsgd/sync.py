@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import evaluation, reshaping
 from flodl_py._localsgd.connection import BEHIND, noticing_loss, take_note
@@ -97,6 +99,11 @@ class WindowSync:
             "f32" if change and change.needs_f32 else wire,
             part,
             local.shared_values,
+            local.outer,
+            retained(local.strategy)
+            * (reason.trains_on and local.options.outer is Automatic.OUTER),
+            has_unsent=local.replicated.rotation.has_unsent,
+            trains_on=reason.trains_on,
             is_logged=local.replicated.rotation.newcomer_rate > 0,
         )
         local.enter(Phase.SYNCING)
@@ -141,7 +148,6 @@ class WindowSync:
             leads=local.leads if acts else None,
             replaces=change.buffers.replaced if change and change.buffers else b"",
             weight=weight if change and not reshapes else 0.0,  # else it will be held again
-            moved=change.moved if change else 0.0,
             cost_s=self._cost_s,
             divergence=self._divergence,
             period=period,
@@ -180,7 +186,7 @@ class WindowSync:
                 if state.is_exact:
                     await self._gradients.wait_for_the_rest(pending.grace_s)
                     pending.report = self._gradients.amended(pending.report)
-                first, last, reports, round_s, contributors = await (
+                first, last, reports, round_s, contributors, step = await (
                     a.Wait(pending.task) if pending.task else exchange(pending, local.rank)
                 )
         except BEHIND:
@@ -211,7 +217,7 @@ class WindowSync:
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
         self._lacks_a_write &= decision.kind == "reshape"
         if decision.kind == "apply":
-            await self._apply(pending, first, reports, rejected or is_lost)
+            await self._apply(pending, first, reports, step, rejected or is_lost)
             if first.mass:
                 self._cost_s = pending.work_s + local.now - began
             self.checkpoint_due = local.checkpoint_was_due = first.checkpoint_due
@@ -284,29 +290,18 @@ class WindowSync:
         pending: PendingSync,
         outcome: Outcome,
         reports: dict[int, WindowReport],
+        step: a.OuterStep | None,
         is_dropped: bool,
     ) -> None:
         local, report, change = self._local, pending.report, pending.change
         assert change
-        if outcome.mass:
+        if step:
             counted = [reports[rank] for rank in outcome.ranks if reports[rank].weight]
-            moved = sum(each.weight * each.moved for each in counted) / outcome.mass
-            # Momentum carries a trend on, and what follows the last epoch is none.
-            closing = all(each.closing or each.leaving for each in reports.values())
-            closing &= any(each.closing for each in reports.values())
-            closing |= all(each.evaluates and not each.samples for each in counted)
             is_apart = len(counted) > 1 and local.strategy.mode != "exact"
-            has_trained_on, is_automatic = (
-                bool(pending.task),
-                local.options.outer is Automatic.OUTER,
-            )
-            retains = retained(local.strategy) * (is_apart and is_automatic and has_trained_on)
-            outer = None if closing else local.outer
             if len(counted) > 1 and change.buffers and change.turn.fragments == 1:
                 await self.differences.note_counters(change.buffers, report.batches)
-            step = a.OuterStep(change, moved, outer, not is_dropped, has_trained_on, retains)
             await self._donor.log(step, pending.wire)
-            spread = await step
+            spread = await msgspec.structs.replace(step, writes_model=not is_dropped)
             self._divergence = spread.divergence
             ranks = breadth([each.weight for each in counted])
             # Ranks pick other values for the sparse wire, however well they agree.

@@ -52,6 +52,10 @@ class Weights:
         match action:
             case a.Capture(turn, trains_on):
                 return self._capture(turn, trains_on=trains_on)
+            case a.Subtract(change):
+                return self._subtract(change)
+            case a.PrepareStep(outer_step):
+                self._prepare(outer_step)
             case a.ReadDigest():
                 return self.anchors.digest
             case a.OuterStep():
@@ -119,10 +123,10 @@ class Weights:
         size = sum(flat.size for flat in flats)
         whole = sum(flat.size for flat in flats if flat.role == "written")
         needs_f32 = _WHOLE_BYTES * whole + (size - whole) > _F32_BYTES * size
-        count, narrows = fragment_count(size, turn.fragments), self._lossy and not needs_f32
+        count, is_sparse = fragment_count(size, turn.fragments), turn.is_sparse and not needs_f32
         changes = {
             index: [
-                self._change(flat, fragment, turn.is_sparse and narrows, narrows, trains_on)
+                self._read(flat, fragment, is_sparse=is_sparse, trains_on=trains_on)
                 for flat in flats
                 if (fragment := flat.fragments(count)[index]).size
             ]
@@ -134,29 +138,35 @@ class Weights:
             changes,
             BufferChange(self._model, self.anchors) if has_buffers else None,
             self._wanted(compares=0 in changes),
-            _square(
-                x.values[:] for each in changes.values() for x in each if x.flat.role == "trained"
-            ),
             needs_f32,
             self._layout,
         )
 
-    def _change(
-        self, flat: FlatBuffer, fragment: Fragment, is_sparse: bool, narrows: bool, trains_on: bool
+    def _read(
+        self, flat: FlatBuffer, fragment: Fragment, *, is_sparse: bool, trains_on: bool
     ) -> FragmentChange:
-        # From what the model was given, so that what its dtype cannot hold is not undone.
-        old, keep = flat.given(flat.anchor[fragment.span]), self._model.keep
+        keep = self._model.keep
         if is_sparse and (flat.role, flat.wide, flat.has_infinities) == ("trained", F32, False):
+            old = flat.given(flat.anchor[fragment.span])
             values = self._model.read_sparse(fragment, old)
-            return FragmentChange(flat, fragment, keep(values), keep(old + values))
+            return FragmentChange(flat, fragment, keep(values), keep(old + values), True)
         self._model.read(fragment, live := np.empty(fragment.size, flat.wide))
-        if narrows and flat.role == "written":  # no wire narrows this dtype
-            values = np.subtract(live, old, dtype=np.promote_types(flat.wide, np.float64))
-        else:
-            values = np.subtract(live, old, out=None if trains_on else live)
-        if flat.has_infinities:
-            values[~np.isfinite(old)] = 0
-        return FragmentChange(flat, fragment, keep(values), keep(live) if trains_on else None)
+        kept = keep(live)
+        return FragmentChange(flat, fragment, kept, kept if trains_on else None)
+
+    def _subtract(self, gradient: PseudoGradient) -> float:
+        for change in (each for each in gradient if not each.is_subtracted):
+            flat, live = change.flat, change.values[:]
+            # From what the model was given, so that what its dtype cannot hold is not undone.
+            old = flat.given(flat.anchor[change.fragment.span])
+            if flat.role == "written" and self._lossy and not gradient.needs_f32:
+                values = np.subtract(live, old, dtype=np.promote_types(flat.wide, np.float64))
+            else:  # unlike that dtype, the wire may round this
+                values = np.subtract(live, old, out=live if change.sent is None else None)
+            if flat.has_infinities:
+                values[~np.isfinite(old)] = 0
+            change.values, change.is_subtracted = self._model.keep(values), True
+        return _square(each.values[:] for each in gradient if each.flat.role == "trained")
 
     def _wanted(self, *, compares: bool) -> Selection:
         """If it `compares`, a tensor that is not shared is wanted once its values have changed."""
@@ -170,19 +180,27 @@ class Weights:
         wanted = (self._shared - unchanged) | further if unchanged or further else self._shared
         return Selection(wanted, wanted.intersection(self._model.written))
 
+    def _prepare(self, action: a.OuterStep) -> None:
+        outer = _outer_for(action)
+        for change in action.mean:
+            anchor, velocity = self._advance(change, outer, action.retains, in_place=False)
+            keep = self._model.keep
+            change.advanced = keep(anchor), None if velocity is None else keep(velocity)
+
     def _step(self, action: a.OuterStep) -> Spread:
-        mean, outer = action.mean, action.outer
-        changes = [change for each in mean.changes.values() for change in each]
-        spread = _spread([x for x in changes if x.flat.role == "trained"], action.mean_moved)
-        outer = outer.at(spread.gain) if isinstance(outer, Rescaled) else outer
+        mean, outer = action.mean, _outer_for(action)
         if not (mean.turn.is_partial or (outer and outer.momentum)):
             for flat in self.anchors.flats("trained"):
                 flat.momentum = None  # it would be stale by the time it is wanted again
-        for change in changes:
-            is_trained = change.flat.role == "trained"
-            anchor = self._advance(
-                change, outer if is_trained else None, action.retains * is_trained
-            )
+        for change in mean:
+            flat, span = change.flat, change.fragment.span
+            anchor, velocity = change.advanced or self._advance(change, outer, action.retains)
+            flat.anchor[span] = anchor = anchor[:]
+            if velocity is not None:
+                if flat.momentum is None:
+                    flat.momentum = self._model.zeros(flat.size, flat.wide)
+                flat.momentum[span] = velocity[:]
+            flat.rehash(span)
             if action.writes_model:
                 self._write(change, anchor)
         if mean.buffers:
@@ -191,23 +209,25 @@ class Weights:
                 mean.buffers.write(has_trained_on=action.has_trained_on)
         self._fill_stand_ins()
         self.writes += action.writes_model
-        return spread
+        assert mean.spread
+        return mean.spread
 
-    def _advance(self, change: FragmentChange, outer: Outer, retains: float) -> Array:
-        flat, span, mean = change.flat, change.fragment.span, change.values[:]
-        anchor = flat.anchor[span]
+    def _advance(
+        self, change: FragmentChange, outer: Outer, retains: float, *, in_place: bool = True
+    ) -> tuple[Array, Array | None]:
+        flat, span, mean = change.flat, change.fragment.span, as_real(change.values[:])
+        anchor, velocity = np.array(flat.anchor[span], copy=not in_place), None
+        if flat.role != "trained":
+            outer, retains = None, 0.0
+        if flat.momentum is not None:
+            velocity = np.array(flat.momentum[span], copy=not in_place)
+        elif outer and outer.momentum:
+            velocity = np.zeros_like(anchor)
         if retains and change.sent is not None:
-            retain(as_real(sent := change.sent[:]), as_real(anchor), as_real(mean), retains)
+            retain(as_real(sent := change.sent[:]), as_real(anchor), mean, retains)
             change.sent[:] = sent
-        if outer and outer.momentum and flat.momentum is None:
-            flat.momentum = self._model.zeros(flat.size, flat.wide)
-        velocity = None if flat.momentum is None else flat.momentum[span]
-        step(outer, as_real(anchor), None if velocity is None else as_real(velocity), as_real(mean))
-        flat.anchor[span] = anchor
-        if flat.momentum is not None and velocity is not None:
-            flat.momentum[span] = velocity
-        flat.rehash(span)
-        return anchor
+        step(outer, as_real(anchor), None if velocity is None else as_real(velocity), mean)
+        return anchor, velocity
 
     def _write(self, change: FragmentChange, anchor: Array) -> None:
         """Give the model the anchors, plus what it holds beyond the weights that were sent."""
@@ -234,6 +254,13 @@ class Weights:
         for item in self._model.absent:
             if item.name in self.anchors.places:
                 item.overwrite(self.anchors.agreed(item))
+
+
+def _outer_for(action: a.OuterStep) -> Outer:
+    mean, outer = action.mean, action.outer
+    trained = [change for change in mean if change.flat.role == "trained"]
+    mean.spread = mean.spread or _spread(trained, action.mean_moved)
+    return outer.at(mean.spread.gain) if isinstance(outer, Rescaled) else outer
 
 
 def _spread(means: list[FragmentChange], mean_moved: float) -> Spread:

@@ -10,6 +10,7 @@ import numpy as np
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.buffers import BufferChange
+from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.pseudo_gradient import PseudoGradient
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._protocol.records import MissedRoundsError, Outcome
@@ -28,6 +29,10 @@ class PendingSync:
     wire: Wire
     part: float  # of the model, that the rounds carry
     values: int  # in all of it
+    outer: Outer
+    retains: float  # as in an `OuterStep`
+    has_unsent: bool  # the ranks have, from earlier windows
+    trains_on: bool
     is_logged: bool  # by a donor, for which the mean must be in the wire's form
     work_s: float = 0.0  # that starting it took
     task: a.Task | None = None  # if the script trains on meanwhile
@@ -42,9 +47,10 @@ class Exchanged(NamedTuple):
     first: Outcome
     last: Outcome
     reports: dict[int, WindowReport]
-    round_s: float  # of those that carried means
+    round_s: float  # of those that carried means, with the arithmetic round them
     # Whose changes each of those holds. They differ if a rank was lost between two fragments.
     contributors: set[frozenset[int]]
+    step: a.OuterStep | None  # to take if the window is applied
 
 
 async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
@@ -57,9 +63,10 @@ async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
 
 async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     change, weight, began = pending.change, pending.report.weight, await a.ReadClock()
-    note = msgspec.msgpack.encode(pending.report)
+    moved = await a.Subtract(change) if change else 0.0
+    note = msgspec.msgpack.encode(msgspec.structs.replace(pending.report, moved=moved))
     if change:
-        _spoil_the_first_round(change)
+        _spoil_the_first_round(change, moved)
         index, *others = change.changes
         first = last = await _average(pending, index, weight, note, follows=pending.follows)
     else:
@@ -73,10 +80,28 @@ async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     for index in others if first.mass else ():
         last = await _average(pending, index, weight * (rank not in first.rejected))
         contributors.add(_among(counted, last))
+    step = _outer_step(pending, change, first, reports) if change and first.mass else None
+    if step and pending.trains_on and change and change.turn.is_partial:
+        await a.PrepareStep(step)
     round_s = await a.ReadClock() - began
     if change and change.buffers and first.mass:
         last = await _exchange_buffers(change.buffers, counted, rank, pending.grace_s) or last
-    return Exchanged(first, last, reports, round_s, contributors)
+    return Exchanged(first, last, reports, round_s, contributors, step)
+
+
+def _outer_step(
+    pending: PendingSync, mean: PseudoGradient, first: Outcome, reports: Mapping[int, WindowReport]
+) -> a.OuterStep:
+    counted = [reports[rank] for rank in first.ranks if reports[rank].weight]
+    moved = sum(each.weight * each.moved for each in counted) / first.mass
+    # Momentum carries a trend on, and what follows the last epoch is none.
+    closing = all(each.closing or each.leaving for each in reports.values())
+    closing &= any(each.closing for each in reports.values())
+    closing |= all(each.evaluates and not each.samples for each in counted)
+    outer = None if closing and not pending.has_unsent else pending.outer
+    return a.OuterStep(
+        mean, moved, outer, True, pending.trains_on, pending.retains * (len(counted) > 1)
+    )
 
 
 async def _average(
@@ -102,11 +127,11 @@ def _among(counted: Collection[int], outcome: Outcome) -> frozenset[int]:
     return frozenset(outcome.ranks).intersection(counted).difference(outcome.rejected)
 
 
-def _spoil_the_first_round(change: PseudoGradient) -> None:
+def _spoil_the_first_round(change: PseudoGradient, moved: float) -> None:
     """If a later one has NaN, so that this rank is in none of them."""
     first, *later = change.changes.values()
     suspects = (x for each in later for x in each if x.flat.role == "written")
-    if not math.isfinite(change.moved):
+    if not math.isfinite(moved):
         suspects = (x for each in later for x in each)
     if not all(np.isfinite(each.values[:]).all() for each in suspects):
         for each in first:
