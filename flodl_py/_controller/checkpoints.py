@@ -195,11 +195,11 @@ class CheckpointStore:
         rescue = CheckpointStore(folder)
         if (folder / "controller.lock").exists():  # it has become a state folder of its own
             return
-        for found in filter(None, map(rescue.newest, rescue.names())):
-            path = self.take_in(found.manifest, found.pieces)
+        found = filter(None, map(rescue.newest, rescue.names()))
+        if paths := [self.take_in(each.manifest, each.pieces) for each in found]:
             shutil.rmtree(folder)
             event = "took in a state that a rank saved"
-            get_logger("controller").info(event, folder=str(folder), newest=str(path))
+            get_logger("controller").info(event, folder=str(folder), newest=str(paths[-1]))
 
 
 class Draft:

@@ -15,6 +15,8 @@ from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._protocol.records import Manifest
 from flodl_py.errors import FlodlError
 
+_PAUSE_PER_COST = 30  # so that checkpoints which fail take about 3% of the time
+
 
 async def persistently(local: LocalState, request: Callable[[], Awaitable[T]]) -> T:
     """Waits for a controller that is away, unless the process may be about to be killed."""
@@ -35,6 +37,7 @@ class Saver:
         self._local = local
         self._upload: a.Task | None = None
         self._was_uploading = False
+        self._retry_at = float("-inf")
 
     async def note_window(self) -> None:
         """As a window closes. If an upload is under way, its call for a checkpoint may be stale."""
@@ -43,8 +46,14 @@ class Saver:
         self._was_uploading = self._upload is not None
 
     async def save_in_background(self) -> None:
-        if not self._was_uploading and (checkpoint := await self._make()):
+        local, began = self._local, self._local.now
+        if self._was_uploading or began < self._retry_at:
+            return
+        if checkpoint := await self._make():
             self._upload = await a.Spawn(_upload(*checkpoint))
+        else:  # and the controller goes on asking at every window
+            pause_s = max(local.deadlines.late_notice_s, _PAUSE_PER_COST * (local.now - began))
+            self._retry_at = local.now + pause_s
 
     async def wait(self) -> None:
         if self._upload:

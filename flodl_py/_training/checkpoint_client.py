@@ -22,7 +22,7 @@ from flodl_py._protocol.records import Manifest
 from flodl_py._training.checkpoint_files import CheckpointCodec, Files
 from flodl_py._training.rescue import OwnDisk
 from flodl_py._training.spool import Spool
-from flodl_py.errors import ConfigError, FlodlError
+from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 
 
 class CheckpointClient:
@@ -34,6 +34,7 @@ class CheckpointClient:
         self._own_disk = OwnDisk()
         self._asked_at = float("-inf")
         self._clients: set[ControlClient] = set()  # that are connected, on any thread
+        self._has_hung_up = False
 
     def perform(self, action: c.CheckpointAction[Any]) -> object:
         match action:
@@ -78,15 +79,19 @@ class CheckpointClient:
                 client.ask(m.AskStatus(), m.Status)  # which does not wait for the disk
         except FlodlError:
             return False
+        self._has_hung_up = False
         return True
 
     def hang_up(self) -> None:
-        """From any thread: make the requests that are under way fail."""
+        """From any thread: make the requests that are under way fail, and any until it answers."""
+        self._has_hung_up = True
         for client in tuple(self._clients):
             client.interrupt()
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[ControlClient]:
+        if self._has_hung_up:
+            raise ConnectionLostError("The controller does not answer, and this rank must stop.")
         client = ControlClient(self._destination.relay, self._destination.salt, self._deadlines)
         self._clients.add(client)
         try:

@@ -1,4 +1,4 @@
-"""Makes the sample of a checkpoint of version 2: `python -m tests.checkpoints.sample`.
+"""Makes the sample of a checkpoint of this version: `python -m tests.checkpoints.sample`.
 
 Once a release has written that version, its sample is never made again.
 """
@@ -12,10 +12,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from flodl_py._protocol.records import CHECKPOINT_VERSION
 from tests.harness.cluster import Cluster
 from tests.release.learners import STOP, Learner
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint_version_2"
+
+def sample(version):
+    return Path(__file__).parents[1] / "samples" / f"checkpoint_version_{version}"
 
 
 class BasedLearner(Learner):
@@ -37,8 +40,8 @@ def main():
             BasedLearner().train(stop_after=STOP)
         finally:
             daemons.close()
-        shutil.rmtree(SAMPLE, ignore_errors=True)
-        shutil.copytree(Path(state) / "runs" / "default", SAMPLE)
+        shutil.rmtree(sample(CHECKPOINT_VERSION), ignore_errors=True)
+        shutil.copytree(Path(state) / "runs" / "default", sample(CHECKPOINT_VERSION))
 
 
 if __name__ == "__main__":

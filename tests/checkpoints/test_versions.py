@@ -6,8 +6,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from flodl_py._controller.checkpoints import CheckpointStore
+from flodl_py._protocol.records import CHECKPOINT_VERSION
 from tests.checkpoints.kit import assert_same
-from tests.checkpoints.sample import SAMPLE, BasedLearner
+from tests.checkpoints.sample import BasedLearner, sample
 from tests.harness.processes import flodl
 from tests.release.learners import STOP, Learner
 from tests.release.processes import SAMPLES
@@ -19,8 +21,9 @@ def export(state, *flags):
     return safetensors.torch.load((state / "out").read_bytes())
 
 
-def test_a_checkpoint_of_version_2_is_exported(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path / "runs" / "default")
+@pytest.mark.parametrize("version", range(2, CHECKPOINT_VERSION + 1))
+def test_a_checkpoint_is_exported(tmp_path, version):
+    shutil.copytree(sample(version), tmp_path / "runs" / "default")
     whole, keys = export(tmp_path), Learner().model.state_dict().keys()
     assert whole.keys() == keys | {"table"}
     assert torch.equal(whole["table"], torch.full((128, 128), 0.5))
@@ -28,12 +31,16 @@ def test_a_checkpoint_of_version_2_is_exported(tmp_path):
     assert export(tmp_path, "--part", "ema").keys() == {"weight", "bias"}
 
 
-def test_a_checkpoint_of_version_2_resumes(runs):
+@pytest.mark.parametrize("version", range(2, CHECKPOINT_VERSION + 1))
+def test_a_checkpoint_resumes(runs, version):
     whole = BasedLearner().train()
     runs.next("default")
-    shutil.copytree(SAMPLE, runs.folder("default"))
+    shutil.copytree(sample(version), runs.folder("default"))
     resumed = BasedLearner(seed=1).train()
     assert runs.warnings() == {}
+    stored = CheckpointStore(runs.state)
+    assert stored.newest("default").manifest.samples == stored.newest("first").manifest.samples
+    assert not list(runs.folder("default").glob("displaced-*"))
     assert resumed.seen == whole.seen[STOP:]
     assert resumed.scheduler.get_last_lr() == pytest.approx(whole.scheduler.get_last_lr())
     assert resumed.extra["steps"] == whole.extra["steps"]

@@ -32,9 +32,16 @@ def take_the_controller_away(world):
 
 def replace_the_controllers_machine(world):
     """Fresh ranks reach the new one before the only survivors do."""
+    _replace_once_there_is_work(world, world.clock.now + 10, world.random.random() < 0.5)
+
+
+def _replace_once_there_is_work(world, until, shares_a_disk):
     rng, store = world.random, world.store
-    if not any(rank.alive and rank.local.replicated.ledger.samples for rank in world.ranks):
-        world.clock.after(0.3, _strike_once_there_is_work, world, world.clock.now + 10)
+    stored = store.newest.manifest.samples if store.newest else None
+    least = stored if shares_a_disk else 0  # which the fresh ranks will have
+    if least is None or all(r.local.replicated.ledger.samples <= least for r in world.ranks):
+        if world.clock.now < until:
+            world.clock.after(0.1, _replace_once_there_is_work, world, until, shares_a_disk)
         return
     if store.newest and store.newest.manifest.finished:
         return
@@ -43,19 +50,12 @@ def replace_the_controllers_machine(world):
         if process.alive:
             process.kill(silently=process is world.controller)
     world.disk = Snapshot()
-    if store.newest and rng.random() < 0.25:  # else its checkpoints were on a shared disk
+    if store.newest and not shares_a_disk:
         store.lost.append(store.newest)
         store.newest = None
     _cut_off(world, [survivor], rng.choice((2.5, 3.0, 4.0)))
     for seconds in (0.02, 0.31, 2.01):  # whenever it has been started again
         world.clock.after(seconds, _let_one_rank_form_a_run, world)
-
-
-def _strike_once_there_is_work(world, until):
-    if any(rank.alive and rank.local.replicated.ledger.samples for rank in world.ranks):
-        replace_the_controllers_machine(world)
-    elif world.clock.now < until:
-        world.clock.after(0.3, _strike_once_there_is_work, world, until)
 
 
 def _let_one_rank_form_a_run(world):
