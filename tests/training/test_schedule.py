@@ -191,7 +191,7 @@ def plan(monkeypatch):
             ranks = [r for r in takers(ledger.epoch) if r in ledger.workers] or list(ledger.workers)
             chosen.strategy = Strategy("divided", dict.fromkeys(ranks, 4 // len(ranks)), 9, "f32")
             self.candidates = tuple(ledger.workers)
-            real(self, ledger, *arguments, **keywords)
+            return real(self, ledger, *arguments, **keywords)
 
         chosen = threading.local()
         monkeypatch.setattr(Planner, "plan", plan)
