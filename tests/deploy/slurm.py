@@ -54,6 +54,7 @@ class Slurm:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
             "FLODL_LOG_FORMAT": "json",
+            "FLODL_RESCUE_DIR": "",  # as a user has it
             "OMP_NUM_THREADS": "1",
         }
 

@@ -120,12 +120,13 @@ def test_a_requeue_a_time_limit_and_a_cancel_lose_nothing_and_a_lost_node_its_wi
     assert training.lost_windows(1) in ({"n1": 0, "n2": 0}, {"n1": 0, "n2": 1})
 
 
-def test_the_loss_of_the_controllers_node_costs_a_window(training):
+def test_the_loss_of_the_controllers_node_costs_a_window(training, tmp_path):
     training.submit()
     training.wait_for_progress(2)
     training.lose("n1")
     training.slurm.run("scancel", training.job)  # Slurm may leave it running, with no script
     training.wait_for_state("CANCELLED", "NODE_FAIL")
+    assert list(tmp_path.glob("flodl-state/flodl-rescue-*"))
     training.submit("--nodes=1")
     assert max(training.lost_windows(1).values()) <= 1
     assert "[rank 0]" in training.slurm.output(training.job)

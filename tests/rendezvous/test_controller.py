@@ -12,7 +12,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._rendezvous.daemon_spec import HostDaemonSpec
 from flodl_py._rendezvous.election import daemon_name, find_or_start_daemon
-from tests.harness.processes import FLODL, is_gone, wait_until
+from tests.harness.processes import FLODL
 from tests.harness.remote import everywhere
 from tests.rendezvous.kit import SUM, TRAINS, errors_of, needs_namespaces, results, succeed, task
 
@@ -29,7 +29,7 @@ def test_two_steps_share_a_host_daemon_and_replace_it_when_it_is_killed(launch, 
     assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]]
     (daemon,) = launch.host_daemons()
     daemon.kill()
-    wait_until(lambda: is_gone(daemon), "it has died")
+    daemon.wait(60)  # a zombie's other threads may still hold its sockets
     assert all("ConnectionLostError" in text for text in errors_of(ranks, "g.barrier()"))
     everywhere(ranks, "g = flodl_py.connect()")
     assert sorted(everywhere(ranks, SUM)) == [[0, 6], [1, 6], [2, 6]]
