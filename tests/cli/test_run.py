@@ -262,10 +262,11 @@ def test_ranks_get_the_grace_that_is_asked_for_and_the_relay_its_flags(cluster, 
 def test_ranks_keep_their_relay_when_every_process_is_signalled_and_twice(script, launch):
     path = script("""
         import signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        heard = []  # a mask would not cover the threads that numpy has started
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
         with flodl_py.connect() as group:
             print("ready")
-            while signal.SIGTERM not in signal.sigpending() or not os.path.exists(sys.argv[1]):
+            while not (heard and os.path.exists(sys.argv[1])):
                 group.barrier()
             print("a last round on", group.average([np.ones(1)]).ranks)
     """)
