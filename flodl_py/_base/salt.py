@@ -12,6 +12,7 @@ from flodl_py._base.variables import variable
 from flodl_py.errors import ConfigError
 
 SALT_BYTES = 16
+_MAKE_ONE = "Make a salt with `openssl rand -hex 16`."
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Salt:
         return Salt(secrets.token_bytes(SALT_BYTES))
 
 
-def parse_salt(value: str | bytes, source: str) -> Salt:
+def parse_salt(value: str | bytes, source: str, advice: str = _MAKE_ONE) -> Salt:
     if isinstance(value, bytes | bytearray):
         if len(value) != SALT_BYTES:
             raise ConfigError(f"{source} must be {SALT_BYTES} bytes, but has {len(value)}.")
@@ -33,15 +34,12 @@ def parse_salt(value: str | bytes, source: str) -> Salt:
     digits = "".join(value.split())
     if not re.fullmatch(r"[0-9a-fA-F]{32}", digits):
         found = f"{len(digits)} characters" if len(digits) != 32 else "other characters"
-        raise ConfigError(
-            f"{source} must hold 32 hex digits, but has {found}. "
-            "Make a salt with `openssl rand -hex 16`."
-        )
+        raise ConfigError(f"{source} must hold 32 hex digits, but has {found}. {advice}")
     return Salt(bytes.fromhex(digits))
 
 
-def read_salt(path: Path) -> Salt:
-    return parse_salt(read_text(path, "salt file"), f"The salt file {path}")
+def read_salt(path: Path, advice: str = _MAKE_ONE) -> Salt:
+    return parse_salt(read_text(path, "salt file"), f"The salt file {path}", advice)
 
 
 def find_salt(configured_file: Path | None = None) -> Salt | None:

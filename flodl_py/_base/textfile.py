@@ -1,6 +1,8 @@
 """Small text files as people save them."""
 
 import json
+import re
+import unicodedata
 from pathlib import Path
 
 from flodl_py._base.limits import MIB
@@ -24,3 +26,16 @@ def read_text(path: Path, what: str) -> str:
         raise ConfigError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"The {what} {path} is not text. Save it as UTF-8.") from None
+
+
+def explain_toml_error(text: str, error: Exception) -> str:
+    """What tomllib says, and the likely cause. Never the line, which could hold a pasted salt."""
+    place, lines = re.search(r"at line (\d+), column (\d+)", str(error)), text.split("\n")
+    line = lines[int(place[1]) - 1 if place else -1]
+    # Web pages and word processors put in spaces and quotes that look like the plain ones.
+    if place and not (found := line[int(place[2]) - 1 :][:1]).isascii():
+        name = unicodedata.name(found, "unknown character").lower()
+        return f"{error}. It has U+{ord(found):04X} there ({name}), so type that part again."
+    if key := re.match(r"\s*([\w-]+)\s*=", line):
+        return f"{error}. Check {key[1]}: a name or an address goes in double quotes."
+    return f"{error}."

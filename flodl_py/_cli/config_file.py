@@ -1,14 +1,13 @@
 """A daemon's TOML file. Whatever is wrong with it is one line that names the key."""
 
 import os
-import re
 import tomllib
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from flodl_py._base.textfile import read_text
+from flodl_py._base.textfile import explain_toml_error, read_text
 from flodl_py.errors import ConfigError
 
 
@@ -62,11 +61,8 @@ def _parse(path: Path) -> dict[str, object]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        # The key and not the line, which could hold a salt that was pasted in.
-        place, lines = re.search(r"at line (\d+)", str(error)), text.split("\n")
-        key = re.match(r"\s*([\w-]+)\s*=", lines[int(place[1]) - 1 if place else -1])
-        advice = f" Check {key[1]}: text and addresses go in double quotes." if key else ""
-        raise ConfigError(f"{path} is not a valid config: {error}.{advice}") from None
+        cause = explain_toml_error(text, error)
+        raise ConfigError(f"{path} is not a valid config: {cause}") from None
 
 
 def path_in(config: Path | None, key: str, text: str | None) -> Path | None:

@@ -105,7 +105,8 @@ def controller_settings(config: Path | str | None, **flags: Any) -> ControllerSe
     given = _Sources(flags, config, file)
     world_size, its_source = given.pick("world_size")
     if world_size is None:
-        raise ConfigError("Say how many ranks form a run, with --world-size N.")
+        in_file = f", or with world_size in {config}" if config else ""
+        raise ConfigError(f"Say how many ranks form a run, with --world-size N{in_file}.")
     where = given.address("listen", listening=True)
     state = _path(flags.get("state")) or path_in(config, "state", file.state)
     route, source = given.pick("route")
@@ -126,7 +127,10 @@ def relay_settings(config: Path | str | None, **flags: Any) -> RelaySettings:
     file = load_config(config := _path(config), RelayFile)
     given = _Sources(flags, config, file)
     if (target := given.controller()) is None:
-        raise ConfigError("Say where the controller is, with --controller or FLODL_CONTROLLER.")
+        in_file = f", or with controller in {config}" if config else ""
+        raise ConfigError(
+            f"Say where the controller is, with --controller or FLODL_CONTROLLER{in_file}."
+        )
     where = given.address("listen", "FLODL_RELAY", listening=True)
     peering = given.peering(flags.get("dial_only") or file.dial_only)
     return RelaySettings(

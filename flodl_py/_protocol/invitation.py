@@ -40,21 +40,21 @@ class Verdict(IntEnum):
 _REFUSALS: dict[int, str] = {
     Verdict.UNKNOWN: "The controller does not know this code: it is mistyped, or the controller "
     "has restarted since.",
-    Verdict.USED: "This code has been used, and each works once.",
+    Verdict.USED: "This code has been used, and each works once. Whoever used it has the salt.",
     Verdict.EXPIRED: f"This code has expired, since each lasts {LIFETIME_S // 60} minutes.",
 }
 
 
 def parse_code(text: str) -> bytes:
-    """In any case, with any dashes and spaces, and with 0 and 1 misread for O and I."""
-    letters = re.sub(r"[\s-]", "", text)
+    """In any case, with whatever punctuation a chat adds, and with 0 and 1 misread for o and l."""
+    letters = re.sub(r"[\W_]", "", text)
     if not re.fullmatch(r"[A-Za-z0-7]{24}", letters):
         found = len(letters) if len(letters) != 24 else "other characters"
         raise ConfigError(
             f"A code has 24 letters and digits up to 7, but this one has {found}. Paste the whole "
             "line that `flodl invite` printed."
         )
-    return base64.b32decode(letters, casefold=True, map01="I")
+    return base64.b32decode(letters, casefold=True, map01="L")
 
 
 def _mac(code: bytes, purpose: bytes, data: bytes) -> bytes:

@@ -5,6 +5,7 @@ in several files, and the newest file among an address's names counts.
 """
 
 import contextlib
+import errno
 import os
 import socket
 import tempfile
@@ -53,6 +54,8 @@ def check_writable() -> None:
 @contextlib.contextmanager
 def _writing() -> Iterator[None]:
     try:
+        if not _folder().is_absolute():  # or the secret would land in the working directory
+            raise OSError(errno.ENOENT, "that is not an absolute path")
         yield
     except OSError as error:
         raise ConfigError(
@@ -66,7 +69,8 @@ def _stored(controller: Address) -> Salt | None:
     for path in _paths(controller) if os.access(_folder(), os.X_OK) else ():
         with contextlib.suppress(OSError):
             ages[path] = path.stat().st_mtime_ns
-    return read_salt(max(ages, key=ages.__getitem__)) if ages else None
+    advice = "Paste a new line from `flodl invite`, or restart the controller if it is here."
+    return read_salt(max(ages, key=ages.__getitem__), advice) if ages else None
 
 
 def _paths(controller: Address) -> list[Path]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
+from flodl_py._base.textfile import explain_toml_error
 from flodl_py.placement import _placements as placements
 from flodl_py.placement._errors import PlacementError, about, listing
 from flodl_py.placement._files import PathLike, as_path, read_text
@@ -118,7 +119,7 @@ def _parse(text: str) -> _PlanFile:
             '"local" or "omit"'
         ) from None
     except (ValueError, RecursionError) as cause:
-        raise PlacementError(f"is not valid TOML: {cause}") from None
+        raise PlacementError(f"is not valid TOML: {explain_toml_error(text, cause)}") from None
 
 
 def _as_rule(table: dict[str, Any]) -> _Rule:

@@ -1,6 +1,7 @@
 """`flodl invite` and `flodl accept`, and the salts that they store."""
 
 import base64
+import os
 import re
 import shlex
 import socket
@@ -88,7 +89,8 @@ def test_open_codes_are_bounded_and_none_is_dropped_for_a_new_one():
 def test_a_code_may_be_typed_as_people_type_it():
     code = "aboi23-cdefgh-jklmnp-qrst77"
     assert len(parse_code(code)) * 8 == 120
-    for typed in (code.upper(), f" {code.replace('-', ' ')}\r\n", code.replace("oi", "01")):
+    spaced, misread = code.replace("-", " "), code.replace("o", "0").replace("l", "1")
+    for typed in (code.upper(), f" {spaced}\r\n", misread, f"`{code}`.".replace("-", "\u2011")):
         assert parse_code(typed) == parse_code(code)
     for bad, cause in ((code[:-1], "has 23"), (code[:-1] + "é", "other characters")):
         with pytest.raises(ConfigError, match=cause):
@@ -152,6 +154,31 @@ def test_a_stored_salt_serves_each_name_of_its_controller_and_no_other():
     store_own_salt(7002, own := Salt.generate())
     assert salt_for(Address("127.0.0.1", 7002)) == own
     assert salt_for(Address(socket.gethostname(), 7002)) == own
+
+
+def test_a_stored_salt_may_be_saved_again_by_an_editor_and_an_empty_one_is_replaced():
+    path = store_salt(controller := Address("127.0.0.1", 7001), SALT)
+    for other in set(path.parent.iterdir()) - {path}:
+        other.unlink()
+    path.write_text(f"{SALT.secret.hex().upper()}\r\n", "utf-16")
+    assert salt_for(controller) == SALT
+    path.write_text("")
+    with pytest.raises(ConfigError, match=r"has 0 characters\. Paste a new line"):
+        salt_for(controller)
+    store_salt(controller, SALT)
+    assert salt_for(controller) == SALT
+
+
+def test_a_user_with_no_home_gets_no_salt_in_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 7)  # of no user, as in a container
+    with pytest.raises(ConfigError, match="Set XDG_CONFIG_HOME"):
+        store_salt(Address("localhost", 7001), SALT)
+    with pytest.raises(ConfigError, match="No salt is set"):
+        salt_for(Address("localhost", 7001))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_rank_that_names_its_controller_needs_no_variable_for_the_salt(cluster, monkeypatch):
