@@ -78,7 +78,8 @@ class Newcomer:
         """Once it is admitted, so that the log grows no more."""
         if pair := self._pair:
             try:
-                if not self.has_given_up:
+                # The donor wrote its first answer before it waited, so only the second has it all.
+                if not self.has_given_up and await self._follow(pair):
                     await self._follow(pair)
                 await pair.swap(Request(is_done=True), Stock)
             except _BROKEN:
