@@ -40,7 +40,6 @@ def _square(arrays: Iterable[Array], dtype: DType | None = None) -> float:
 class Weights:
     def __init__(self, model: Model, shared: Collection[str], *, lossy: bool) -> None:
         self.anchors = Anchors(model, lossy=lossy)
-        self.writes = 0  # of a window's result to the model
         self._model = model
         self._items = model.items
         self._lossy = lossy
@@ -94,7 +93,6 @@ class Weights:
         for flat in self.anchors.flats():
             for fragment in flat.fragments():
                 self._model.write(fragment, flat.anchor[fragment.span])
-        self.writes += 1
 
     def _share(
         self, names: Collection[str], written: Collection[str], anew: Collection[str] = ()
@@ -208,7 +206,6 @@ class Weights:
             if action.writes_model:
                 mean.buffers.write(has_trained_on=action.has_trained_on)
         self._fill_stand_ins()
-        self.writes += action.writes_model
         assert mean.spread
         return mean.spread
 

@@ -21,7 +21,7 @@ from flodl_py._training.batches import Place
 from flodl_py.errors import ConfigError, ConnectionLostError
 
 _FRAME_WORDS = 512  # holds most directives, so that one collective carries them and the answers
-_HEAD_WORDS = 4  # the directive's length, and the counts of `Answers`
+_HEAD_WORDS = 5  # the directive's length, and the counts of `Answers`
 _PATIENCE = timedelta(days=20)  # with the primary. One that has died is noticed by its socket.
 
 _made: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # channels, by the user's group
@@ -33,6 +33,7 @@ class Answers(NamedTuple):
     signalled: bool = False
     dry: bool = False  # its stream has ended
     stops: bool = False
+    leaves: bool = False  # its script has left the loop
 
 
 def _as_bytes(array: Array) -> torch.Tensor:
@@ -55,10 +56,11 @@ class DdpChannel:
                 "inner_group must be a torch.distributed.ProcessGroup that this process is in, "
                 f"such as dist.group.WORLD, but is {group!r}."
             )
-        ranks = sorted(dist.get_process_group_ranks(group))
+        self.ranks = ranks = sorted(dist.get_process_group_ranks(group))
         self.place = Place(ranks.index(dist.get_rank()), len(ranks))
         self.primary = ranks[0]
         self._theirs = group
+        self._failure = ""  # the first, after which the members may be in different collectives
         # Not by `new_group`, whose names differ between processes that are in different groups.
         _made[group] = count = _made.get(group, 0) + 1
         store = PrefixStore(f"flodl/channel/{count}", _get_process_group_store(group))
@@ -75,50 +77,61 @@ class DdpChannel:
         self._sum(numbers)
         return list(numbers.tolist())
 
-    def exchange(self, directive: bytes, answers: Answers) -> tuple[bytes, Answers]:
-        """Only the primary gives an `directive`, so a sum carries it."""
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each, whether it is set on any member."""
+        self._sum(counts := np.array(flags, np.int64))
+        return list(map(bool, counts))
+
+    def exchange(
+        self, directive: bytes, answers: Answers, timeout_s: float | None = None
+    ) -> tuple[bytes, Answers]:
+        """Only the primary gives a `directive`, so a sum carries it."""
         frame = np.zeros(_FRAME_WORDS, np.int64)
         frame[:_HEAD_WORDS] = len(directive), *answers
         body = frame[_HEAD_WORDS:].view(U8)
         body[: len(directive)] = np.frombuffer(directive[: len(body)], U8)
-        self._sum(frame)
+        self._sum(frame, timeout_s)
         if (length := int(frame[0])) > len(body):
             body = np.frombuffer(bytearray(directive or length), U8)
             self.share_arrays([body])
         return body[:length].tobytes(), Answers(*map(bool, frame[1:_HEAD_WORDS]))
 
     def share_arrays(self, arrays: Iterable[Array]) -> None:
-        with self._members_alive():
-            for array in arrays:
+        for array in arrays:
+            with self._members_alive():
                 if array.size:
                     self._ours.broadcast(_as_bytes(array), 0).wait()
 
-    def share_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
-        """From a device they go by the user's group, which is the quick one."""
-        pending: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
+    def share_tensor(self, flat: torch.Tensor) -> None:
+        """From a device it goes by the user's group, which is the quick one."""
         with self._members_alive():
-            for tensor in (tensor.detach() for tensor in tensors if tensor.numel()):
-                flat = (dense := tensor.contiguous()).view(-1).view(torch.uint8)
-                if tensor.is_cpu:
-                    work = self._ours.broadcast(flat, 0)
-                else:
-                    work = dist.broadcast(flat, self.primary, self._theirs, async_op=True)
-                pending.append((work, tensor, dense))
-            for work, tensor, dense in pending:
-                work.wait()
-                if dense is not tensor:
-                    tensor.copy_(dense)
+            if flat.is_cpu:
+                self._ours.broadcast(flat.view(torch.uint8), 0).wait()
+            else:
+                dist.broadcast(flat.view(torch.uint8), self.primary, self._theirs)
 
-    def _sum(self, numbers: Array) -> None:
+    def merge(self, array: Array) -> None:
+        """Into the primary's. Each byte is zero on all members but one, so a sum keeps its bits."""
         with self._members_alive():
-            self._ours.allreduce([torch.from_numpy(numbers)]).wait()
+            if array.size:
+                self._ours.reduce(_as_bytes(array), 0).wait()
+
+    def _sum(self, numbers: Array, timeout_s: float | None = None) -> None:
+        options = dist.AllreduceOptions()
+        if timeout_s:
+            options.timeout = timedelta(seconds=timeout_s)
+        with self._members_alive():
+            self._ours.allreduce([torch.from_numpy(numbers)], options).wait()
 
     @contextlib.contextmanager
     def _members_alive(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise ConnectionLostError(
-                f"A member of this inner_group is gone or frozen: {error}. Start all its members "
-                "again, and they rejoin the run."
-            ) from None
+        if not self._failure:
+            try:
+                yield
+                return
+            except RuntimeError as error:
+                self._failure = str(error)
+        raise ConnectionLostError(
+            f"A member of this inner_group is gone or frozen: {self._failure}. Start all its "
+            "members again, and they rejoin the run."
+        )

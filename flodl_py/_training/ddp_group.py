@@ -11,9 +11,8 @@ from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
-from torch.optim.optimizer import (
-    Optimizer,
-)
+import torch
+from torch.optim import Optimizer
 
 from flodl_py._client.connecting import find_replica_destination
 from flodl_py._localsgd import lazy_array
@@ -28,19 +27,25 @@ from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py._training import state_codec
 from flodl_py._training.batches import IterableBatches
 from flodl_py._training.ddp_channel import Answers, DdpChannel
+from flodl_py._training.ddp_model import MemberModel, Writes
 from flodl_py._training.driver import TrainingDriver
 from flodl_py._training.extra_state import extra_state, load_extra
+from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.metrics import Metrics
+from flodl_py._training.model_survey import load_unlisted, unlisted_buffers
 from flodl_py._training.optimizer_hooks import around_steps
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.random_state import RandomState
 from flodl_py._training.signals import Sigterm
 from flodl_py._training.step_scaling import Arguments, StepScaling
+from flodl_py._training.tensor_index import TensorIndex
 from flodl_py._training.user_objects import Given, UserObjects
 from flodl_py.errors import ConfigError, ConnectionLostError, FlodlError
 
+LEFT_ALONE = "A member of this inner_group has left the loop, or failed, without the others."
+
 T = TypeVar("T")
-_Kind: TypeAlias = Literal["go on", "end", "exit", "fail"]
+_Kind: TypeAlias = Literal["go on", "end", "exit", "fail", "serve", "release", "leave"]
 
 
 class Directive(msgspec.Struct, array_like=True):
@@ -52,28 +57,37 @@ class Directive(msgspec.Struct, array_like=True):
     epoch: int | None = None
     cursor: Cursor = Cursor()  # of the batch
     scale: InnerScale = UNSCALED
-    written: tuple[str, ...] = ()  # the model's tensors that follow the directive
+    writes: Writes = Writes()
     changes: Any = None  # a tree, whose arrays follow too
     arrays: dict[str, Description] = {}
     inventory: Inventory | None = None  # with all of the tensors, if the run has amended it
+    request: bytes = b""  # to serve, in a sharded group
 
 
-def join_as_ddp_group(
-    group: object, given: Given, options: TrainingOptions, metrics: Metrics
-) -> "Primary | Follower":
-    channel = DdpChannel(group)
-    objects = UserObjects(given, options, channel.place)
-    sizes = [
-        size // channel.place.members for size in channel.gather(objects.batches.profile.batch)
-    ]
-    if len(set(sizes)) > 1:
-        raise ConfigError(
-            f"The members of an inner_group need one batch size, but have {sizes}. DDP weighs "
-            "them all alike."
-        )
-    if channel.is_primary:
-        return Primary(channel, objects, options, metrics)
-    return Follower(channel, objects)
+class MemberObjects(UserObjects):
+    flat_model: MemberModel
+
+    def __init__(self, given: Given, options: TrainingOptions, channel: DdpChannel) -> None:
+        self.channel = channel
+        super().__init__(given, options, channel.place)
+        sizes = [x // channel.place.members for x in channel.gather(self.batches.profile.batch)]
+        if len(set(sizes)) > 1:
+            raise ConfigError(
+                f"The members of an inner_group need one batch size, but have {sizes}. Their "
+                "gradients are all weighed alike."
+            )
+
+    def own_optimizer_state(self) -> dict[str, Any] | None:
+        """For the followers."""
+        return self.inner.state()
+
+    def following_the_model(self) -> contextlib.AbstractContextManager[None]:
+        """Around a write to this member's tensors alone."""
+        return self.inner.following_the_model()
+
+    def _bind(self, model: torch.nn.Module) -> tuple[TensorIndex, InnerOptimizer, MemberModel]:
+        tensors, inner, _ = super()._bind(model)
+        return tensors, inner, MemberModel(tensors, self.channel)
 
 
 class _Member:
@@ -90,13 +104,11 @@ class _Member:
 
 
 class Primary(_Member):
-    def __init__(
-        self, channel: DdpChannel, objects: UserObjects, options: TrainingOptions, metrics: Metrics
-    ) -> None:
-        self._channel = channel
+    def __init__(self, objects: MemberObjects, options: TrainingOptions, metrics: Metrics) -> None:
+        self._channel = objects.channel
         self._objects = objects
-        self._told = (-1, -1, -1)  # the counts of changes, as of the last directive
-        with self._sharing_failure():
+        self._told = (-1, -1)  # the counts of changes, as of the last directive
+        with self._in_the_machine():
             destination = find_replica_destination(connects=True)
             assert destination
             self._driver = TrainingDriver(destination, objects, options, metrics)
@@ -110,8 +122,9 @@ class Primary(_Member):
     def is_leader(self) -> bool:
         return self._driver.is_leader
 
-    def epochs(self, count: int) -> Iterator[int]:
-        return self._announced(self._driver.epochs(count))
+    def epochs(self, count: int) -> Generator[int, None, None]:
+        yield from self._announced(self._driver.epochs(count))
+        self._objects.flat_model.release()
 
     def batches(self) -> Iterator[Any]:
         return self._announced(self._driver.batches())
@@ -125,11 +138,15 @@ class Primary(_Member):
     def _announced(self, values: Generator[T, None, None]) -> Iterator[T]:
         with contextlib.closing(values):
             while True:
-                with self._sharing_failure():
+                with self._in_the_machine():
                     found = list(islice(values, 1))
                 if self._tell("go on" if found else "end").dry or not found:
                     return
                 yield found.pop()
+
+    def _in_the_machine(self) -> contextlib.AbstractContextManager[None]:
+        """While the followers wait."""
+        return self._sharing_failure()
 
     @contextlib.contextmanager
     def _sharing_failure(self) -> Iterator[None]:
@@ -144,16 +161,20 @@ class Primary(_Member):
                 text = f"The first member of this inner_group failed: {error!r}"
                 directive = Directive("fail", Failure("peer", text, self._channel.primary))
             with contextlib.suppress(ConnectionLostError):
-                self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
+                self._say(directive)
             raise
 
-    def _tell(self, kind: _Kind) -> Answers:
+    def _say(self, directive: Directive) -> Answers:
+        return self._channel.exchange(msgspec.msgpack.encode(directive), Answers())[1]
+
+    def _tell(self, kind: Literal["go on", "end"]) -> Answers:
         arrays: dict[str, Values] = {}
         with self._sharing_failure():
             directive = self._write_directive(kind, arrays)
-        _, answers = self._channel.exchange(msgspec.msgpack.encode(directive), Answers())
+        if (answers := self._say(directive)).leaves:
+            raise ConnectionLostError(LEFT_ALONE)
         self._channel.share_arrays(map(lazy_array.whole, arrays.values()))
-        self._channel.share_tensors(self._objects.tensors.named(directive.written))
+        self._objects.flat_model.send()
         if answers.signalled:
             self._driver.send(Signalled())
         if answers.stops:
@@ -163,31 +184,34 @@ class Primary(_Member):
     def _write_directive(self, kind: _Kind, arrays: dict[str, Values]) -> Directive:
         replica, objects, state = self._driver.replica, self._objects, self._driver.local.replicated
         moves = objects.schedules.moves if objects.schedules else 0
-        counts = (replica.resets, replica.weights.writes, moves)
-        was_reset, was_written, has_moved = (
-            a != b for a, b in zip(counts, self._told, strict=True)
-        )
+        counts = replica.resets, moves
+        was_reset, has_moved = (a != b for a, b in zip(counts, self._told, strict=True))
         self._told = counts
         local: dict[str, object] = {"settings": settings_of(objects.inner)}
         if objects.schedules and has_moved:
             local["schedule"] = objects.schedules.snapshot()
         changes = [state_codec.flatten(local, "local", arrays, lenient=True), None]
         if was_reset:
-            whole = objects.inner.state(), extra_state(objects.extra)
+            whole = {
+                "optimizer": objects.own_optimizer_state(),
+                "extra": extra_state(objects.extra),
+                "unlisted": unlisted_buffers(objects.tensors.model),
+                "trainable": sorted(objects.flat_model.trainable),
+            }
             changes[1] = state_codec.flatten(whole, "whole", arrays)
-        written = tuple(objects.tensors.items) if was_reset else state.shared if was_written else ()
+        writes = objects.flat_model.announce(everything=was_reset)
         described = {name: Description(a.dtype.name, a.shape) for name, a in arrays.items()}
         own = self._driver.local
         where = state.seed, own.epoch, objects.batches.cursor, own.inner_scale
         inventory = state.inventory if was_reset else None
-        return Directive(kind, None, 0, self.rank, *where, written, changes, described, inventory)
+        return Directive(kind, None, 0, self.rank, *where, writes, changes, described, inventory)
 
 
 class Follower(_Member):
     is_leader = False
 
-    def __init__(self, channel: DdpChannel, objects: UserObjects) -> None:
-        self._channel = channel
+    def __init__(self, objects: MemberObjects) -> None:
+        self._channel = objects.channel
         self._objects = objects
         self._sigterm = Sigterm()
         self._random = RandomState()
@@ -198,7 +222,7 @@ class Follower(_Member):
         find_replica_destination(connects=False)  # it may be needed to start the daemons
         self._follow()
 
-    def epochs(self, count: int) -> Iterator[int]:
+    def epochs(self, count: int) -> Generator[int, None, None]:
         inner, scaling = self._objects.inner, StepScaling()
 
         def before_step(
@@ -221,6 +245,7 @@ class Follower(_Member):
                 self._random.begin_epoch()
                 self._objects.batches.begin_epoch(directive.seed, epoch)
                 yield epoch
+        self._objects.flat_model.release()
 
     def batches(self) -> Iterator[Any]:
         self._objects.follow_loader(self._epoch or 0)
@@ -244,16 +269,21 @@ class Follower(_Member):
     def busy(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def _follow(self, *, dry: bool = False) -> Directive | None:
-        """None if the loop that asked is over."""
-        encoded, answers = self._channel.exchange(
-            b"", Answers(self._sigterm.has_come, dry, self._stops)
-        )
+    def _hear(self, answers: Answers) -> tuple[Directive, Answers]:
+        """The next directive, and all members' answers."""
+        encoded, answers = self._channel.exchange(b"", answers)
         directive = msgspec.msgpack.decode(encoded, type=Directive)
         if directive.failure:
             raise directive.failure.error()
         if directive.kind == "exit":
             raise self._sigterm.exit(directive.exit_code)
+        if answers.leaves:
+            raise ConnectionLostError(LEFT_ALONE)
+        return directive, answers
+
+    def _follow(self, *, dry: bool = False) -> Directive | None:
+        """None if the loop that asked is over."""
+        directive, answers = self._hear(Answers(self._sigterm.has_come, dry, self._stops))
         self.rank, self._scale = directive.rank, directive.scale
         if self._epoch is not None and directive.seed != self._seed:  # another history has won
             self._objects.batches.begin_epoch(directive.seed, self._epoch)
@@ -265,17 +295,26 @@ class Follower(_Member):
         objects = self._objects
         arrays = {name: np.empty(d.shape, BY_NAME[d.dtype]) for name, d in directive.arrays.items()}
         self._channel.share_arrays(arrays.values())
-        if directive.written:
+        if directive.writes.numbers:
             objects.tensors.look_again()
         if directive.inventory:
             objects.tensors.adopt(directive.inventory)
-        with objects.inner.following_the_model():
-            self._channel.share_tensors(objects.tensors.named(directive.written))
+        if directive.writes.numbers:
+            with objects.following_the_model():
+                objects.flat_model.receive(directive.writes)
         local, whole = (state_codec.rebuild(each, arrays) for each in directive.changes)
         if whole:
-            objects.inner.load(whole[0])
-            objects.inner.drop_gradients()
-            load_extra(objects.extra, whole[1])
+            self._start_again(whole)
         if objects.schedules and "schedule" in local:
             objects.schedules.load(local["schedule"])
         load_settings(objects.inner, local["settings"])
+
+    def _start_again(self, whole: dict[str, Any]) -> None:
+        objects, trainable = self._objects, set(whole["trainable"])
+        if whole["optimizer"] is not None:
+            objects.inner.load(whole["optimizer"])
+        objects.inner.drop_gradients()
+        load_extra(objects.extra, whole["extra"])
+        load_unlisted(objects.tensors.model, whole["unlisted"])
+        for name in trainable ^ objects.flat_model.trainable:
+            objects.tensors.items[name].tensor.requires_grad_(name in trainable)

@@ -12,6 +12,7 @@ from flodl_py._localsgd.spec import TrainingOptions
 from flodl_py._training.step_scaling import is_adaptive
 from flodl_py._training.user_objects import UserObjects
 from flodl_py.errors import ConfigError
+from flodl_py.worker._shards import local_part
 
 _FRAGMENT_BYTES = 160 * MIB  # of all buffers that hold one fragment, in the rank and its relay
 
@@ -23,11 +24,12 @@ def needs(
     items = [objects.tensors.items[name] for name in shared]
     wide = sum(item.size * item.wide.itemsize for item in items)
     has_momentum = options.outer is not None and options.policy != "exact"
+    held = 0 if objects.is_sharded else wide  # a sharded replica keeps these in files
     return {
         "gradients and optimizer state": sum(map(_yet_to_come, objects.optimizers)),
-        "the agreed weights": wide,
-        "their momentum": wide * has_momentum,
-        "a window's change": wide * (1 + (options.policy == "async")),
+        "the agreed weights": held,
+        "their momentum": held * has_momentum,
+        "a window's change": held * (1 + (options.policy == "async")),
         "buffers": min(4 * wide, _FRAGMENT_BYTES),
     }
 
@@ -59,7 +61,7 @@ def _yet_to_come(optimizer: torch.optim.Optimizer) -> int:
         for weight in group["params"]:
             if weight.is_cpu and weight.requires_grad:
                 copies = (weight.grad is None) + states * (weight not in optimizer.state)
-                nbytes += copies * weight.nbytes
+                nbytes += copies * local_part(weight).nbytes
     return nbytes
 
 

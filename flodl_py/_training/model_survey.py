@@ -14,6 +14,8 @@ from flodl_py._base.logs import get_logger
 from flodl_py._localsgd.spec import Description
 from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py.errors import ConfigError
+from flodl_py.worker._shards import is_sharded
+from flodl_py.worker._values import overwrite, to_host
 
 Place: TypeAlias = tuple[Mapping[str, torch.Tensor | None], str]  # a module's dict, and a key
 
@@ -71,14 +73,16 @@ def _kinds(tensors: Iterable[torch.Tensor | None]) -> tuple[list[object], list[o
     return list(sizes), list(map(_dtype, present))
 
 
-def survey(model: nn.Module, outside: Mapping[str, torch.Tensor]) -> TensorSurvey:
+def survey(
+    model: nn.Module, outside: Mapping[str, torch.Tensor], *, may_be_sharded: bool
+) -> TensorSurvey:
     found = TensorSurvey()
     first_names: dict[Hashable, str] = {}
     places = [*_places(model, are_listed=True), *((name, (outside, name)) for name in outside)]
     for name, (holder, key) in places:
         tensor = holder[key]
         assert tensor is not None
-        first = first_names.setdefault(_memory(name, tensor), name)
+        first = first_names.setdefault(_memory(name, tensor, may_be_sharded), name)
         found.descriptions[name] = Description(*kind_of(tensor), "" if first == name else first)
         found.places.setdefault(first, []).append((holder, key))
         is_continuous = tensor.is_floating_point() or tensor.is_complex()
@@ -102,6 +106,13 @@ def unlisted_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """Those that are no part of the `state_dict`, if a round can carry them."""
     found = {name: holder[key] for name, (holder, key) in _places(model, are_listed=False)}
     return {name: each for name, each in found.items() if each is not None and _is_plain(each)}
+
+
+def load_unlisted(model: nn.Module, theirs: Mapping[str, torch.Tensor]) -> None:
+    """As DDP does, since one may be random. One of another size is a cache."""
+    for name, ours in unlisted_buffers(model).items():
+        if name in theirs and kind_of(theirs[name]) == kind_of(ours):
+            overwrite(ours, to_host(theirs[name]))
 
 
 def state_dict_keys(model: nn.Module) -> dict[str, str]:
@@ -132,14 +143,17 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return has_values and tensor.layout is torch.strided and kind_of(tensor)[0] in BY_NAME
 
 
-def _memory(name: str, tensor: torch.Tensor) -> Hashable:
+def _memory(name: str, tensor: torch.Tensor, may_be_sharded: bool) -> Hashable:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ConfigError(f"The model's {name!r} has no values yet. Initialise it before join().")
-    if hasattr(tensor, "device_mesh"):  # its class is slow to import
+    if is_sharded(tensor) and not may_be_sharded:
         raise ConfigError(
-            f"The model's {name!r} is a DTensor, but a rank must hold the whole model. Leave out "
-            "fully_shard and tensor parallelism, or use the torch.distributed backend."
+            f"The model's {name!r} is a DTensor, so this process holds only a part of it. Call "
+            "fully_shard before join(), and pass the group of its ranks as inner_group, such as "
+            "dist.group.WORLD."
         )
     if not _is_plain(tensor):
         raise ConfigError(f"The model's {name!r} is {tensor.type()}, which a round cannot carry.")
+    if is_sharded(tensor):
+        return id(tensor)
     return (tensor.device, tensor.data_ptr() or id(tensor), kind_of(tensor), tensor.stride())

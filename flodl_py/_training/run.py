@@ -66,8 +66,8 @@ def join(
     is its samples to the power `gamma`.
     `extra_state` is copied to newcomers and into checkpoints: a dict or list of plain values,
     tensors and objects with a `state_dict`, or one such object. The members of `inner_group`
-    step together by DDP, and count as one rank. `scheduler_period` is the number of batches
-    between the script's steps of its scheduler, or "epoch". Without it, that is guessed.
+    step together by DDP or FSDP2, and count as one rank. `scheduler_period` is the number of
+    batches between the script's steps of its scheduler, or "epoch". Without it, that is guessed.
 
     With no relay and no launcher, the script trains alone, exactly as without this call.
     """
@@ -107,9 +107,9 @@ def join(
     metrics = Metrics()
     driver: _Role
     if inner_group is not None:
-        from flodl_py._training.ddp_group import join_as_ddp_group
+        from flodl_py._training.inner_group import join_as_group
 
-        driver = join_as_ddp_group(inner_group, given, options, metrics)
+        driver = join_as_group(inner_group, given, options, metrics)
     elif (destination := find_training_destination()) is None:
         # So that what would be refused on many machines is refused on one.
         batches = user_objects.batches_for(given, None)

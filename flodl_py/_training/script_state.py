@@ -1,6 +1,5 @@
 """All of a script's state but the weights, to and from the header of a snapshot."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from flodl_py._base.logs import get_logger
@@ -9,12 +8,11 @@ from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, OPTIMIZER, RANDOM, UNLISTED, Header
 from flodl_py._training.extra_state import extra_state, load_extra, tensors_in
-from flodl_py._training.model_survey import state_dict_keys, unlisted_buffers
+from flodl_py._training.model_survey import load_unlisted, state_dict_keys, unlisted_buffers
 from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.random_state import RandomState
 from flodl_py._training.state_codec import flatten, rebuild
 from flodl_py._training.user_objects import UserObjects
-from flodl_py.worker._values import overwrite, to_host
 
 
 class ScriptState:
@@ -66,7 +64,7 @@ class ScriptState:
         if wants_optimizer and header.optimizer is not None:
             objects.inner.load_stored(header.optimizer, arrays)
         if any(name.startswith(UNLISTED) for name in arrays):  # which only a newcomer is sent
-            self._load_unlisted(rebuild(header.unlisted, arrays))
+            load_unlisted(objects.tensors.model, rebuild(header.unlisted, arrays))
         if any(name.startswith(RANDOM) for name in arrays):
             self.random.load_later(rebuild(header.random_state, arrays))
         settings = rebuild(header.settings, arrays)
@@ -98,15 +96,6 @@ class ScriptState:
         return {
             item.name: item.is_trainable for item in items if item.is_weight and item.is_present
         }
-
-    def _load_unlisted(self, theirs: Mapping[str, Any]) -> None:
-        """As DDP does, since one may be random. One of another size is a cache."""
-        for name, ours in unlisted_buffers(self._objects.tensors.model).items():
-            if name in theirs and (theirs[name].shape, theirs[name].dtype) == (
-                ours.shape,
-                ours.dtype,
-            ):
-                overwrite(ours, to_host(theirs[name]))
 
     def _compare_rates(self, theirs: list[dict[str, Any]]) -> None:
         ours, run = (

@@ -15,7 +15,7 @@ from flodl_py._localsgd.inventory import Amendment, Inventory
 from flodl_py._localsgd.lazy_array import PIECE_BYTES, LazyArray, Values, whole
 from flodl_py._localsgd.model_tensor import ModelTensor
 from flodl_py._localsgd.spec import Description
-from flodl_py._reduce.dtypes import BY_NAME, Array
+from flodl_py._reduce.dtypes import BY_NAME, Array, DType
 from flodl_py._training.model_survey import Place, outline, survey, warn_of_extra_states
 from flodl_py._training.write_watch import WriteWatch
 from flodl_py.worker._pieces import host_pieces, view_of
@@ -65,6 +65,8 @@ class Item(ModelTensor):
 
 
 class TensorIndex:
+    may_be_sharded = False
+
     def __init__(self, model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
         """What is `trained` need not be in the model."""
         warn_of_extra_states(model)
@@ -77,7 +79,7 @@ class TensorIndex:
         self._outside: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}  # by the tensor's id
         self._touched: set[str] = set()  # by this script, since the run last had a say
-        self._survey = survey(model, {})
+        self._survey = survey(model, {}, may_be_sharded=self.may_be_sharded)
         self._outline = outline(model)
         self.descriptions = self._survey.descriptions  # the run's, under every name
         self.include(trained)
@@ -161,7 +163,8 @@ class TensorIndex:
 
     def _take_survey(self) -> None:
         before = self._survey.descriptions
-        self._survey, self._outline = survey(self.model, self._outside), outline(self.model)
+        self._survey = survey(self.model, self._outside, may_be_sharded=self.may_be_sharded)
+        self._outline = outline(self.model)
         now = self._survey.descriptions
         self._touched |= {name for name in before | now if before.get(name) != now.get(name)}
         self._bind()
@@ -175,9 +178,12 @@ class TensorIndex:
                 kind = BY_NAME[tensor.dtype], tensor.shape, name in weights
                 item = before.get(name)
                 is_same = item and (item.dtype, item.shape, item.is_weight) == kind
-                self.items[name] = item if item and is_same else Item(name, *kind)
+                self.items[name] = item if item and is_same else self._new_item(name, *kind)
                 if not is_same and self._survey.descriptions.get(name) != tensor:
                     self.items[name].is_awaited = True
+
+    def _new_item(self, name: str, dtype: DType, shape: tuple[int, ...], is_weight: bool) -> Item:
+        return Item(name, dtype, shape, is_weight)
 
     def _bind(self) -> None:
         self.generation += 1

@@ -13,6 +13,7 @@ from flodl_py._localsgd.profile import Stabiliser
 from flodl_py._localsgd.spec import RunSpec, TrainingOptions
 from flodl_py._training.batches import IndexedBatches, IterableBatches, Place, batches_of
 from flodl_py._training.flat_model import FlatModel
+from flodl_py._training.fsdp_layout import fsdp_modules, reshard
 from flodl_py._training.inner_optimizer import InnerOptimizer
 from flodl_py._training.optimizer_settings import parameters_of
 from flodl_py._training.schedules import Schedules
@@ -61,6 +62,7 @@ class UserObjects:
             accumulation=given.accumulation or 1,
             stabiliser=_stabiliser(given),
         )
+        reshard(fsdp_modules(given.model))
         self.tensors, self.inner, self.flat_model = self._bind(_unwrapped(given.model, place))
         self.schedules = None
         if given.schedulers:

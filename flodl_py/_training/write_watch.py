@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import torch
 
+from flodl_py.worker._shards import local_part
 from flodl_py.worker._values import checksums
 
 _STEPS_A_CHECKSUM = 128  # which keeps its two passes over the weights far below 1% of the steps
@@ -89,4 +90,5 @@ class WriteWatch:
         self._versions, self._sums = versions, sums
 
     def _sums_of(self, names: list[str]) -> dict[str, int]:
-        return dict(zip(names, checksums(self._weights[name] for name in names), strict=True))
+        sums = checksums(local_part(self._weights[name]) for name in names)
+        return dict(zip(names, sums, strict=True))

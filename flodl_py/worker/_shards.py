@@ -3,9 +3,13 @@
 A plain tensor counts as one that every process holds whole.
 """
 
+import math
 from typing import Any
 
 import torch
+
+from flodl_py.worker._staging import as_array
+from flodl_py.worker._values import overwrite
 
 
 def is_sharded(tensor: object) -> bool:
@@ -24,10 +28,47 @@ def is_first_copy(tensor: Any) -> bool:
     return not any(index for placement, index in places if placement.is_replicate())
 
 
-def overlap(
-    tensor: torch.Tensor, rows: torch.Tensor, first: int
+def is_cut_in_blocks(tensor: Any) -> bool:
+    """Whether each shard of a DTensor is a block of its values: not strided, nor a partial sum."""
+    return all(type(each).__name__ in ("Shard", "Replicate") for each in tensor.placements)
+
+
+@torch.no_grad()
+def zeros_beside(
+    weight: torch.Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    """For an optimizer's state. It is sharded as the weight is, if it has the weight's shape."""
+    if weight is not None and shape and weight.shape == shape:
+        return torch.zeros_like(weight, dtype=dtype)
+    if weight is None or math.prod(shape) == 1:  # such as a count of steps
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    return weight.new_zeros(shape, dtype=dtype)
+
+
+# In these three, each block is in host memory, and is rows of the whole tensor from the `first` on.
+
+
+def read(tensor: torch.Tensor, first: int, block: torch.Tensor) -> None:
+    local, place = _overlap(tensor, first, block)
+    place.copy_(local)
+
+
+def write(tensor: torch.Tensor, first: int, block: torch.Tensor) -> None:
+    local, place = _overlap(tensor, first, block)
+    overwrite(local, as_array(place))
+
+
+def rebase(tensor: torch.Tensor, first: int, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Put its change since `old` on top of `new`."""
+    local, old = _overlap(tensor, first, old)
+    values = local.to(old.dtype) - old.to(local.device)
+    local.copy_(values.add_(_overlap(tensor, first, new)[1].to(local.device)))
+
+
+def _overlap(
+    tensor: torch.Tensor, first: int, rows: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same values in the local part, and in `rows` of the whole tensor from the `first` on."""
+    """The values that the local part and a block both have, in each of them."""
     local = local_part(tensor).detach()
     if not tensor.dim():
         return local, rows
