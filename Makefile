@@ -40,10 +40,12 @@ bench: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak --seconds 600 --faults 300
+	$(BIN)/python -m tests.soak --standbys --seconds 600 --faults 100
 	$(BIN)/python -m tests.soak --training --seconds 600 --faults 100
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation rounds 0 50000
+	$(BIN)/python -m tests.simulation takeover 0 100000
 	$(BIN)/python -m tests.simulation training 0 20000
 
 $(RUNNABLE): pyproject.toml constraints.txt

@@ -87,7 +87,7 @@ def _render(overview: Overview | str) -> RenderableType:
     return Group(
         *(Text(printable(line)) for line in lines),
         *_command(ending.export if ending else None),
-        *_table(("Last run" * (overview.state != "running"), ""), _speed(overview.speed)),
+        *_table(("Last run" * (overview.state in ("idle", "forming")), ""), _speed(overview.speed)),
         *_table(_RANK_HEADS, ranks),
         *_table(_HOST_HEADS, [*map(_host, overview.hosts), *lost]),
         *_table(("Time", "Event"), events),
@@ -118,6 +118,9 @@ def _ended(overview: Overview, ending: Ending) -> Iterator[str]:
 
 
 def _summary(overview: Overview) -> Iterator[str]:
+    if overview.state == "stalled":
+        yield f"Stalled{_name(overview)} after round {overview.round}{_place(overview)}."
+        return
     if overview.state != "running":
         needed = counted(overview.world_size, "rank")
         yield f"No run is under way: {len(overview.ranks)} of {needed} joined."
@@ -166,7 +169,8 @@ def _host(host: HostView) -> Sequence[str]:
     rate = figure(host.link_mbit_per_s) if host.link_mbit_per_s else ""
     ranks = ", ".join(map(str, host.ranks))
     gain = _gain(host.estimated_gain, host.rests)
-    return host.name, host.state, ranks, gain, rate, duration(host.round_trip_ms / 1e3), ""
+    state = host.state + ", stands by" * host.stands_by
+    return host.name, state, ranks, gain, rate, duration(host.round_trip_ms / 1e3), ""
 
 
 def _gain(gain: float | None, rests: bool) -> str:

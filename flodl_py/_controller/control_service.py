@@ -166,6 +166,8 @@ class ControlService:
                 return m.Runs(None if names is None else tuple(map(_text, names))), None
             case m.AskStatus():
                 return m.Status(self._status.overview()), None
+            case m.AskHistory():
+                return m.HistoryCopy(self._status.history_for_a_standby()), None
             case m.AskDrain(host):
                 return await self._drain(host), None
         raise unexpected(request)

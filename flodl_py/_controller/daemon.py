@@ -5,13 +5,14 @@ import contextlib
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from typing import cast
+from typing import NamedTuple, cast
 
 from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.guests import GuestService
+from flodl_py._controller.history import History
 from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
 from flodl_py._controller.replication import StartAfresh, StepDown
 from flodl_py._controller.rounds import Committed
@@ -25,11 +26,20 @@ from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake, invitation
 from flodl_py._protocol.actions import Action, Peer
 from flodl_py._protocol.messages import AskInvitation, Message, Request
+from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py._reduce.dtypes import Bytes
 from flodl_py.errors import ConfigError
 
 _SAVE_RETRY_S = 1.0
+
+
+class Accession(NamedTuple):
+    """How a standby comes to be the controller."""
+
+    host: str
+    absent_s: float  # for which it waits for the other hosts
+    history: History | None
 
 
 class _SnapshotWriter:
@@ -85,6 +95,7 @@ class ControllerDesk:
         driver: Driver,
         service: ControlService,
         guests: GuestService,
+        status: StatusKeeper,
         ended: asyncio.Future[StepDown | StartAfresh],
     ) -> None:
         self.crashed = driver.crashed
@@ -94,6 +105,7 @@ class ControllerDesk:
         self._driver = driver
         self._service = service
         self._guests = guests
+        self._status = status
         self._connections: set[Connection] = set()
 
     def serve(self, connection: Connection, first: Message, payload: Bytes | None) -> Parser[None]:
@@ -106,6 +118,9 @@ class ControllerDesk:
         self._driver.watch(connection, connection)
         self._driver.receive(connection, first, payload)
         yield from self._driver.serve(connection, connection)
+
+    async def overview(self) -> Overview:
+        return self._status.overview()
 
     def is_needed(self, *, may_hand_over: bool) -> bool:
         """By other hosts, once this one has left."""
@@ -128,15 +143,18 @@ async def serving_as_controller(
     stored: Snapshot,
     folder: StateFolder | None,
     status: socket.socket | None,
-    absent_s: float | None = None,
+    accession: Accession | None = None,
 ) -> AsyncIterator[ControllerDesk]:
     now, deadlines = asyncio.get_running_loop().time, config.deadlines
     # A standby's relay stores the state for it, and a restart then needs an election.
     snapshots = folder if folder and folder.lasts and not stored.mandate.term else None
     ended: asyncio.Future[StepDown | StartAfresh] = asyncio.get_running_loop().create_future()
+    absent_s, history = (accession.absent_s, accession.history) if accession else (None, None)
     machine = Controller(config, stored, now(), lambda: secrets.token_hex(8), _locate, absent_s)
-    keeper = StatusKeeper(machine, folder.path if folder else None)
+    keeper = StatusKeeper(machine, folder.path if folder else None, history)
     log = keeper.log
+    if accession:
+        log.warning("took over", host=accession.host)
     writer = _SnapshotWriter(snapshots, log)
 
     def perform(action: Action) -> None:
@@ -153,12 +171,12 @@ async def serving_as_controller(
     store = CheckpointStore(folder.path) if folder else None
     interval_s = config.checkpoint_every_s
     service = ControlService(store, machine, driver, keeper, interval_s, deadlines, log)
-    desk = ControllerDesk(machine, driver, service, GuestService(salt, log), ended)
+    desk = ControllerDesk(machine, driver, service, GuestService(salt, log), keeper, ended)
     async with contextlib.AsyncExitStack() as stack:
         if status:
             from flodl_py._status.server import serving_controller  # aiohttp is slow to import
 
-            await stack.enter_async_context(serving_controller(status, keeper.overview, log))
+            await stack.enter_async_context(serving_controller(status, desk.overview, log))
         await stack.enter_async_context(keeper.running())
         driver.flush()
         try:

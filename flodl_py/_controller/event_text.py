@@ -9,6 +9,10 @@ _SENTENCES = {
     "relay connected": "Host {host} connected.",
     "relay reconnected": "Host {host} connected again.",
     "relay gone": "Host {host} {why}.",
+    "relay stands by": "Host {host} stands by, to replace the controller if that is lost.",
+    "took over": "Host {host} took over as the controller.",
+    "waiting for a majority": "Too few hosts are in touch, so the run stands still.",
+    "a majority is back": "Enough hosts are in touch again, and the run goes on.",
     "link measured": "The link of {host} carries {mbit_per_s} Mbit/s.",
     "waiting for the run to form": "Waiting for more ranks: {joined} of {needed} have joined.",
     "run formed": "The run started with {noun} {ranks}.",
@@ -23,6 +27,7 @@ _SENTENCES = {
     "rank refused": "A rank was turned away: {why}",
     "rank left": "Rank {rank} on {host} left.",
     "rank lost": "Rank {rank} on {host} was lost: {why}.",
+    "rank is stopped": "The process of rank {rank} on {host} is frozen.",
     "rank raised an error": "Rank {rank} failed: {why}",
     "window rejected": "A window of rank {rank} was rejected: {why}.",
     "waiting for late ranks": "The others have waited {seconds} s for {noun} {ranks}.",
@@ -31,6 +36,14 @@ _SENTENCES = {
     "draining": "The ranks on {host} were asked to leave.",
     "checkpoint stored": "A checkpoint was stored.",
     "cannot store the checkpoint": "A checkpoint could not be stored: {why}",
+    "cannot store the state; a restart would end the run": (
+        "The controller cannot store its state, so a restart would end the run: {why}"
+    ),
+    "the state is stored again": "The controller stores its state again.",
+    "cannot read the history": "The earlier curves and events cannot be read: {why}",
+    "cannot store the history": "The curves and events cannot be stored: {why}.",
+    "invitation accepted": "The machine at {peer} accepted an invitation.",
+    "invitation refused": "Refused the invitation code from {peer}.",
     "connection refused": "Refused a connection from {peer}: {reason}",
 }
 _NAMED = 16

@@ -26,6 +26,7 @@ _CHATTER = {
     "checkpoint stored",
     "connection refused",
     "link measured",
+    "rank is stopped",
     "waiting for late ranks",
     "waiting for the run to form",
     "window rejected",

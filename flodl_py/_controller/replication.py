@@ -34,6 +34,7 @@ class GatedOutbox(Outbox):
         if (
             self.held is None
             or isinstance(action, Close)
+            or (isinstance(action, Log) and action.name == "relay gone")  # the status needs it
             or (isinstance(action, Send) and isinstance(action.message, _DECIDE_NOTHING))
         ):
             super().append(action)
@@ -90,6 +91,9 @@ class Replication:
     @property
     def is_waiting(self) -> bool:
         return self.outbox.held is not None
+
+    def standby_hosts(self) -> set[str | None]:
+        return {each.host for each in self._followers.values() if each.standby}
 
     def store(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot

@@ -24,8 +24,11 @@ _NAMED_RANKS = 16
 
 
 class StatusKeeper:
-    def __init__(self, machine: Controller, state: Path | None) -> None:
-        """Before the machine's first actions are carried out, which must go to `log`."""
+    def __init__(self, machine: Controller, state: Path | None, inherited: History | None) -> None:
+        """Before the machine's first actions are carried out, which must go to `log`.
+
+        A standby has `inherited` the history of the controller before it.
+        """
         self._machine = machine
         self._state = state
         history, refusal = History(), ""
@@ -33,6 +36,10 @@ class StatusKeeper:
             history = load_history(state) if state else history
         except ConfigError as error:  # no reason to keep a run from going on
             refusal = str(error)
+        if inherited:
+            history = inherited
+            if not machine.has_run and history.run and history.run.ended_at is None:
+                history.run = None  # it has ended since the copy, in a way that nobody here knows
         self._journal = journal = Journal(history)
         self.log = get_logger("controller", journal.add_event)
         if refusal:
@@ -47,6 +54,12 @@ class StatusKeeper:
     def overview(self) -> Overview:
         now = asyncio.get_running_loop().time()
         return build_overview(self._machine, self._journal, now, self._ending())
+
+    def history_for_a_standby(self) -> bytes:
+        """With only the last training, since standbys ask often."""
+        history = self._journal.history
+        last = dict(list(history.trainings.items())[-1:])
+        return msgspec.json.encode(msgspec.structs.replace(history, trainings=last))
 
     def add_round(self, done: Committed) -> None:
         trains = any(member.trains for member in self._machine.roster.members.values())

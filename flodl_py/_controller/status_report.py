@@ -13,12 +13,24 @@ from flodl_py._controller.history import Training, with_work
 from flodl_py._controller.hosts import Host
 from flodl_py._controller.journal import Journal, Recent
 from flodl_py._controller.machine import Controller
-from flodl_py._protocol.overview import Ending, HostView, Overview, RankState, RankView, Speed
+from flodl_py._protocol.overview import (
+    Ending,
+    HostView,
+    Overview,
+    RankState,
+    RankView,
+    RunState,
+    Speed,
+)
 from flodl_py._protocol.records import WORLD
 
 _MUCH = 0.3  # of the time, to wait for one rank
 _WARN_OF_REJECTION_S = 300.0
 _WARNINGS_OF_A_KIND = 4
+_NO_MAJORITY = (
+    "This controller has lost touch with most hosts, and commits nothing until they are back. "
+    "They may have gone on under a standby: run `flodl status` on one of them."
+)
 
 
 def build_overview(
@@ -43,15 +55,23 @@ def build_overview(
         if view.state != "joining" and view.rank in roster.members:
             ranks_on[roster.members[view.rank].session.host].append(view)
     known = sorted(machine.hosts.by_id.values(), key=lambda host: host.name)
-    hosts = [_host(machine, host, ranks_on[host.id], speed, now) for host in known]
+    standbys, is_stalled = machine.replication.standby_hosts(), machine.replication.is_stalled
+    hosts = [
+        replace(_host(machine, host, ranks_on[host.id], speed, now), stands_by=host.id in standbys)
+        for host in known
+    ]
     lost, names = journal.history.lost_hosts, {host.name for host in known}
     elapsed_s, left_s = _times(journal, at)
-    warnings = _not_finite(training), _rejections(training, at), _slow(ranks), _silent(hosts)
+    warnings = (
+        [_NO_MAJORITY] * is_stalled,
+        *(_not_finite(training), _rejections(training, at), _slow(ranks), _silent(hosts)),
+    )
+    state: RunState = "running" if world else "forming" if roster.waiting else "idle"
     return Overview(
         version=installed_version(),
         at=at,
         started_at=journal.started_at,
-        state="running" if world else "forming" if roster.waiting else "idle",
+        state="stalled" if is_stalled else state,
         world_size=roster.world_size,
         round=world.last.number if world else 0,
         run=training.name if journal.training else None,
@@ -69,7 +89,7 @@ def build_overview(
         speed=speed,
         steps=training.steps or None,
         elapsed_s=elapsed_s,
-        left_s=left_s,
+        left_s=None if is_stalled else left_s,
         ending=ending,
         lost_hosts=[lost[name] for name in sorted(lost.keys() - names)],
         gaps={name: list(each.gaps) for name, each in training.series.items() if each.gaps},

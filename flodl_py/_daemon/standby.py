@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 from collections.abc import Callable
 from socket import socket
 
@@ -12,13 +11,15 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
-from flodl_py._controller.daemon import ControllerDesk, serving_as_controller
+from flodl_py._controller.daemon import Accession, ControllerDesk, serving_as_controller
 from flodl_py._controller.documents import Format
 from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.snapshot import decode_replica
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.checkpoint_copies import CheckpointCopies
 from flodl_py._daemon.process import first_of
+from flodl_py._daemon.standby_status import StandbyStatus
+from flodl_py._protocol.overview import Overview
 from flodl_py._relay.ballot import Ballot
 from flodl_py._relay.daemon import RelayDaemon
 from flodl_py._relay.succession import TakeOver
@@ -77,8 +78,25 @@ class StandbyService:
         self._open_page = open_page
         self._copies = CheckpointCopies(folder.path, salt, deadlines) if folder else None
         self._leading: asyncio.Task[None] | None = None
-        if open_page:  # now, since it would double the time of a take-over
-            importlib.import_module("flodl_py._status.server")
+        self._status: StandbyStatus | None = None
+        self._stack = contextlib.AsyncExitStack()
+
+    async def open(self, relay: RelayDaemon) -> None:
+        """Its page shows whichever controller leads, so one that is open outlasts a take-over."""
+        status = self._status = StandbyStatus(relay.remote_controller, self._salt, self._deadlines)
+
+        async def overview() -> Overview | None:
+            return await (self.desk or status).overview()
+
+        if self._open_page:
+            from flodl_py._status.server import serving_controller  # aiohttp is slow to import
+
+            page = self._stack.enter_context(self._open_page())
+            await self._stack.enter_async_context(serving_controller(page, overview, relay.log))
+        copying = asyncio.create_task(status.copy_history_forever())
+        copying.add_done_callback(relay.driver.crash_with)
+        self._stack.push_async_callback(asyncio.wait, [copying])
+        self._stack.callback(copying.cancel)
 
     def save(self, ballot: Ballot | None, address: str | None) -> None:
         store_standby(self._folder, StoredStandby(ballot, address) if ballot else None)
@@ -112,6 +130,7 @@ class StandbyService:
             await asyncio.sleep(self._deadlines.reset_s)
 
     async def close(self) -> None:
+        await self._stack.aclose()  # first, so that an open page hears how the run has ended
         self.stop_leading()
         if self._copies:
             self._copies.follow(None, 0)
@@ -126,12 +145,13 @@ class StandbyService:
         self.check(relay)
         settings, stored = decode_replica(order.replica)
         config = ControllerConfig.inherited(settings, self._deadlines, Sizing())
-        with self._open_page() if self._open_page else contextlib.nullcontext() as page:
-            async with serving_as_controller(
-                self._salt, config, stored, self._folder, page, order.absent_s
-            ) as desk:
-                self.desk = desk
-                await first_of(desk.crashed, desk.ended)
-                self.desk = None
-                relay.relay.succession.stop_leading(relay.driver.now())
+        history = self._status.take_history() if self._status else None
+        accession = Accession(relay.name, order.absent_s, history)
+        async with serving_as_controller(
+            self._salt, config, stored, self._folder, None, accession
+        ) as desk:
+            self.desk = desk
+            await first_of(desk.crashed, desk.ended)
+            self.desk = None
+            relay.relay.succession.stop_leading(relay.driver.now())
         relay.driver.flush()

@@ -439,6 +439,14 @@ class AskStatus(Request, frozen=True):
     """Answered by `Status`."""
 
 
+class AskHistory(Request, frozen=True):
+    """Answered by a `HistoryCopy`."""
+
+
+class HistoryCopy(Message, frozen=True):
+    encoded: bytes  # the curves and events, which a standby goes on from if it takes over
+
+
 class AskDrain(Request, frozen=True):
     """Answered by `Drained`, once the ranks have left."""
 
@@ -492,4 +500,5 @@ AnyMessage: TypeAlias = (
     | Lease | Leased | Retire
     | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
     | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed | Rescued
+    | AskHistory | HistoryCopy
 )  # fmt: skip

@@ -12,6 +12,7 @@ Logged: TypeAlias = dict[str, float | str]
 RankState: TypeAlias = Literal[
     "joining", "working", "syncing", "waited for", "resting", "away", "left", "lost", "failed"
 ]
+RunState: TypeAlias = Literal["idle", "forming", "running", "stalled"]  # for want of a majority
 EndingKind: TypeAlias = Literal["finished", "stopped", "failed"]
 StrategyMode: TypeAlias = Literal["exact", "divided", "whole", "alone"]
 Gain: TypeAlias = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
@@ -96,6 +97,7 @@ class HostView(Struct, frozen=True):
     peers: int  # relays with which it has a link
     estimated_gain: float | None = None
     rests: bool = False  # all its ranks do
+    stands_by: bool = False  # it could replace the controller
 
 
 class LostHost(Struct, frozen=True):
@@ -164,7 +166,7 @@ class Overview(Struct, frozen=True):
     version: str
     at: float
     started_at: float
-    state: Literal["idle", "forming", "running"]
+    state: RunState
     world_size: int
     round: int
     run: str | None  # these three are a training's

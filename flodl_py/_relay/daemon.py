@@ -52,6 +52,7 @@ class Standby(Protocol):
 
     @property
     def desk(self) -> Desk | None: ...
+    async def open(self, relay: "RelayDaemon") -> None: ...
     def save(self, ballot: Ballot | None, address: str | None) -> None: ...
     def take_over(self, order: TakeOver, relay: "RelayDaemon") -> None: ...
     def stop_leading(self) -> None: ...
@@ -73,7 +74,7 @@ class RelayDaemon:
         hints: tuple[str, ...],
     ) -> None:
         """`origin` is its --controller, and None in the first controller's own process."""
-        self.log = get_logger("relay")
+        self.log, self.name = get_logger("relay"), name
         host, now = secrets.token_hex(8), asyncio.get_running_loop().time()
         ballot = standby.ballot if standby else None
         footing = Footing(str(origin or ""), hints, standby is not None, ballot)
@@ -242,6 +243,8 @@ class RelayDaemon:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Future[None]]:
         """The future fails if the relay cannot go on."""
+        if self._standby:
+            await self._standby.open(self)
         self._link_afresh()
         self.driver.flush()
         try:

@@ -16,6 +16,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4"
 _ALARMING_EVENTS = (
     "rank lost",
     "retrying the round",
+    "waiting for a majority",
     "checkpoint stored",
     "cannot store the checkpoint",
 )
@@ -47,7 +48,9 @@ def _run(overview: Overview) -> Iterator[Metric]:
     totals = overview.totals
     yield _many("info", "The release.", "version", {overview.version: 1})
     yield _one("start_time_seconds", "When the controller started.", overview.started_at)
-    yield _one("running", "1 while there is a run.", overview.state == "running")
+    yield _one(
+        "running", "1 while there is a run, unless it is stalled.", overview.state == "running"
+    )
     yield _one("world_size", "Ranks that form a run.", overview.world_size)
     yield _one("epoch", "How far the training is.", overview.epoch)
     yield _one("elapsed_seconds", "Of the training, through its resumes.", overview.elapsed_s)

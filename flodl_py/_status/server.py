@@ -5,7 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib.resources import files
@@ -19,7 +19,8 @@ from flodl_py._net.address import Address, is_loopback, local_address
 from flodl_py._protocol.overview import Overview, RelayFacts
 from flodl_py._status import metrics
 
-_Routes: TypeAlias = Mapping[str, tuple[str, Callable[[], bytes]]]  # the type and body, by path
+_Body: TypeAlias = Callable[[], bytes | Awaitable[bytes]]
+_Routes: TypeAlias = Mapping[str, tuple[str, _Body]]  # the type and body, by path
 
 _HEALTH: _Routes = {"/healthz": ("text/plain", lambda: b"ok\n")}
 _PAGE = {
@@ -46,13 +47,20 @@ _SILENT = logging.Logger("flodl status", logging.CRITICAL)
 
 
 def serving_controller(
-    sock: socket.socket, overview: Callable[[], Overview], log: Logger
+    sock: socket.socket, overview: Callable[[], Awaitable[Overview | None]], log: Logger
 ) -> AbstractAsyncContextManager[None]:
+    """`overview` gives None on a standby that has no controller."""
+
+    async def encoded(encode: Callable[[Overview], bytes]) -> bytes:
+        if (found := await overview()) is None:
+            raise web.HTTPServiceUnavailable(text="This standby has no controller.\n")
+        return encode(found)
+
     folder = files(__package__) / "page"
     page = {path: (kind, (folder / name).read_bytes) for path, (kind, name) in _PAGE.items()}
     live: _Routes = {
-        "/status.json": ("application/json", lambda: msgspec.json.encode(overview())),
-        "/metrics": (metrics.CONTENT_TYPE, lambda: metrics.of_controller(overview())),
+        "/status.json": ("application/json", partial(encoded, msgspec.json.encode)),
+        "/metrics": (metrics.CONTENT_TYPE, partial(encoded, metrics.of_controller)),
     }
     return _serving(sock, {**_HEALTH, **page, **live}, "/", log)
 
@@ -89,13 +97,15 @@ async def _serving(
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(closing.wait(), _WAIT_S)
 
-    async def answer(kind: str, body: Callable[[], bytes], request: web.Request) -> web.Response:
+    async def answer(kind: str, body: _Body, request: web.Request) -> web.Response:
         if is_private and not _is_own_name(request):
             raise web.HTTPForbidden(text="Ask for this page as localhost, or by its address.\n")
         if request.headers.get("Prefer") == _WAIT:
             await hold()
         try:
-            content = body()
+            content = made if isinstance(made := body(), bytes) else await made
+        except web.HTTPException:
+            raise
         except Exception as error:
             log.error("internal error", path=request.path, exc_info=error)
             raise

@@ -1,7 +1,6 @@
 """A training outlives its controller's machine, and a stop waits for its last save."""
 
 import json
-import shlex
 import signal
 
 import pytest
@@ -10,7 +9,7 @@ import safetensors.torch
 from flodl_py._client.connecting import find_destination
 from tests.harness.cluster import in_background
 from tests.harness.forkserver import TORCH
-from tests.harness.processes import FLODL, Process, flodl, wait_until
+from tests.harness.processes import FLODL, Process, flodl, pasted, wait_until
 from tests.harness.remote import Remote, RemoteError
 from tests.training.kit import Gate, Tallying, counted_once
 
@@ -61,6 +60,22 @@ def test_flodl_stop_without_a_state_folder_prints_what_goes_on(host, own_disk, g
     (folder,) = own_disk.iterdir()
     assert folder.name in stopped.stdout and "On its host, run: " in stopped.stdout
     assert counted_in(folder) == sorted(index for batch in rank.batches for index in batch)
+
+
+@pytest.mark.slow
+def test_the_command_that_flodl_stop_prints_finishes_the_run(cluster, own_disk, gate, script):
+    hosts = cluster([2])
+    environment = hosts.env | {"FLODL_CONTROLLER": hosts.address}
+    with Process([*FLODL, "run", "-n", 2, script, gate.path, 0], environment) as launcher:
+        launcher.wait_for_text('"window"', 4)
+        stopped = flodl("stop", env=environment)
+        assert launcher.wait() == 0
+    gate.open()
+    with Process(pasted(stopped.stdout.partition("run: ")[2]), environment) as again:
+        again.wait_for_text("resumed from a checkpoint")
+        assert again.wait() == 0
+    (folder,) = own_disk.iterdir()
+    assert counted_in(folder) == list(range(2000))
 
 
 @pytest.mark.parametrize("state", ["lost", pytest.param("older", marks=pytest.mark.slow)])
@@ -149,11 +164,7 @@ def test_the_printed_command_finishes_a_run_whose_controllers_host_is_lost(
     windows = sum('"window"' in line for line in survivor.lines)
     assert saved["samples"] >= windows * 2 * 4
     gate.open()
-    words = shlex.split(saved["command"])
-    at = words.index("flodl")
-    with Process(
-        [*words[:at], *FLODL, *words[at + 1 :]], environment | {"FLODL_NET_TIMEOUT_SCALE": "1"}
-    ) as again:
+    with Process(pasted(saved["command"]), environment | {"FLODL_NET_TIMEOUT_SCALE": "1"}) as again:
         assert again.wait() == 0
         assert f'"samples": {saved["samples"]}' in again.wait_for_text("resumed from a checkpoint")
     (folder,) = own_disk.iterdir()

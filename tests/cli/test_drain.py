@@ -8,10 +8,11 @@ import pytest
 import flodl_py
 from tests.harness.cluster import in_background
 from tests.harness.forkserver import NO_TORCH
-from tests.harness.processes import FLODL, Process, flodl
+from tests.harness.processes import FLODL, ROOT, Process, flodl
 from tests.status.kit import STATUS, overview_when, url_of
 from tests.training.kit import counted_once
 
+TRAINEE = ROOT / "tests" / "status" / "trainee.py"
 TRAIN = """
 import json, sys
 from tests.training.kit import Gate, Tallying, report_windows
@@ -51,6 +52,32 @@ def test_a_drain_a_stop_and_a_resume_count_each_sample_once(cluster, tmp_path):
         again.wait_for_text("resumed from a checkpoint")
         assert again.wait() == 0
     assert counted_once(json.loads(script[2].read_text())) == (list(range(6000)), [])
+
+
+@pytest.mark.slow
+def test_a_drain_that_the_ranks_have_not_heard_of_outlives_the_controller(cluster, tmp_path):
+    daemons, hold = cluster([2], flags=["--state", tmp_path / "state", *STATUS]), tmp_path / "hold"
+    script = [TRAINEE, 0.01, "name", hold, "sync"]
+    with launch(daemons, "north", *script) as north, launch(daemons, "south", *script) as south:
+        url = url_of(daemons.controller)
+        overview_when(url, lambda o: o["epoch"], "both train")
+        hold.touch()  # so that no round can tell of the drain
+        overview_when(url, lambda o: o["at"] > o["rounds"][-1]["at"] + 1, "both are held")
+        draining = in_background(ask, daemons, "drain", "south")
+        daemons.controller.wait_for("draining")
+        daemons.controller.kill()
+        assert draining.result(60).returncode != 0
+        assert south.popen.poll() is None
+        daemons.start_controller()
+        hold.unlink()
+        assert south.wait() == 0
+        left = overview_when(url, lambda o: "left" in [r["state"] for r in o["ranks"]], "it left")
+        assert {r["host"]: r["state"] == "left" for r in left["ranks"]} == {
+            "north": False,
+            "south": True,
+        }
+        overview_when(url, lambda o: o["epoch"] > left["epoch"], "the other trains on")
+        assert not (north.events("rank failed") or south.events("rank failed"))
 
 
 def test_a_rank_that_only_averages_is_told_why_and_may_come_back(cluster):

@@ -16,9 +16,10 @@ TAKES_OVER = "taking over as the controller"
 STANDS_BY = "another controller has taken over, so this one stands by"
 
 
-def with_standbys(cluster, tmp_path, ranks_on, standbys, **options):
+def with_standbys(cluster, tmp_path, ranks_on, standbys, flags=(), **options):
     states = {host: tmp_path / f"h{host}" for host in standbys}
-    started = cluster(ranks_on, flags=["--state", tmp_path / "first"], states=states, **options)
+    flags = ["--state", tmp_path / "first", *flags]
+    started = cluster(ranks_on, flags=flags, states=states, **options)
     started.controller.wait_for("relay stands by", count=len(standbys))
     return started
 

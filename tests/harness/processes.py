@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -46,6 +47,12 @@ def flodl(*arguments, env=None, cwd=None):
         out.seek(0)
         err.seek(0)
         return subprocess.CompletedProcess(command, status, out.read(), err.read())
+
+
+def pasted(line):
+    """What runs a line as a user's shell would, with this Python's `flodl` on its PATH."""
+    path = os.pathsep.join((sysconfig.get_path("scripts"), os.environ["PATH"]))
+    return ["env", f"PATH={path}", "sh", "-c", f"exec {line}"]
 
 
 class Process:

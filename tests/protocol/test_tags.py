@@ -12,11 +12,11 @@ from flodl_py._protocol.messages import AnyMessage
 
 MESSAGES = {
     4: """
-        Abort Add Added Admitted AskCheckpoint AskDrain AskInvitation AskRuns AskStatus AskVote
-        Attached Block Decided Deposit Directory Dismiss Done Drained Echo Enter Fetch Finish Greet
-        Heartbeat Held Hello HostHello Inquire Invited Join Lease Leased Leave Left Linked Located
-        Missed Offer Offers Part Piece Probe Quit RankFailed Receipt Reduced Refused Replicate
-        Replicated Rescued
+        Abort Add Added Admitted AskCheckpoint AskDrain AskHistory AskInvitation AskRuns AskStatus
+        AskVote Attached Block Decided Deposit Directory Dismiss Done Drained Echo Enter Fetch
+        Finish Greet Heartbeat Held Hello HistoryCopy HostHello Inquire Invited Join Lease Leased
+        Leave Left Linked Located Missed Offer Offers Part Piece Probe Quit RankFailed Receipt
+        Reduced Refused Replicate Replicated Rescued
         Result Retire Runs Seek Shelved SitOut Sound Sounded Start Status Stopped Vote Vouch Want
         Welcome
     """

@@ -232,6 +232,7 @@ def soak_with_standbys(seconds, least_faults, seed=0):
         ) < seconds or run.faults.total() < least_faults:
             run.burst()
     cluster.assert_no_internal_errors()
+    assert len(run.terms) > 1, "no standby took over"
     return {
         "seconds": round(elapsed),
         "faults": run.faults.total(),

@@ -75,6 +75,23 @@ def test_a_kill_a_join_a_drain_and_a_controller_restart_in_one_epoch(
     assert gone.isdisjoint(set.union(*others))
 
 
+@pytest.mark.slow
+def test_a_training_goes_on_without_a_frozen_rank_which_keeps_its_place(cluster, gate):
+    hosts = cluster([1, 1], scale=2)
+    steady, frozen = ranks = prepared(hosts, [0, 1])
+    for rank in ranks:
+        begin(rank, gate)
+    next_window(frozen, [0, 1])
+    frozen.signal(signal.SIGSTOP)
+    hosts.controller.wait_for("rank is stopped", rank=1)
+    next_window(steady, [0])
+    frozen.signal(signal.SIGCONT)
+    next_window(frozen, [0, 1])
+    gate.open()
+    assert_whole(ranks)
+    assert not hosts.controller.events("rank lost")
+
+
 def test_ranks_that_were_evicted_or_lost_their_relay_catch_up_by_themselves(cluster, gate):
     hosts = cluster([1, 1], scale=0.3)
     ranks = prepared(hosts, [0, 1])

@@ -16,6 +16,7 @@ const EXPLANATIONS = {
   alone: "One rank trains. Any other rests, and keeps a copy of the weights.",
 };
 
+const hasRun = (state) => state === "running" || state === "stalled";
 const endingOf = (status) => (status.state === "idle" ? status.ending : null);
 
 function drawSpeed({ speed, state }) {
@@ -29,7 +30,7 @@ function drawSpeed({ speed, state }) {
   estimated.push(fact(times(speed.estimated_useful_speedup), "as fast to the same loss"));
   update(byId("measured"), measured);
   update(byId("estimated"), estimated);
-  say("strategy-head", state === "running" ? "Strategy" : "Strategy of the last run");
+  say("strategy-head", hasRun(state) ? "Strategy" : "Strategy of the last run");
   say("strategy", speed.strategy);
   say("explanation", EXPLANATIONS[speed.mode]);
 }
@@ -65,6 +66,7 @@ function place({ steps, epoch, epochs }) {
 
 function summary(status) {
   if (endingOf(status)) return place(status);
+  if (status.state === "stalled") return ["too few hosts in touch", ...place(status)];
   if (status.state !== "running") return [`${status.ranks.length} of ${count(status.world_size, "rank")} joined`];
   const hosts = status.hosts.filter((host) => host.ranks.length);
   const ranks = count(status.ranks.filter(isMember).length, "rank");
@@ -110,8 +112,11 @@ function notice(status, heardAt, isLive) {
   if (endingOf(status)) return "";
   if (!isLive) {
     const ago = span(Date.now() / 1e3 - heardAt);
+    const standbys = status.hosts.filter((host) => host.stands_by).map((host) => host.name);
+    const elsewhere = ` The run may have gone on under a standby: run flodl status on ${standbys.join(" or ")},`
+      + " or open the page that its log names.";
     return `The controller does not answer. Last contact was at ${clock(heardAt)}, ${ago} ago, `
-      + "and all below is from then.";
+      + `and all below is from then.${standbys.length ? elsewhere : ""}`;
   }
   const late = status.waiting_for;
   const who = `rank${late.length > 1 ? "s" : ""} ${late.join(", ")}`;
@@ -128,7 +133,7 @@ function draw(status, heardAt, isLive) {
   // A long window makes long waits, so others are not blamed beside the rank that is known to be slow.
   const isSlowAwaited = status.ranks.some((rank) => rank.holds_up && rank.state === "waited for");
   const isWaitLong = status.waited_s >= NOTABLE_WAIT_S && !isSlowAwaited;
-  drawRanks((endingOf(status) ?? status).ranks, { isLive, isWaitLong, hasEnded: Boolean(endingOf(status)) });
+  drawRanks((endingOf(status) ?? status).ranks, { isLive: isLive && status.state !== "stalled", isWaitLong, hasEnded: Boolean(endingOf(status)) });
   drawHosts(status, isLive);
   drawEvents(status.events);
   drawSpeed(status);

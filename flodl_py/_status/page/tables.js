@@ -8,7 +8,7 @@ const TONES = {
   running: "good", connected: "good", working: "good", syncing: "good", finished: "done",
   forming: "warning", draining: "warning", joining: "warning", "waited for": "warning",
   "costs time": "warning", stopped: "warning",
-  silent: "error", lost: "error", failed: "error", "no contact": "error",
+  silent: "error", lost: "error", failed: "error", "no contact": "error", stalled: "error",
 };
 const GONE = ["left", "lost", "failed"];
 
@@ -80,7 +80,8 @@ export function drawRanks(ranks, { isLive, isWaitLong, hasEnded }) {
 
 export function drawHosts({ hosts, lost_hosts: lost }, isLive) {
   const row = (host) => [
-    prose(host.name), stateCell(host.state, isLive), prose(host.ranks.join(", ")),
+    prose(host.name, ...(host.stands_by ? [faint(" (stands by)")] : [])),
+    stateCell(host.state, isLive), prose(host.ranks.join(", ")),
     gainCell(host.estimated_gain, host.rests), figure(host.link_mbit_per_s, rate),
     figure(host.round_trip_ms / 1e3, duration), figure(host.peers, String), prose(),
   ];
