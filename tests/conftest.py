@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 
 import hypothesis
 import pytest
@@ -39,6 +40,11 @@ def pytest_asyncio_loop_factories(config, item):
 def _files_stay_out_of_the_tree_and_the_home(tmp_path_factory):
     os.environ["FLODL_RESCUE_DIR"] = str(tmp_path_factory.mktemp("rescues"))
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))  # for stored salts
+
+
+@pytest.fixture(autouse=True)
+def _no_test_finds_what_anothers_rank_saved(monkeypatch):
+    monkeypatch.setenv("FLODL_RESCUE_DIR", f"{os.environ['FLODL_RESCUE_DIR']}/{uuid.uuid4()}")
 
 
 @pytest.fixture

@@ -7,8 +7,14 @@ from flodl_py._protocol.election import Mandate
 from tests.simulation.campaign import run_seeds
 
 
-def test_take_overs_stay_correct_and_reach_every_path():
+def test_take_overs_stay_correct():
     counts = run_seeds(range(200), "takeover")
+    assert counts["a standby takes over from a standby"] and counts["a majority comes back"]
+
+
+@pytest.mark.slow
+def test_take_overs_reach_every_path():
+    counts = run_seeds(range(200, 5000), "takeover")  # the rarest comes once in 600
     assert [path for path, count in counts.items() if not count] == []
 
 
@@ -32,6 +38,7 @@ def test_it_catches_a_controller_that_acts_on_a_change_that_is_not_confirmed(mon
     assert_caught("two halves|different results|missed a confirmed")
 
 
+@pytest.mark.slow
 def test_it_catches_a_controller_that_takes_the_word_of_a_relay_in_another_term(monkeypatch):
     monkeypatch.setattr(Replication, "_may_greet", lambda *_: True)
     assert_caught("two halves|different results|two won|missed a confirmed")
