@@ -121,11 +121,12 @@ async def _serve(pin: _Pin, pair: Pair, newcomer: int) -> None:
         return outcome
 
     with contextlib.suppress(FlodlError):  # it comes to another roll call, if it lives
-        while not (request := await pair.swap(stock := pin.stock, Request)).is_done:
+        while not (request := await pair.hear(Request)).is_done:
             if request.offset is None:
                 pin.contents = pin.contents or transfer.Contents.of(pin.snapshot)
                 await transfer.send(timed, pair.donor, pin.contents, pin.snapshot.arrays)
                 continue
+            await pair.tell(stock := pin.stock)  # only now, since the log grows while it waits
             offset = pin.log_start + request.offset
             for nbytes in transfer.piece_sizes(stock.log_bytes - request.offset):
                 data, offset = pin.spool.read(offset, nbytes), offset + nbytes

@@ -44,6 +44,7 @@ class Newcomer:
         self._log: Spool | None = None  # once the pin's snapshot is loaded
         self._replayed = 0  # bytes of it
         self._setbacks = 0
+        self._was_cut_off = False  # from its donor, which says nothing of whether it gains on it
 
     @property
     def has_given_up(self) -> bool:
@@ -54,8 +55,8 @@ class Newcomer:
         local = self._local
         await a.SitOut(True)
         is_resumed, self.pin = pin == self.pin, pin
-        if not is_resumed:
-            self._log, self._setbacks = None, self._setbacks + self.is_loaded
+        self._setbacks += self.is_loaded and not (is_resumed and self._was_cut_off)
+        self._log, self._was_cut_off = self._log if is_resumed else None, False
         event = "catching up while the others train"
         await a.Log(
             "info", event, {"donor": donor} | ({"as": "before the break"} if is_resumed else {})
@@ -72,6 +73,7 @@ class Newcomer:
                 self._setbacks += seconds >= last_s
                 last_s = seconds
         except _BROKEN:
+            self._was_cut_off = True
             await self._part()
 
     async def finish(self) -> None:
@@ -81,14 +83,14 @@ class Newcomer:
                 # The donor wrote its first answer before it waited, so only the second has it all.
                 if not self.has_given_up and await self._follow(pair):
                     await self._follow(pair)
-                await pair.swap(Request(is_done=True), Stock)
+                await pair.tell(Request(is_done=True))
             except _BROKEN:
-                pass
+                self._was_cut_off = True
             await self._part()
 
     async def _load(self, pair: Pair) -> None:
         local, with_optimizer = self._local, self._local.lacks_optimizer
-        await pair.swap(Request(), Stock)
+        await pair.tell(Request())
         contents = await transfer.hear_contents(pair.run, pair.donor)
         wanted = wanted_of(local, contents, optimizer=with_optimizer)
         held = (await a.Pack(with_optimizer=False)).arrays
@@ -105,7 +107,8 @@ class Newcomer:
         """Take the steps that are in the log by now. Returns whether there may be more."""
         if (log := self._log) is None:
             return False
-        stock = await pair.swap(Request(log.size), Stock)
+        await pair.tell(Request(log.size))
+        stock = await pair.hear(Stock)
         for nbytes in transfer.piece_sizes(stock.log_bytes - log.size):
             await pair.run(a.RunRound("broadcast", [data := np.empty(nbytes, U8)], root=pair.donor))
             log.append([data])

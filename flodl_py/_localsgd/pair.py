@@ -17,7 +17,7 @@ class Request(Struct, frozen=True, array_like=True):
 
 
 class Stock(Struct, frozen=True, array_like=True):
-    """The donor's."""
+    """The donor's answer to a request for its log."""
 
     log_bytes: int
     is_current: bool  # the log has not been given up
@@ -41,8 +41,11 @@ class Pair:
             raise PeerFailedError(f"Rank {self._other} is gone.", self._other)
         return outcome
 
-    async def swap(self, note: Request | Stock, kind: type[T]) -> T:
-        outcome = await self.run(a.RunRound("barrier", note=msgpack.encode(note)))
+    async def tell(self, note: Request | Stock) -> None:
+        await self.run(a.RunRound("barrier", note=msgpack.encode(note)))
+
+    async def hear(self, kind: type[T]) -> T:
+        outcome = await self.run(a.RunRound("barrier"))
         return msgpack.decode(outcome.notes[self._other], type=kind)
 
     async def close(self) -> None:
