@@ -19,6 +19,7 @@ from flodl_py.worker._values import are_finite, are_zero
 
 # These are stored beside the tensors' names.
 _OTHERS, _FURTHER, _GENERAL, _GROUPS = ".others", ".further", ".general", ".groups"
+_COPIES = ".copies"
 
 
 class InnerOptimizer:
@@ -110,6 +111,7 @@ class InnerOptimizer:
         optimizer.param_groups[:] = groups  # the script may hold these very dicts
         if may_hold_copies(optimizer):
             _keep_precision(optimizer, named)
+            self._masters.take_up(optimizer, theirs.get(_COPIES, ()))
 
     def holds_no_work(self) -> bool:
         """Whether the gradients are empty or useless, as after a step that GradScaler skipped."""
@@ -150,7 +152,8 @@ class InnerOptimizer:
         since = self._groups_at_join[self._given.index(optimizer)]
         added = zip(optimizer.param_groups[since:], settings_of(optimizer)[since:], strict=True)
         groups = [(self._names_in(group), _plain(settings)) for group, settings in added]
-        own = named | {key: x for key, x in ((_GENERAL, general), (_GROUPS, groups)) if x}
+        besides = {_GENERAL: general, _GROUPS: groups, _COPIES: self._masters.keys_in(optimizer)}
+        own = named | {key: value for key, value in besides.items() if value}
         awaited = self._awaited.get(optimizer, {})
         return {k: v for k, v in awaited.items() if k not in (_OTHERS, _FURTHER)} | own
 

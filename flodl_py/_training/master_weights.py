@@ -27,6 +27,16 @@ class MasterWeights:
         for copy, weight in copies:
             update_copy(copy, weight)
 
+    def keys_in(self, optimizer: Optimizer) -> list[str]:
+        self._copies(optimizer)
+        return sorted(key for key in self._keys.get(optimizer, ()) if isinstance(key, str))
+
+    def take_up(self, optimizer: Optimizer, keys: Iterable[str]) -> None:
+        """Another rank's copies, which hold work of its own that this model lacks."""
+        self._keys.setdefault(optimizer, set()).update(keys)
+        for copy, weight in self._copies(optimizer):
+            update_copy(copy, weight)
+
     def _copies(self, optimizer: Optimizer) -> list[tuple[torch.Tensor, torch.Tensor]]:
         if not may_hold_copies(optimizer):
             return []
