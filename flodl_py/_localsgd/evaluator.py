@@ -18,6 +18,7 @@ class Evaluator:
         self._local = windows.local
         self._windows = windows
         self._held: tuple[int, int, Ranges] = (0, 0, ())  # samples, batches and their positions
+        self._gradients_since: int | None = None  # the rank's count of drops, if those have any
         self._began = 0.0
 
     async def begin(self, key: int, *, is_busy: bool) -> Span:
@@ -31,6 +32,8 @@ class Evaluator:
         await a.SeekSchedule("pause")
         samples, batches = counter.give_back()
         self._held = samples, batches, part(local.queue, counter.samples, samples)
+        has_gradients = batches and not await a.Inspect("gradients hold no work")
+        self._gradients_since = local.drops if has_gradients else None
         windows.gradients.forget_gradients()
         if windows.sync.pending:
             await windows.finish()
@@ -68,7 +71,7 @@ class Evaluator:
         if self.is_step_void:
             await a.DropWork()
             self._local.counter.reset()
-            await a.SeekSchedule("epoch")
+            await self._windows.take_up_the_schedule()
 
     async def _is_ready(self) -> bool:
         """No checkpoint is made here, since the script has yet to act on its result."""
@@ -77,12 +80,16 @@ class Evaluator:
             if local.rank in windows.sync.spans:
                 break
             await windows.catch_up(windows.timer.grace_s(local.now))
+        # A step would spoil the final weights.
+        self.is_step_void |= local.phase is Phase.FINISHING and bool(self._held[1])
         return local.phase is Phase.TRAINING
 
     def _still_holds(self) -> bool:
         local, (samples, _, places) = self._local, self._held
         ledger = local.replicated.ledger
         if not (samples and ledger.epoch == local.epoch and local.rank in ledger.workers):
+            return False
+        if self._gradients_since not in (None, local.drops):
             return False
         cursor = local.cursor
         if cursor.slices is not None:

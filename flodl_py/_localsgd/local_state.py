@@ -98,6 +98,7 @@ class LocalState:
         self.stops = False  # the script has asked to end the training
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
         self.unsent = UnsentSamples()
+        self.drops = 0  # of its work, with any gradients
         self.is_sharded = False  # so only the script's thread can read the model
         self.place = 0  # a digest, which ranks on one host share
         self._weights = frozenset(weights)
@@ -231,6 +232,7 @@ class LocalState:
     async def drop_work(self) -> None:
         await DropWork()
         self.counter.reset()
+        self.drops += 1
         self.unsent = UnsentSamples()
         self.declared = self.selection
         self.lacks_optimizer |= await ScrubOptimizer()

@@ -166,8 +166,7 @@ class Windows:
         self._note_sync_work()
         await recover(local, self.donor, grace_s)
         await self.open()
-        if local.epoch in (None, local.replicated.ledger.epoch):
-            await a.SeekSchedule("epoch")
+        await self.take_up_the_schedule()
         if local.phase is Phase.FINISHING:
             if local.saving is Saving.UNTRIED:
                 await self.saver.save_last(script_ends=False)
@@ -179,6 +178,11 @@ class Windows:
                     "could take its last checkpoint. The log says why. This process's model has "
                     "the final weights, so a script that catches this error can still save them."
                 )
+
+    async def take_up_the_schedule(self) -> None:
+        """Not while the script has yet to make its step for an epoch that is over."""
+        if self.local.epoch in (None, self.local.replicated.ledger.epoch):
+            await a.SeekSchedule("epoch")
 
     def _note_sync_work(self) -> None:
         """For the others to allow for. Until this rank has saved, that time is a guess."""
