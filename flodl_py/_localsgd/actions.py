@@ -154,6 +154,7 @@ class WeightsAction(Action[T]):
 class Capture(WeightsAction[PseudoGradient]):
     turn: Turn
     trains_on: bool
+    is_idle: bool = False  # so it has no weight, and keeps what sparse windows have left it
 
 
 class Subtract(WeightsAction[float]):

@@ -41,7 +41,7 @@ class FragmentChange:
 class PseudoGradient:
     turn: Turn
     changes: dict[int, list[FragmentChange]]  # a round for each, by its place in the model
-    buffers: BufferChange | None  # which go with the first fragment
+    buffers: BufferChange | None  # which go in the first round of a turn
     wanted: Selection  # by this rank
     needs_f32: bool  # which is then fewer bytes than keeping the written weights whole
     layout: int  # a digest of which tensors the windows send
@@ -54,7 +54,7 @@ class PseudoGradient:
     def arrays(self, index: int) -> Iterator[list[Array]]:
         """For its round. What is written to them inside is kept."""
         means = [change.values[:] for change in self.changes[index]]
-        buffers = self.buffers.means.values() if self.buffers and not index else ()
+        buffers = self.buffers.means.values() if self.buffers and index == min(self.changes) else ()
         yield list(map(as_real, [*means, *buffers]))
         for change, values in zip(self.changes[index], means, strict=True):
             change.values[:] = values

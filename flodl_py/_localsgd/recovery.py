@@ -19,7 +19,7 @@ from flodl_py._localsgd.donor import Donor
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.newcomer import Newcomer, wanted_of
 from flodl_py._localsgd.planner import Planner
-from flodl_py._localsgd.resuming import load, resume_from_checkpoint
+from flodl_py._localsgd.resuming import has_rested, load, resume_from_checkpoint
 from flodl_py._localsgd.roll_call import (
     ReplicaStatus,
     elect,
@@ -42,8 +42,9 @@ class _Needs(NamedTuple):
     """What a rank is to have of the donor's."""
 
     weights: bool
-    restart: bool  # all else but the optimizer, and it drops its work in hand
+    restart: bool  # all else but the optimizer
     optimizer: bool
+    keeps_work: bool  # which a rank that restarts otherwise drops
 
 
 async def recover(local: LocalState, donor: Donor, grace_s: float) -> None:
@@ -123,7 +124,11 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
         wanting |= behind if theirs.steps_as_one else behind - old  # they may have one by now
     if not (theirs.current or theirs.finished):  # so the history of those that are gives way
         wanting |= {rank for rank, s in statuses.items() if s.current}
-    restarting = behind | wanting | {rank for rank, s in statuses.items() if s.lacks_schedule}
+    # A donor that has the best optimizer may lack a step of the schedule, and then all do alike.
+    unscheduled = {r for r, s in statuses.items() if s.lacks_schedule or theirs.lacks_schedule}
+    restarting = behind | wanting | unscheduled
+    # Work in hand cannot be told from committed work that is in the same weights.
+    dropping = behind | {rank for rank in restarting if not statuses[rank].has_unsent}
     present, run = tuple(statuses), partial(run_round, local)
     if restarting - {donor} or any(s.final_model != theirs.final_model for s in statuses.values()):
         if local.rank == donor:
@@ -131,9 +136,10 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
             contents = transfer.Contents.of(snapshot)
             present = await transfer.send(run, donor, contents, snapshot.arrays)
         else:
-            needs = _Needs(local.rank in behind, local.rank in restarting, local.rank in wanting)
+            groups = behind, restarting, wanting, restarting - dropping
+            needs = _Needs(*(local.rank in ranks for ranks in groups))
             present = await _receive(local, donor, needs, newcomer)
-    if local.rank in restarting:
+    if local.rank in dropping:
         await a.Share(local.replicated.shared, local.replicated.written)
         # With none in hand, a donor keeps what its script has written to the weights.
         if local.rank != donor or local.counter.batches or local.counter.steps or donor in behind:
@@ -149,7 +155,7 @@ async def _agree(local: LocalState, roll: Outcome, server: Donor, newcomer: Newc
     state.enrol(
         local.options.policy,
         profiles,
-        restarting,
+        dropping,
         {*present, *roll.absent, *apart},
         [rank for rank in present if not statuses[rank].current],
         has_old_optimizers=bool(old - wanting),
@@ -228,7 +234,10 @@ async def _receive(
         if header.replicated.windows and needs.weights:
             fields = {"donor": donor, "epoch": header.replicated.ledger.epoch}
             await a.Log("info", "caught up", fields)
-        await load(local, snapshot, with_optimizer=needs.optimizer)
+        if needs.keeps_work:
+            await a.Unpack(snapshot, needs.optimizer, with_settings=has_rested(local))
+        else:
+            await load(local, snapshot, with_optimizer=needs.optimizer)
     elif wanted:
         await a.AdoptWeights(held | arrays, local.replicated.shared, local.replicated.written)
         await a.UnpackFinal(snapshot)

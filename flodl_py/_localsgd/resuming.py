@@ -81,16 +81,19 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
             "or leave out --from to go on with it."
         )
     await keep_if_displaced(local, theirs)
-    # A rank that rests follows the epochs, but its script is not given them.
-    has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
     is_behind = local.is_fresh or local.replicated.ledger.epoch != theirs.ledger.epoch
     phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
     local.replicated, local.saving = theirs, Saving.UNTRIED
     await a.AdoptWeights(snapshot.arrays, theirs.shared, theirs.written)
-    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
+    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested(local))
     local.phase = phase
     if local.is_fresh:
         await _point_out_a_rescue(local)
+
+
+def has_rested(local: LocalState) -> bool:
+    """A rank that rests follows the epochs, but its script is not given them."""
+    return local.options.is_planned and local.lacks_optimizer and local.epoch is None
 
 
 async def _point_out_a_rescue(local: LocalState) -> None:

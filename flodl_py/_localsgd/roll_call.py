@@ -42,6 +42,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     pin: int  # that it holds as a donor, or that it goes on with as a newcomer
     is_loaded: bool  # it has fetched a snapshot while the others trained
     has_given_up: bool  # on that
+    has_unsent: bool  # work that is committed, and in its own weights alone
     history: History
 
 
@@ -84,6 +85,7 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
         donor.pinned if local.is_current else newcomer.pin,
         newcomer.is_loaded,
         newcomer.has_given_up,
+        bool(local.unsent),
         rivals.claim(local),
     )
 

@@ -61,12 +61,20 @@ class UnsentSamples:
 
     def __init__(self) -> None:
         self._counts = [0] * MOST_FRAGMENTS
+        self._thinned = [0] * MOST_FRAGMENTS  # of the last sparse window, which left a rest
 
-    def of(self, turn: Turn) -> float:
-        return fmean(self._counts[index] for index in turn.among(MOST_FRAGMENTS))
+    def __bool__(self) -> bool:
+        return any(self._counts) or any(self._thinned)
+
+    def carried_by(self, turn: Turn, samples: int) -> float:
+        """With so many in hand. Only a dense window counts a rest, since only it ends one."""
+        return fmean(
+            max(self._counts[index] + samples, 0 if turn.is_sparse else self._thinned[index])
+            for index in turn.among(MOST_FRAGMENTS)
+        )
 
     def commit(self, turn: Turn, samples: int) -> None:
-        carried = turn.among(MOST_FRAGMENTS)
-        self._counts = [
-            0 if index in carried else count + samples for index, count in enumerate(self._counts)
-        ]
+        self._counts = [count + samples for count in self._counts]
+        for index in turn.among(MOST_FRAGMENTS):
+            self._thinned[index] = (self._counts[index] or self._thinned[index]) * turn.is_sparse
+            self._counts[index] = 0

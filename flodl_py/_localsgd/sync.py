@@ -87,7 +87,8 @@ class WindowSync:
         if planner and planner.defers_commit:
             part = planner.probed_part
         else:
-            change = await a.Capture(turn, reason.trains_on)
+            is_idle = not (counter.steps or local.unsent.carried_by(turn, counter.samples))
+            change = await a.Capture(turn, reason.trains_on, is_idle)
             await a.SeekSchedule("capture")
         report = await self._report(reason, change, gave_up=gave_up, amends=amends)
         wire = local.strategy.window_wire(is_partial=turn.is_partial)
@@ -124,7 +125,8 @@ class WindowSync:
         is_settling = reason.closing or bool(reason.evaluates)
         # A step may follow the loader's end, and a script may change the model after its last.
         stepped = counter.steps or (is_settling and await a.Inspect("weights have changed"))
-        samples, acts = counter.samples + local.unsent.of(local.turn), not local.turn.is_partial
+        samples = local.unsent.carried_by(local.turn, counter.samples)
+        acts = not local.turn.is_partial
         weight = samples**local.options.gamma if samples else float(bool(stepped))
         weight *= not self._lacks_a_write
         profile, ledger = counter.profile(), state.ledger
@@ -310,7 +312,7 @@ class WindowSync:
                 local.noise += (noise - local.noise) * min(local.strategy.steps / _NOISE_STEPS, 0.5)
         if not is_dropped:
             self._trained += report.samples
-            local.unsent.commit(change.turn, report.samples)
+            local.unsent.commit(change.turn, report.samples or int(pending.steps > 0))
             samples = report.samples + self._gradients.taken.dropped
             local.counter.subtract(samples, report.batches, pending.steps)
 

@@ -25,7 +25,6 @@ from flodl_py._localsgd.pseudo_gradient import (
     Spread,
     as_real,
 )
-from flodl_py._localsgd.rotation import Turn
 from flodl_py._localsgd.snapshot import MODEL
 from flodl_py._reduce.dtypes import F32, Array, DType
 
@@ -49,8 +48,8 @@ class Weights:
     @np.errstate(all="ignore")
     def perform(self, action: a.WeightsAction[Any]) -> object:
         match action:
-            case a.Capture(turn, trains_on):
-                return self._capture(turn, trains_on=trains_on)
+            case a.Capture():
+                return self._capture(action)
             case a.Subtract(change):
                 return self._subtract(change)
             case a.PrepareStep(outer_step):
@@ -115,25 +114,27 @@ class Weights:
             return "written" if item.name in self._written else "trained"
         return "statistics" if is_running_statistic(item.name) else "buffers"
 
-    def _capture(self, turn: Turn, *, trains_on: bool) -> PseudoGradient:
+    def _capture(self, action: a.Capture) -> PseudoGradient:
         self._fill_stand_ins()
-        flats = self.anchors.flats("trained", "written")
+        turn, flats = action.turn, self.anchors.flats("trained", "written")
         size = sum(flat.size for flat in flats)
         whole = sum(flat.size for flat in flats if flat.role == "written")
         needs_f32 = _WHOLE_BYTES * whole + (size - whole) > _F32_BYTES * size
         count, is_sparse = fragment_count(size, turn.fragments), turn.is_sparse and not needs_f32
         changes = {
             index: [
-                self._read(flat, fragment, is_sparse=is_sparse, trains_on=trains_on)
+                self._read(flat, fragment, action, is_sparse=is_sparse)
                 for flat in flats
                 if (fragment := flat.fragments(count)[index]).size
             ]
             for index in turn.among(count)
         }
         has_buffers = self._buffers and 0 in changes
+        # The first round decides whose change is refused for NaN, so it must have values.
+        filled = {index: each for index, each in changes.items() if each}
         return PseudoGradient(
             turn,
-            changes,
+            filled or {min(changes): []},
             BufferChange(self._model, self.anchors) if has_buffers else None,
             self._wanted(compares=0 in changes),
             needs_f32,
@@ -141,16 +142,18 @@ class Weights:
         )
 
     def _read(
-        self, flat: FlatBuffer, fragment: Fragment, *, is_sparse: bool, trains_on: bool
+        self, flat: FlatBuffer, fragment: Fragment, action: a.Capture, *, is_sparse: bool
     ) -> FragmentChange:
         keep = self._model.keep
         if is_sparse and (flat.role, flat.wide, flat.has_infinities) == ("trained", F32, False):
             old = flat.given(flat.anchor[fragment.span])
-            values = self._model.read_sparse(fragment, old)
+            values = (
+                np.zeros_like(old) if action.is_idle else self._model.read_sparse(fragment, old)
+            )
             return FragmentChange(flat, fragment, keep(values), keep(old + values), True)
         self._model.read(fragment, live := np.empty(fragment.size, flat.wide))
         kept = keep(live)
-        return FragmentChange(flat, fragment, kept, kept if trains_on else None)
+        return FragmentChange(flat, fragment, kept, kept if action.trains_on else None)
 
     def _subtract(self, gradient: PseudoGradient) -> float:
         for change in (each for each in gradient if not each.is_subtracted):

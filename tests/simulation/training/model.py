@@ -34,26 +34,13 @@ def _views(fragment):
         yield values, slice(start, start + values.size)
 
 
-class TallyModel:
+class NumpyModel:
     written = absent = ()
     zeros = staticmethod(np.zeros)
     keep = staticmethod(np.asarray)
 
-    def __init__(self, rows, *, has_counter, start):
-        """Ranks differ in `start`, as they do in their seeds."""
-        self.tally = np.zeros((rows, 3))
-        self.dense = np.full(4, start, np.float32)  # which a lossy wire rounds
-        self.thawed = np.full(2, start, np.float32)  # in the second epoch
-        self.counter = np.zeros(1, np.int64)  # a buffer, which takes a second round
-        names = [*WEIGHTS, *["counter"] * has_counter]
-        self.items = {name: self._describe(name) for name in names}
-        self.gradients = {name: np.zeros_like(getattr(self, name)) for name in WEIGHTS}
-        self.descriptions = {n: Description(t.dtype.name, t.shape) for n, t in self.items.items()}
-
-    def _describe(self, name):
-        values = getattr(self, name)
-        is_trainable = name in ("tally", "dense")
-        return NumpyTensor(name, values.dtype, values.shape, name in WEIGHTS, values, is_trainable)
+    def __init__(self, items):
+        self.items = {item.name: item for item in items}
 
     @property
     def trainable(self):
@@ -78,6 +65,24 @@ class TallyModel:
         self.read(fragment, live := np.empty_like(old))
         self.write(fragment, live - old + new)
 
+
+class TallyModel(NumpyModel):
+    def __init__(self, rows, *, has_counter, start):
+        """Ranks differ in `start`, as they do in their seeds."""
+        self.tally = np.zeros((rows, 3))
+        self.dense = np.full(4, start, np.float32)  # which a lossy wire rounds
+        self.thawed = np.full(2, start, np.float32)  # in the second epoch
+        self.counter = np.zeros(1, np.int64)  # a buffer, which takes a second round
+        names = [*WEIGHTS, *["counter"] * has_counter]
+        super().__init__(map(self._describe, names))
+        self.gradients = {name: np.zeros_like(getattr(self, name)) for name in WEIGHTS}
+        self.descriptions = {n: Description(t.dtype.name, t.shape) for n, t in self.items.items()}
+
+    def _describe(self, name):
+        values = getattr(self, name)
+        is_trainable = name in ("tally", "dense")
+        return NumpyTensor(name, values.dtype, values.shape, name in WEIGHTS, values, is_trainable)
+
     def backward(self, name, rows, t, factor):
         """Of a loss that is the mean over the `rows`."""
         if name == "tally":
@@ -97,6 +102,10 @@ class TallyModel:
         return b"".join(item.values.tobytes() for item in self.items.values())
 
 
+def is_counted(tally):
+    return tally.reshape(-1, 3)[:, 0] > 1e-9
+
+
 def assert_counted_once(tally, ledger, left_out, *, whole_epochs):
     """The weights hold every sample that the ledger calls committed, once, and no other.
 
@@ -107,7 +116,7 @@ def assert_counted_once(tally, ledger, left_out, *, whole_epochs):
     for queue in (ledger.pool, *(worker.queue for worker in ledger.workers.values())):
         for start, stop in queue:
             committed[ledger.epoch * ledger.size :][start:stop] = False
-    counted, start = a > 1e-9, 0 if whole_epochs else ledger.epoch * ledger.size
+    counted, start = is_counted(tally), 0 if whole_epochs else ledger.epoch * ledger.size
     committed[left_out] &= counted[left_out]
     assert np.array_equal(counted[start:], committed[start:]), "the weights and the ledger disagree"
     assert (abs(a * c - b * b) <= 1e-10 * b * b)[counted].all(), "a sample was counted twice"
