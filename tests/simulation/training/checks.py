@@ -3,12 +3,15 @@
 import msgspec
 import numpy as np
 
+from flodl_py._localsgd.lazy_array import whole
 from flodl_py._localsgd.local_state import Phase
 from flodl_py._localsgd.report import WindowReport
-from flodl_py._localsgd.rotation import Turn
+from flodl_py._localsgd.roll_call import ReplicaStatus
+from flodl_py._localsgd.snapshot import MODEL
 from flodl_py.errors import DeadlineError, FlodlError
 from tests.simulation.training.histories import check_kept
-from tests.simulation.training.model import assert_counted_once
+from tests.simulation.training.model import assert_counted_once, is_counted
+from tests.simulation.training.unsent import UnsentRows
 
 UNSAVED = "a rank reported success, and the model is not saved"
 STATES_DIFFER = "two ranks' states differ"
@@ -20,6 +23,10 @@ UNFINISHED_SCHEDULE = "a scheduler ends short of its last step"
 DISPLACED = "ranks that rest went on without one that trains"
 UNAGREED = "two ranks shared an evaluation of different weights"
 UNSENT = "a rank that no fault has touched drops work that it has yet to send"
+APART_AT_THE_END = "a rank's weights are not the agreed ones as an epoch ends"
+MISREPLAYED = "a newcomer's outer step gives a state that the run never had"
+STILL_BEHIND = "a newcomer that has its donor's whole log lacks a window"
+SENT_TWICE = "a sample's change has reached the anchors twice"
 _NO_DISK = "could take its last checkpoint"
 # What a script may be told. Any other error is the product's own fault.
 _ERRORS = (
@@ -40,10 +47,9 @@ class Checks:
         self.skips_samples = False  # a script has left an epoch early
         self.skips_batches = self.drops_steps = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
+        self._has_a_gap = False  # in a donor's log, since it has had to catch up itself
         self.left_out = []  # rows of a batch or a step that a script skipped
-        self._unsent = {}  # the rows that each rank may have yet to send
-        self._ever_unsent = set()
-        self._lost = set()  # with the rank's work
+        self.unsent = UnsentRows(world)
         self._world = world
         self._steps = {}  # the exact ones, by their last round
         self._rates = {}  # in each window, and at the end
@@ -62,7 +68,7 @@ class Checks:
         return any(rank.local.drain for rank in self._world.ranks)
 
     def check_checkpoint(self, rank, tally, state):
-        self.check_tally(tally, state, is_old=rank.local.replicated.rotation.has_unsent)
+        self.check_tally(tally, state)
         if rank.local.phase is Phase.TRAINING and state.saver == rank.local.rank:
             assert state.finished or self.has_drifted or not rank.optimizer.is_stale, STALE_SAVE
 
@@ -109,15 +115,33 @@ class Checks:
 
     def note_roll_call(self, rank, roll):
         """If the ranks that trained are gone, the optimizer of one that rested is the best left."""
+        called = [
+            each for each in self._world.ranks if each.alive and each.local.rank in roll.ranks
+        ]
+        most = max(each.local.replicated.ledger.samples for each in called)
         present = [
             other
-            for other in self._world.ranks
-            if other.alive and other.local.rank in roll.ranks and other.local.is_current
+            for other in called
+            if other.local.is_current and other.local.replicated.ledger.samples == most
         ]
-        if not present:  # so the run goes on from a checkpoint, or from a rank that fell behind
-            self._lost |= self._ever_unsent
+        if not present:
+            self.unsent.note_older_state()
         if all(other.optimizer.is_stale or other.local.lacks_optimizer for other in present):
             rank.optimizer.is_stale = False
+        if rank.parted_after and rank.parted_after.number + 1 == roll.number:
+            self._check_newcomer(rank, roll, present)
+
+    def _check_newcomer(self, rank, roll, present):
+        """It has taken its donor's log to the end, so no weights are left to wait for."""
+        notes = {r: msgspec.msgpack.decode(n, type=ReplicaStatus) for r, n in roll.notes.items()}
+        own, shared = notes[rank.local.rank], rank.local.replicated.shared
+        assert own.pin or self._has_a_gap or self.has_drifted, MISREPLAYED
+        if own.pin and not (own.has_given_up or self.has_drifted):
+            for other in present:
+                theirs = notes[other.local.rank]
+                if theirs.pin == own.pin and other.local.replicated.shared == shared:
+                    assert theirs.anchors == own.anchors, STILL_BEHIND
+                    self._world.reach("a newcomer came in with the weights")
 
     def check_window(self, rank):
         window, digest = rank.last_window, rank.local.replicated.digest(rank.weights.anchors.digest)
@@ -130,40 +154,56 @@ class Checks:
         if all(each.lacks_optimizer for each in staying):
             rank.optimizer.is_stale = False  # it is the best that is left
         assert self._digests.setdefault(key, digest) == digest, STATES_DIFFER
-        self._note_unsent(rank, reports[rank.local.rank])
+        self.unsent.check_window(rank, reports[rank.local.rank])
         self.check_tally(rank.weights.anchors.of("tally"), rank.local.replicated)
 
-    def _note_unsent(self, rank, report):
-        """A partial window commits samples, which the weights lack until their fragment's turn."""
-        state, number, rejected = rank.local.replicated, rank.local.rank, rank.last_window.rejected
-        if state.rotation.has_unsent:
-            self._world.reach("a partial window", "sparse" if report.turn.is_sparse else "fragment")
-            for other in self._world.ranks:  # since some may not live to apply this window
-                self._unsent.setdefault(other, set()).update(other.rows_in_hand)
-                self._ever_unsent.update(other.rows_in_hand)
-        elif report.weight and number not in rejected and state.windows > rank.windows_seen:
-            self._unsent.pop(rank, None)
-            del rank.rows_in_hand[: len(rank.rows_in_hand) - rank.local.counter.samples]
-        rank.windows_seen = state.windows
+    def check_outer_step(self, rank, before):
+        """A change that is sent twice keeps its ratios, unlike a sample that is taken twice."""
+        if self._world.job.options.outer is None:
+            is_in = is_counted(before).repeat(3)
+            after = rank.weights.anchors.of("tally")
+            assert (abs(after - before)[is_in] <= 1e-6 * before[is_in]).all(), SENT_TWICE
+
+    def check_snapshot(self, rank, arrays):
+        """That the rank takes up, whose state it holds already."""
+        self._has_a_gap |= bool(rank.machine.windows.donor.pinned)
+        if not self.has_drifted:
+            self.check_tally(whole(arrays[MODEL + "tally"]), rank.local.replicated)
+
+    def check_replay(self, rank, step):
+        """A later transfer would mend a wrong one, and hide it."""
+        digest = rank.local.replicated.digest(rank.weights.anchors.digest)
+        assert digest in self._digests.values() or self.has_drifted, MISREPLAYED
+        turn = step.mean.turn
+        self._world.reach("replayed an outer step", "partial" if turn.is_partial else "whole")
+
+    def check_end_of_epoch(self, rank):
+        """Where scripts validate and save. A stop may come between two of its windows."""
+        local = rank.local
+        if local.replicated.stopped:  # and inside a step, which is then never taken
+            self.left_out += rank.unstepped_rows
+        if local.replicated.ledger.epoch > local.epoch and not self.has_drifted:
+            assert not rank.weights.has_changed(), APART_AT_THE_END
 
     def note_dropped_work(self, rank):
         """What it had not sent is lost, which only a fault may cause."""
-        self._lost |= self._unsent.pop(rank, set())
-        rank.rows_in_hand.clear()
         local = rank.local
-        is_healthy = local.phase in (Phase.TRAINING, Phase.APPLYING) and not local.replicated.wary
-        assert not (is_healthy and local.unsent.of(Turn())) or self.has_drifted, UNSENT
+        if self.unsent.is_owed_by(rank):
+            is_current = local.phase in (Phase.TRAINING, Phase.APPLYING)
+            has_nan = local.rank in rank.last_window.rejected
+            gives_way = local.replicated.branches != rank.state_before.branches
+            assert has_nan or gives_way or self.has_drifted or not is_current, UNSENT
+            self._world.reach("unsent work was lost")
+        self.unsent.note_dropped_work(rank)
 
-    def check_tally(self, tally, state, *, is_old=False):
+    def check_tally(self, tally, state):
         if self._steps_apart and self.drops_steps:  # of which another rank had taken a part
             return
         if state.awaits_first_step:  # so the ledger is not in samples yet
             assert state.ledger.epoch or not tally.any()
             return
         whole_epochs = not (self.skips_samples or self._world.job.drops_last)
-        left_out = [*self.left_out, *self._lost.union(*self._unsent.values())]
-        if is_old or state.rotation.has_unsent:  # other ranks may have sent them since
-            left_out += self._ever_unsent
+        left_out = [*self.left_out, *self.unsent.may_lack(state)]
         if self._world.job.counts_on:  # so gradients may wait for a step, or never get one
             left_out = slice(None)
         assert_counted_once(tally, state.ledger, left_out, whole_epochs=whole_epochs)
@@ -178,6 +218,8 @@ class Checks:
             if not (isinstance(ending, FlodlError) and any(x in str(ending) for x in expected)):
                 raise ending
         world.reach("rank ended", str(ending))
+        if ending in (0, "finished") and not (rank.is_in_a_round or self.has_drifted):
+            assert not self.unsent.is_owed_by(rank), UNSENT
         if ending == 1 or _NO_DISK in str(ending):
             assert rank.has_failed_to_save, "a rank gave up on saving before it had tried"
         elif ending == "finished":

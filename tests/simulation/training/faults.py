@@ -130,3 +130,12 @@ ALL = (
     *OF_SAVES,
     *histories.FAULTS,
 )
+_LOSSES = (faults.kill_rank, faults.kill_relay, faults.kill_host)
+# These moments are few or short, so a fault is aimed at the first: the odds, delays and kinds.
+AIMED = {
+    "a last save": (0.3, (0.0, 0.1, 0.32), ALL),
+    "a shared evaluation": (0.3, (0.0,), _LOSSES),
+    "an exact step": (0.3, (0.0, 0.3), (skip_a_batch, give_nan_gradient)),
+    "unsent work": (0.5, (0.0, 0.1, 0.5), (*_LOSSES, faults.sit_out, terminate_rank, stop_early)),
+    "catching up": (0.6, (0.01, 0.05, 0.1, 0.2), (*_LOSSES * 8, *ALL)),
+}

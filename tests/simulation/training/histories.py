@@ -71,13 +71,20 @@ def _draws(arrays):
     return np.divide(b, a, out=np.zeros_like(a), where=a > 1e-9)
 
 
+def _own_draws(rank):
+    """But for those that another history lacks, since a fault came before their fragment's turn."""
+    draws = _draws(rank.weights.anchors.arrays())
+    draws[list(rank.world.checks.unsent.lost)] = 0
+    return draws
+
+
 def _holds(whole_draws, part):
     return np.allclose(whole_draws[part > 0], part[part > 0], rtol=1e-6)
 
 
 def check_kept(rank):
     """What it has committed is on a disk, unless it has tried and failed."""
-    world, ours = rank.world, _draws(rank.weights.anchors.arrays())
+    world, ours = rank.world, _own_draws(rank)
     stored = [*world.checkpoints(), *world.store.lost]
     is_kept = not ours.any() or any(_holds(_draws(each.arrays), ours) for each in stored)
     assert is_kept or rank.has_failed_to_save, THROWN_AWAY
@@ -86,7 +93,7 @@ def check_kept(rank):
 def check_adoption(rank, arrays, before):
     """By the weights alone, as a rank whose state was `before` takes up another's."""
     world, checks, state = rank.world, rank.world.checks, rank.local.replicated
-    ours, theirs = _draws(rank.weights.anchors.arrays()), _draws(arrays)
+    ours, theirs = _own_draws(rank), _draws(arrays)
     if checks.has_drifted or _holds(theirs, ours):
         return
     if before.branches == state.branches:  # a newcomer may go back to another donor's snapshot

@@ -36,6 +36,7 @@ class Job:
     backwards: int  # for each batch
     counts_steps: bool = False  # in one epoch of whole batches
     evaluates_every: int = 0  # batches, before it trains on one, and after each epoch
+    is_large: bool = False  # as far as the machine can tell
 
     @staticmethod
     def draw(rng):
@@ -65,6 +66,7 @@ class Job:
             backwards=2 if rng.random() < 0.1 else 1,
         )
         job = replace(job, evaluates_every=rng.choice((0, 0, 0, 0, 5, 1000)))
+        job = replace(job, is_large=rng.random() < 0.4)
         if rng.random() < 0.2:
             batch = job.batch or 3
             job = replace(
@@ -111,14 +113,14 @@ class TrainingWorld(SimulatedCluster):
             self.fault_gaps = (*self.fault_gaps, 400)  # they take more rounds
             if rng.random() < 0.75:
                 self._planning = choosing_at_random(seed)
-        self._as_if_large = _as_if_large() if rng.random() < 0.4 else contextlib.nullcontext()
+        self._as_if_large = _as_if_large() if self.job.is_large else contextlib.nullcontext()
         self.store = Store(self, keeps_checkpoints=rng.random() < 0.8)
         self.rescued = []  # checkpoints on the ranks' own disks
         self.draw = itertools.count(1.0).__next__
         self.ranks = []  # every process so far
         self.checks = Checks(self)
         self._is_over = False  # so no rank is started again
-        self._strikes_at_a_save = rng.random() < 0.3
+        self._aims = {moment for moment, (odds, *_) in faults.AIMED.items() if rng.random() < odds}
         if rng.random() < 0.25:
             rng.choice(faults.OF_SAVES)(self)
         self.start(faults_from=0.0)
@@ -134,11 +136,11 @@ class TrainingWorld(SimulatedCluster):
     def strike(self):
         self.random.choice(faults.ALL)(self)
 
-    def on_saving(self):
-        """The moments around a last save are few, so faults are aimed at them."""
-        if self._strikes_at_a_save:
-            self._strikes_at_a_save = False
-            self.clock.after(self.random.choice((0.0, 0.1, 0.32)), self.strike)
+    def on_moment(self, moment):
+        if moment in self._aims:
+            self._aims.remove(moment)
+            _, delays_s, kinds = faults.AIMED[moment]
+            self.clock.after(self.random.choice(delays_s), self.random.choice(kinds), self)
 
     def on_exit(self, rank):
         self.checks.check_exit(rank)
