@@ -174,7 +174,7 @@ class Controller:
         requests = (*self.roster.waiting.values(), *self._arrivals.values())
         connected, count = self.roster.members.keys() | {request.rank for request in requests}, 0
         for launcher, ranks in self.roster.drain_leases(name).items():
-            count += len(ranks - connected)
+            count += len(ranks - connected - self.roster.have_left(launcher))
             for rank in sorted(ranks):
                 self.outbox.send(launcher, m.Retire(rank))
         return count

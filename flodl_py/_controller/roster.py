@@ -39,6 +39,7 @@ class _Lease:
     name: str  # of its host
     retired: set[int] = field(default_factory=set)
     drained: bool = False
+    left: set[int] = field(default_factory=set)  # in good order, though they may not have exited
 
 
 class Roster:
@@ -96,6 +97,8 @@ class Roster:
         if rank is not None:
             del self.members[rank]
             self.departed[rank] = departure
+            for lease in self._leases.values() if departure.clean else ():
+                lease.left |= lease.ranks & {rank}
         return rank
 
     def candidates(self) -> dict[int, SessionId]:
@@ -169,6 +172,9 @@ class Roster:
             if name in (None, lease.name) and not lease.drained:
                 lease.drained, found[launcher] = True, lease.ranks - lease.retired
         return found
+
+    def have_left(self, launcher: Peer) -> set[int]:
+        return self._leases[launcher].left
 
     def is_drained(self, request: JoinRequest) -> bool:
         """Its process was still starting, or between connections, when its host was drained."""

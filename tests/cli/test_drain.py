@@ -121,6 +121,16 @@ def test_a_rank_that_is_still_starting_is_turned_away(cluster, tmp_path):
     assert not daemons.controller.events("run formed")
 
 
+def test_a_rank_that_has_left_and_is_yet_to_exit_is_not_said_to_be_turned_away(cluster, tmp_path):
+    daemons = cluster([1])
+    (tmp_path / "left.py").write_text(
+        "import signal, flodl_py\nflodl_py.connect().close()\nsignal.pause()"
+    )
+    with launch(daemons, "north", tmp_path / "left.py"):
+        daemons.controller.wait_for("run ended")
+        assert ask(daemons, "stop").stdout == "No rank is running.\n"
+
+
 def test_with_nothing_to_drain_it_says_so(cluster):
     daemons = cluster([1, 1])
     unknown = ask(daemons, "drain", "h2")
