@@ -12,7 +12,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from tests.harness.processes import ROOT
+from tests.harness.processes import ROOT, flodl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -45,7 +45,7 @@ def _run(*command):
 def _install_and_test(python, requirements, files):
     _run(python, "-m", "pip", "install", "--editable", ".", *requirements, *_TOOLS)
     tests = [f"tests/{name}" for name in files]
-    _run(python, "-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider", *tests)
+    _run(python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests)
 
 
 def _floor(text):
@@ -65,10 +65,22 @@ def test_the_oldest_releases_that_are_allowed_work(cache):
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba to get a Python")
-def test_the_newest_python_works(cache):
-    """Without torch, whose wheels come later. The simulator runs the training's core."""
-    prefix = cache.mkdir("newest") / "python"
+@pytest.mark.parametrize(
+    ("packages", "files"),
+    [([], [*_WITHOUT_TORCH, "localsgd"]), (["pytorch-cpu"], _WITH_TORCH)],
+    ids=["of_all", "with_torch"],
+)
+def test_the_newest_python_works(cache, request, packages, files):
+    """torch comes to a new Python months late. `localsgd` is the training's core, without it."""
+    prefix = cache.mkdir("newest") / request.node.callspec.id
     verb = "update" if prefix.exists() else "create"
-    _run("micromamba", verb, "--yes", "--prefix", prefix, "-c", "conda-forge", "python", "pip")
-    simulated = "simulation/training/test_training.py"
-    _install_and_test(prefix / "bin/python", ["--upgrade"], [*_WITHOUT_TORCH, simulated])
+    wanted = ["--channel", "conda-forge", "python", "pip", *packages]
+    _run("micromamba", verb, "--yes", "--prefix", prefix, *wanted)
+    _install_and_test(prefix / "bin/python", ["--upgrade"], files)
+
+
+def test_data_workers_need_not_be_forked():
+    done = flodl(
+        "run", "-n", 1, ROOT / "tests/start_method_script.py", env={"PYTHONPATH": str(ROOT)}
+    )
+    assert done.stdout.count("each sample twice: True") == 2, done.stdout + done.stderr

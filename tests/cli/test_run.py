@@ -5,6 +5,7 @@ import subprocess
 import textwrap
 import threading
 import time
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -13,6 +14,8 @@ from flodl_py._cli import devices
 from flodl_py._cli.output import forward
 from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, ROOT, Process, flodl, is_gone, wait_until
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 # Runs until all of WORLD_SIZE ranks are in and one of them has been restarted.
 UNTIL_REJOINED = """
@@ -175,7 +178,7 @@ def test_nothing_outlives_the_launcher(script, launch, cluster, number):
 def test_a_slow_reader_still_gets_every_line(script):
     path = script("print('line\\n' * 9000, end='')")  # more than our stdout holds, once prefixed
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*FLODL, "run", path], **pipes) as launcher:
+    with subprocess.Popen([*FLODL, "run", path], bufsize=8192, **pipes) as launcher:
         first = launcher.stdout.readline()
         with pytest.raises(subprocess.TimeoutExpired):
             launcher.wait(2.5)
@@ -208,6 +211,7 @@ def test_a_bad_command_line_is_one_line(flags, cause):
     assert (result.returncode, cause in line) == (2, True)
 
 
+@needs_torch
 def test_the_example_learns_from_a_named_file_and_the_ranks_end_identical(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 100)
     flags = ["--text", tmp_path / "text", "--epochs", 8, "--batch-size", 8, "--compare"]
@@ -234,6 +238,7 @@ def test_a_progress_bar_redraws_on_a_terminal_and_gives_lines_in_a_file(tmp_path
     os.close(terminal)
 
 
+@needs_torch
 def test_ranks_are_placed_only_on_the_gpus_that_the_worker_can_use(monkeypatch):
     monkeypatch.setattr(devices, "_DRIVER_NODES", ["/dev/null"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
