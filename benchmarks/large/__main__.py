@@ -64,13 +64,17 @@ def _strategy(stage: Stage) -> str:
 
 
 def _join_late(stage: Stage, host: int) -> float:
-    """Returns the time from its admission to its first step."""
+    """Returns the time from its admission until it holds the run's state."""
     stage.ranks[0].wait_for("step", count=10, seconds=LONGEST_S)
     admitted = len(stage.controller.events("rank admitted"))
     late = stage.start_rank(host)
     stage.controller.wait_for("rank admitted", count=admitted + 1, seconds=LONGEST_S)
     began = time.monotonic()
-    return float(late.wait_for("step", seconds=LONGEST_S)["at"] - began)
+    joined_at = late.wait_for("joined", seconds=LONGEST_S)["at"]
+    steps = len(stage.ranks[0].events("step"))
+    _finish(stage)
+    assert len(stage.ranks[0].events("step")) > steps, "it got in only once the training was over"
+    return float(joined_at - began)
 
 
 def links(cases: Iterable[_Link] = _LINKS) -> bool:
@@ -113,12 +117,11 @@ def memory(sizes: tuple[int, ...] = (12, 50, 124, 250), policy: str = "auto") ->
     table = Table("Model", "The script alone", *columns, "torch.save")
     for millions in sizes:
         alone, alone_mib = _alone(millions)
-        options = _training(millions, max(millions / 124, 0.4), 60, policy=policy)
+        options = _training(millions, max(millions / 124, 0.4), 80, policy=policy)
         with tempfile.TemporaryDirectory(dir="/var/tmp") as state:
             flags = ["--state", state, "--checkpoint-every", max(millions // 12, 3)]
             with staged([1, 0], options, program=_RANK, flags=flags) as stage:
                 _join_late(stage, 1)
-                _finish(stage)
                 hosts = zip(stage.ranks, stage.relays, strict=True)
                 peak_mib = max(sum(status_mib(x.pid, "VmHWM") for x in each) for each in hosts)
                 controller_mib = status_mib(stage.controller.pid, "VmHWM")

@@ -89,6 +89,7 @@ def together(millions: int, step_s: float, steps: int, policy: str = "auto") -> 
     Saver.save_in_background = timed_save  # type: ignore[method-assign, assignment]
     loader = DataLoader(range(steps * BATCH), BATCH)
     run = flodl_py.join(script.model, script.optimizer, loader, policy=policy)  # type: ignore[arg-type]
+    say("joined")
     for _ in run.epochs(1):
         for batch in run.loader:
             say("step", seconds=script.step(len(batch)))
