@@ -112,12 +112,16 @@ class Donor:
 
 
 async def _serve(pin: _Pin, pair: Pair, newcomer: int) -> None:
+    sent, seconds = 0, 0.0  # over all pieces, since a small one's time is mostly waiting
+
     async def timed(round_: a.RunRound) -> Outcome:
+        nonlocal sent, seconds
         began, nbytes = await a.ReadClock(), sum(array.nbytes for array in round_.arrays)
         outcome = await pair.run(round_)
-        seconds = await a.ReadClock() - began
-        if round_.op == "broadcast" and nbytes >= transfer.FIRST_PIECE_BYTES and seconds > 0:
-            pin.bytes_per_s[newcomer] = nbytes / seconds
+        took_s = await a.ReadClock() - began
+        if round_.op == "broadcast" and nbytes >= transfer.FIRST_PIECE_BYTES and took_s > 0:
+            sent, seconds = sent + nbytes, seconds + took_s
+            pin.bytes_per_s[newcomer] = sent / seconds
         return outcome
 
     with contextlib.suppress(FlodlError):  # it comes to another roll call, if it lives
