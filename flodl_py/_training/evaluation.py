@@ -15,21 +15,14 @@ from flodl_py._base.limits import MAX_NOTE_BYTES
 from flodl_py._localsgd.evaluation_part import Part, Span
 from flodl_py._training import accelerate
 from flodl_py._training.batch_rows import rows
+from flodl_py._training.loaders import options_of
 from flodl_py._training.metrics import as_number
 from flodl_py.errors import ConfigError
 
-Sums: TypeAlias = dict[
-    str | None, tuple[float, int]
-]  # with their samples; a bare number has no name
+# With their samples. A bare number has no name.
+Sums: TypeAlias = dict[str | None, tuple[float, int]]
 
 _GOLDEN = 0.6180339887498949  # whose multiples spread any span's batches evenly over a loader
-_KEPT_OPTIONS = (
-    "collate_fn",
-    "multiprocessing_context",
-    "num_workers",
-    "pin_memory",
-    "worker_init_fn",
-)
 _read_pairs = msgspec.msgpack.Decoder(list[tuple[str | None, tuple[float, int]]]).decode
 
 
@@ -113,8 +106,7 @@ def _batches(loader: Iterable[Any], span: Span) -> Iterator[tuple[Any, int]]:
         yield from ((batch, rows(batch) or 1) for i, batch in enumerate(loader) if is_own(i))
         return
     own = [indices for i, indices in enumerate(_alike(plain.batch_sampler)) if is_own(i)]
-    options = {name: getattr(plain, name) for name in _KEPT_OPTIONS}
-    ours = DataLoader(plain.dataset, batch_sampler=own, **options)
+    ours = DataLoader(plain.dataset, batch_sampler=own, **options_of(plain))
     for batch, indices in zip(ours, own, strict=True):
         yield accelerate.placed(loader, batch), len(indices)
 
