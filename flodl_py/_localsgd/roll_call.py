@@ -54,7 +54,8 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
     state, planner = local.replicated, local.replicated.planner
     has_rested = local.lacks_optimizer and state.finished
     local.lacks_optimizer &= not state.finished
-    takes_one = bool(planner and (planner.wants_one_optimizer or local.rests))
+    rests = local.rests and not newcomer.is_loaded  # which has an optimizer, and no share as yet
+    takes_one = bool(planner and (planner.wants_one_optimizer or rests))
     wants_optimizer = local.lacks_optimizer or (takes_one and not state.finished)
     steps_as_one = state.is_exact or bool(planner and planner.wants_one_optimizer)
     is_slow = bool(planner and is_long(estimates.optimizer_copy_s(planner.link)))

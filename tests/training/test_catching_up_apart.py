@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._client.connecting import find_destination
-from flodl_py._localsgd import donor, roll_call, transfer
+from flodl_py._localsgd import donor, estimates, roll_call, transfer
+from flodl_py._localsgd.snapshot import OPTIMIZER
 from tests.harness.cluster import in_background
 from tests.harness.processes import PATIENCE_S, wait_until
 from tests.training.kit import assert_identical, fit, regression
@@ -31,7 +33,7 @@ class Trainee:
     def _train(self, relay, options):
         threading.current_thread().relay = relay
         loader = DataLoader(regression(40_000), 4)
-        self.run = flodl_py.join(self.model, self.optimizer, loader, policy="sync", **options)
+        self.run = flodl_py.join(self.model, self.optimizer, loader, **{"policy": "sync"} | options)
         for _ in self.run.epochs(1):
             for batch in self.run.loader:
                 self.before_a_step()
@@ -103,6 +105,21 @@ def test_it_holds_nobody_up_and_goes_on_where_its_link_broke(daemons, monkeypatc
     # It has the windows since its snapshot from the donor's log, or they would be a second model.
     assert MODEL_BYTES < sum(downloaded) < 1.1 * MODEL_BYTES
     assert "before the break" in capsys.readouterr().err
+
+
+def test_the_others_do_not_wait_for_the_optimizer_to_come_again(daemons, monkeypatch):
+    asked, receive = [], transfer.receive
+
+    async def note_what_is_wanted(run, donor, contents, held, wanted, download):
+        asked.append(any(name.startswith(OPTIMIZER) for name in wanted))
+        return await receive(run, donor, contents, held, wanted, download)
+
+    monkeypatch.setattr(transfer, "receive", note_what_is_wanted)
+    monkeypatch.setattr(estimates, "best", partial(estimates.tuned, "whole"))
+    founder = Trainee(daemons, 0, torch.optim.Adam, policy="auto")
+    founder.await_windows(1)
+    finish(founder, Trainee(daemons, 1, torch.optim.Adam, policy="auto"))
+    assert asked[:2] == [True, False]
 
 
 class WithOwnCopy(torch.optim.Optimizer):
