@@ -20,7 +20,8 @@ from flodl_py._cli.probes import find_unreachable, locate, measure_link, shake_h
 from flodl_py._cli.requests import ask_for_status
 from flodl_py._cli.settings import relay_address
 from flodl_py._controller.routing import DAEMON_BYTES_PER_S
-from flodl_py._net.address import Address
+from flodl_py._net.address import Address, parse_address
+from flodl_py._net.locating import names_loopback
 from flodl_py._net.shared_memory import create_segment
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview, gain_in_words
@@ -126,7 +127,7 @@ def _cluster(
         text = f"{ours} here, but {overview.version} on the controller. Install the same on both."
         yield Finding("FAIL", "version", text)
     yield _relay(named, salt)
-    yield from _peers(overview, salt)
+    yield from _peers(overview, salt, is_here(controller.host))
     link = uvloop.run(measure_link(controller, salt))
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
     text = f"{rate} Mbit/s to the controller, with a round trip of {trip}"
@@ -149,8 +150,14 @@ def _relay(controller: Address, salt: Salt) -> Finding:
     return Finding("ok", "relay", f"{address} answers")
 
 
-def _peers(overview: Overview, salt: Salt) -> Iterator[Finding]:
-    listening = [host for host in overview.hosts if host.address]
+def _peers(overview: Overview, salt: Salt, shares_loopback: bool) -> Iterator[Finding]:
+    """Those that a relay here would dial. One on the controller's loopback dials the others."""
+    listening = [
+        host
+        for host in overview.hosts
+        if host.address
+        and (shares_loopback or not names_loopback(parse_address(host.address, "A host's address")))
+    ]
     unreachable = uvloop.run(find_unreachable(listening, salt))
     for host, why in unreachable:
         text = (

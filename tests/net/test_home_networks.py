@@ -137,6 +137,18 @@ def test_doctor_and_accept_find_which_of_a_controllers_addresses_answers(home):
     assert answers.endswith(f"answers, so give --controller {home.address}")
 
 
+@needs_namespaces
+@pytest.mark.slow
+def test_doctor_does_not_dial_its_own_loopback_for_a_relay_on_the_controllers(home):
+    """As on Debian, where a machine's own name stands for 127.0.1.1."""
+    home.serve()
+    home.invite()
+    home.start(0, "relay", "--controller", "127.0.1.1:1337")
+    home.controller.wait_for("relay connected")
+    findings = "\n".join(home.output(1, "doctor", "--controller", home.address))
+    assert "with 1 host" in findings and "cannot dial" not in findings
+
+
 @pytest.mark.parametrize("host", ["172.28.3.4", "192.168.1.20"], ids=["NAT", "mirrored"])
 def test_wsl2s_inner_address_is_not_offered_to_other_machines(monkeypatch, host):
     monkeypatch.setattr(platform, "release", lambda: "5.15.167.4-microsoft-standard-WSL2")
