@@ -6,6 +6,7 @@ take the same steps without `join` first. The wait is the part of that throughpu
 
 import argparse
 import contextlib
+import math
 import sys
 import time
 
@@ -49,35 +50,37 @@ def _model_and_loss(device):
 
 
 def samples_per_s(device, policy, warm_s, seconds):
-    """One rank's, over `seconds` that follow `warm_s` in which the windows find their length."""
+    """One rank's, after `warm_s`. Over whole windows, since `seconds` may hold very few syncs."""
     model, loss_of = _model_and_loss(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     loader, epochs, run = DataLoader(range(20_000 * BATCH), BATCH), range(1), None
     if policy:
         run = flodl_py.join(model, optimizer, loader, policy=policy)
         loader, epochs = run.loader, run.epochs(1)
-    marks, samples = [], 0  # the time and the samples so far, with the device idle
-    due = [time.monotonic() + warm_s + x for x in (0, seconds)]
+    marks = []  # the time and the samples so far, with the device idle
+    samples, window, warm_at, ends_at = 0, 0, time.monotonic() + warm_s, math.inf
     for _ in epochs:
         for batch in loader:
+            before = window
+            window = run._driver.local.replicated.windows if run else samples // (20 * BATCH)
+            if window != before:
+                device.wait()  # with no run, nothing else would keep the script near the device
+                if (now := time.monotonic()) > warm_at and ends_at == math.inf:
+                    marks.append((now, samples))
+                    if now >= marks[0][0] + seconds:
+                        ends_at = now + seconds / 8  # so that the other's last mark has company
             optimizer.zero_grad()
             loss_of(len(batch)).backward()
             optimizer.step()
             samples += len(batch)
-            if not policy and not samples % (20 * BATCH):
-                device.wait()  # or nothing would keep the script near the device
-            if due and time.monotonic() > due[0]:
-                device.wait()
-                marks.append((time.monotonic(), samples))
-                del due[0]
-            if not due and time.monotonic() > marks[1][0] + seconds / 8:  # the other's mark too
+            if time.monotonic() > ends_at:
                 if not run:
                     break
                 run.stop()
     if len(marks) < 2:  # it rested
         return 0.0
-    (began, before), (ended, after) = marks
-    return (after - before) / (ended - began)
+    (began, first), *_, (ended, last) = marks
+    return (last - first) / (ended - began)
 
 
 def measure(device, seconds=None):
@@ -87,9 +90,8 @@ def measure(device, seconds=None):
     with contextlib.closing(Pair(device, "benchmarks.gpu_wait")) as pair:
 
         def rate(policy):
-            return sum(
-                pair.run("samples_per_s", policy=policy, warm_s=seconds / 2, seconds=seconds)
-            )
+            warm_s = seconds * (1.5 if policy in WITH_WINDOWS else 0.25)  # for windows to grow
+            return sum(pair.run("samples_per_s", policy=policy, warm_s=warm_s, seconds=seconds))
 
         plain = rate(None)
         for policy in (*WITH_WINDOWS, "sync", "exact"):
