@@ -36,6 +36,8 @@ def explain_toml_error(text: str, error: Exception) -> str:
     if place and not (found := line[int(place[2]) - 1 :][:1]).isascii():
         name = unicodedata.name(found, "unknown character").lower()
         return f"{error}. It has U+{ord(found):04X} there ({name}), so type that part again."
+    if line.lstrip().startswith("```"):
+        return f"{error}. That line is a code fence from Markdown, so delete it."
     if key := re.match(r"\s*([\w-]+)\s*=", line):
         return f"{error}. Check {key[1]}: a name or an address goes in double quotes."
     return f"{error}."

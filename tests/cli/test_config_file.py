@@ -39,10 +39,14 @@ def test_a_bad_value_is_one_line_that_names_the_file_and_the_key(tmp_path, line)
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("name =\u00a0'a'", "U+00A0 there (no-break space)"), ("name = \u201ca\u201d", "quotation")],
+    [
+        ("name =\u00a0'a'", "U+00A0 there (no-break space)"),
+        ("name = \u201ca\u201d", "quotation"),
+        ("```toml", "code fence"),
+    ],
 )
 @pytest.mark.parametrize("read", [relay_settings, partial(read_plan, rank=0, world_size=1)])
-def test_a_character_that_only_looks_plain_is_named_here_and_in_a_plan(tmp_path, read, line, cause):
+def test_what_came_along_with_pasted_text_is_named_here_and_in_a_plan(tmp_path, read, line, cause):
     (tmp_path / "c.toml").write_text(f"# pasted\n{line}\n", "utf-8")
     with pytest.raises(ConfigError, match=f"line 2.*{re.escape(cause)}"):
         read(tmp_path / "c.toml")
