@@ -127,8 +127,12 @@ class TrainingMachine:
                     self.windows.gave_up = event
                 case e.LoopLeft():
                     await self._finish_if_stopped()
-                    await self._stop_resting_ranks()
-                    await leave_loop(local, self.windows.saver)
+                    try:
+                        await self._stop_resting_ranks()
+                    except a.Interrupted:  # no rank counts on it, nor it on one that leaves too
+                        await leave_drained(local, self.windows.saver)
+                    else:
+                        await leave_loop(local, self.windows.saver)
         except a.Interrupted:
             self._exit_code = await leave_drained(local, self.windows.saver)
             await a.Exit(self._exit_code)
@@ -218,7 +222,7 @@ class TrainingMachine:
         is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
         is_between_steps = not (local.counter.unstepped or local.drain or local.rests)
         if is_sound and is_between_steps and local.others_rest:
-            with contextlib.suppress(FlodlError, a.Interrupted):
+            with contextlib.suppress(FlodlError):
                 await self._end_batch(None)
                 if self.sync.pending:
                     await self.windows.finish()
