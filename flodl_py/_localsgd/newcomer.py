@@ -10,6 +10,7 @@ import numpy as np
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import step_log, transfer
+from flodl_py._localsgd.donor import LOG_FACTOR
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.pair import Pair, Request, Stock
 from flodl_py._localsgd.resuming import load
@@ -80,8 +81,7 @@ class Newcomer:
         """Once it is admitted, so that the log grows no more."""
         if pair := self._pair:
             try:
-                # The donor wrote its first answer before it waited, so only the second has it all.
-                if not self.has_given_up and await self._follow(pair):
+                if not self.has_given_up:
                     await self._follow(pair)
                 await pair.tell(Request(is_done=True))
             except _BROKEN:
@@ -100,7 +100,8 @@ class Newcomer:
         await load(local, TrainingSnapshot(contents.header, arrays), with_optimizer=with_optimizer)
         # The settings and the schedule go on changing, so those of the last transfer count.
         local.lacks_optimizer, local.lacks_schedule, self.is_loaded = False, True, True
-        self._log = await a.OpenSpool(sum(entry.nbytes for entry in contents.entries.values()))
+        nbytes = sum(entry.nbytes for entry in contents.entries.values())
+        self._log = await a.OpenSpool(LOG_FACTOR * nbytes)
         self._replayed, self.download = 0, transfer.Download()
 
     async def _follow(self, pair: Pair) -> bool:
