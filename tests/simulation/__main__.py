@@ -1,5 +1,6 @@
 """`python -m tests.simulation rounds|training|takeover FIRST STOP` runs those seeds in parallel."""
 
+import gc
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     kind, seeds = sys.argv[1], range(*map(int, sys.argv[2:]))
     jobs = [seeds[start : start + _SEEDS_A_JOB] for start in range(0, len(seeds), _SEEDS_A_JOB)]
     counts = Counter()
+    gc.freeze()  # or each full collection goes over all of torch
     with ProcessPoolExecutor() as pool:
         for each in pool.map(partial(run_seeds, kind=kind), jobs):
             counts.update(each)

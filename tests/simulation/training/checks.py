@@ -135,7 +135,12 @@ class Checks:
         """It has taken its donor's log to the end, so no weights are left to wait for."""
         notes = {r: msgspec.msgpack.decode(n, type=ReplicaStatus) for r, n in roll.notes.items()}
         own, shared = notes[rank.local.rank], rank.local.replicated.shared
-        assert own.pin or self._has_a_gap or self.has_drifted, MISREPLAYED
+        # A frozen weight is not pinned, so it may have been sent after a thaw had changed it.
+        has_thawed = "thawed" not in shared and any(
+            other.model.items["thawed"].is_trainable or "thawed" in other.local.replicated.shared
+            for other in present
+        )
+        assert own.pin or self._has_a_gap or self.has_drifted or has_thawed, MISREPLAYED
         if own.pin and not (own.has_given_up or self.has_drifted):
             for other in present:
                 theirs = notes[other.local.rank]

@@ -44,6 +44,12 @@ def stop(world):
     _drain(world, None)
 
 
+def reset_connection(world):
+    """Of the rank that it is aimed at, which lives on."""
+    for link in world.target.ends:
+        link.reset()
+
+
 def give_nan(world):
     _slot(world).process.next_whim = "NaN"
 
@@ -133,9 +139,17 @@ ALL = (
 _LOSSES = (faults.kill_rank, faults.kill_relay, faults.kill_host)
 # These moments are few or short, so a fault is aimed at the first: the odds, delays and kinds.
 AIMED = {
+    "a commit": (0.0, (0.0, 0.02, 0.1, 0.3), ALL),
+    "a periodic save": (0.2, (0.1, 0.5), histories.FAULTS),
     "a last save": (0.3, (0.0, 0.1, 0.32), ALL),
     "a shared evaluation": (0.3, (0.0,), _LOSSES),
-    "an exact step": (0.3, (0.0, 0.3), (skip_a_batch, give_nan_gradient)),
+    "an exact step": (0.2, (0.0, 0.3), (skip_a_batch, give_nan_gradient)),
+    "an exact step of several batches": (0.4, (0.0, 0.05), (skip_a_batch,)),
     "unsent work": (0.5, (0.0, 0.1, 0.5), (*_LOSSES, faults.sit_out, terminate_rank, stop_early)),
-    "catching up": (0.6, (0.01, 0.05, 0.1, 0.2), (*_LOSSES * 8, *ALL)),
+    "a window's later round": (0.2, (0.0,), (*_LOSSES, reset_connection)),
+    "catching up": (
+        0.7,
+        (0.02, 0.05, 0.1, 0.2),
+        (*(*_LOSSES, *(reset_connection,) * 4) * 12, *ALL),
+    ),
 }

@@ -70,7 +70,7 @@ class TallyModel(NumpyModel):
     def __init__(self, rows, *, has_counter, start):
         """Ranks differ in `start`, as they do in their seeds."""
         self.tally = np.zeros((rows, 3))
-        self.dense = np.full(4, start, np.float32)  # which a lossy wire rounds
+        self.dense = np.full(12, start, np.float32)  # more than a sparse window sends
         self.thawed = np.full(2, start, np.float32)  # in the second epoch
         self.counter = np.zeros(1, np.int64)  # a buffer, which takes a second round
         names = [*WEIGHTS, *["counter"] * has_counter]

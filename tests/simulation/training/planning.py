@@ -1,5 +1,6 @@
 """A planner that chooses at random, so that every strategy and switch is met whatever they cost."""
 
+import contextlib
 import random
 from unittest import mock
 
@@ -8,6 +9,7 @@ from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.strategy import Strategy
 
 
+@contextlib.contextmanager
 def choosing_at_random(seed):
     """Each choice is a function of the replicated state, as the real ones are."""
     choice, steps_a_choice = Planner._choice, random.Random(seed).choice((1, 4, 12))
@@ -22,7 +24,15 @@ def choosing_at_random(seed):
             return planner._calibration(given)
         return _draw(rng, given, is_exact=planner.is_exact)
 
-    return mock.patch.object(Planner, "_choice", choose)
+    def quickly(given):
+        """The real choice is thrown away, and would take a sixth of the simulator's time."""
+        return Strategy("whole", estimates.shares_for("whole", given), 1, "int8")
+
+    with (
+        mock.patch.object(Planner, "_choice", choose),
+        mock.patch.object(estimates, "best", quickly),
+    ):
+        yield
 
 
 def _draw(rng, given, *, is_exact):

@@ -152,7 +152,8 @@ class TrainingRank(Process):
             case a.Connect():
                 return await self._connect(action)
             case a.OpenPair(ranks, after):
-                self.world.on_moment("catching up")
+                if not self.local.is_current:
+                    self.world.on_moment("catching up", self)
                 await (pair := self._session.pair(ranks, after)).admitted()
                 return pair
             case a.ClosePair(pair):
@@ -212,6 +213,8 @@ class TrainingRank(Process):
 
     async def _run_round(self, action):
         session = action.pair or self._session
+        if action.key.startswith("window") and not action.note:
+            self.world.on_moment("a window's later round", self)
         with self._interruptible(session) if action.follows else contextlib.nullcontext():
             self.is_in_a_round |= not action.pair
             outcome = await session.run(action)

@@ -98,7 +98,9 @@ class Replica:
                 return False
             case a.Pack(with_optimizer):
                 state = schedule.state(local.replicated.period)
-                header = Header(local.spec, local.replicated, None, state, None, None)
+                header = Header(
+                    local.spec, local.replicated, None, state, None, with_optimizer or None
+                )
                 optimizer = rank.optimizer.arrays() if with_optimizer else {}
                 return TrainingSnapshot(header, self._weights.anchors.arrays() | optimizer)
             case a.Unpack(snapshot, with_optimizer):
@@ -145,6 +147,8 @@ class Replica:
     def _note_window(self):
         self._rank.has_failed_to_save = False
         self._world.checks.check_window(self._rank)
+        if self._local.replicated.ledger.samples:
+            self._world.on_moment("a commit", self._rank)
         if "thawed" in self._local.replicated.shared:
             self._world.reach("thawed")
         if self._local.counter.samples:

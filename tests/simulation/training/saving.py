@@ -62,7 +62,7 @@ class Checkpoints:
     async def _ask_the_controller(self, action):
         world = self._world
         if isinstance(action, c.FindCheckpoint) and not self._local.is_fresh:
-            world.on_moment("a last save")
+            world.on_moment("a last save", self._rank)
         await sleep(self._rank, 0.3 if isinstance(action, c.Upload) else 4 * HOST_LATENCY_S)
         if self._is_cut_off():
             self._was_cut_off = True
@@ -82,6 +82,8 @@ class Checkpoints:
                     if is_last
                     else "periodic"
                 )
+                if not is_last:
+                    world.on_moment("a periodic save", self._rank)
                 return world.reach("stored", why)
             case c.MarkFinished(lineage):
                 return world.store.finished.add(lineage)

@@ -61,7 +61,7 @@ class Script:
             rank.unstepped_rows += rows
             if rank.machine.gradients.is_on:
                 checks.note_backward(rank, phase)
-                self._world.on_moment("an exact step")
+                self._world.on_moment("an exact step" + " of several batches" * bool(phase), rank)
             for _ in range(job.backwards):
                 await self._backward(rows or [0], t)  # an empty slice has a stand-in
             is_last = not self._local.batches_left
@@ -80,7 +80,7 @@ class Script:
     async def _evaluate(self):
         span = await self._ask(e.EvaluationWanted())
         if span[1] - span[0] < 1:
-            self._world.on_moment("a shared evaluation")
+            self._world.on_moment("a shared evaluation", self._rank)
         own = xxhash.xxh3_64_digest(self._model.to_bytes())
         await sleep(self._rank, self._world.random.choice((0.01, 0.01, 4.0)) * (span[1] - span[0]))
         parts = await self._ask(e.Evaluated(own))

@@ -1,6 +1,7 @@
 """The training machine in the simulator, and bugs put back to show that its checks can fail."""
 
 import dataclasses
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.sync import WindowSync
 from flodl_py._localsgd.weights import Weights
 from tests.simulation.campaign import run_seeds
+from tests.simulation.faults import sit_out
+from tests.simulation.training import faults
 from tests.simulation.training.checks import DISPLACED, OUT_OF_STEP, RATES_DIFFER, STALE, UNSAVED
 from tests.simulation.training.paths import TRAINING_PATHS
 from tests.simulation.training.world import TrainingWorld
@@ -38,10 +41,23 @@ def test_a_seed_repeats_exactly():
     assert first.clock.now == second.clock.now
 
 
-def assert_caught(words, error=AssertionError, among=lambda job: not job.options.is_planned):
-    seeds = (seed for seed in SEEDS if among(TrainingWorld(seed).job))
-    with pytest.raises(error, match=words):
-        run_seeds(seeds, "training")
+def assert_caught(
+    words, error=AssertionError, among=lambda job: not job.options.is_planned, aim=None
+):
+    """By the check with these `words`, though others may come first in some seeds.
+
+    An `aim` of the faults finds a rare bug in fewer seeds.
+    """
+    others = set()
+    for seed in SEEDS:
+        if among((world := TrainingWorld(seed, aim)).job):
+            try:
+                world.run()
+            except Exception as failure:
+                if isinstance(failure, error) and re.search(words or "", str(failure)):
+                    return
+                others.add(repr(failure))
+    pytest.fail(f"No seed has failed with {words!r}, and some with {others}.")
 
 
 def is_exact(job):
@@ -59,7 +75,7 @@ def test_it_catches_signalled_ranks_that_each_count_on_the_others(monkeypatch):
 
     for module in (leaving, windows):
         monkeypatch.setattr(module, "others_carry_on", trusting)
-    assert_caught(UNSAVED)
+    assert_caught(UNSAVED, aim=("a commit", faults.terminate_all))
 
 
 def test_it_catches_ranks_that_fail_without_a_turn_at_saving(monkeypatch):
@@ -68,12 +84,12 @@ def test_it_catches_ranks_that_fail_without_a_turn_at_saving(monkeypatch):
             await self.save_last(script_ends=script_ends)
 
     monkeypatch.setattr(Saver, "save_together", leave_it_to_the_first)
-    assert_caught("gave up on saving")
+    assert_caught("gave up on saving", aim=("a commit", faults.terminate_all))
 
 
 def test_it_catches_a_script_that_leaves_its_loop_unsaved(monkeypatch):
     monkeypatch.setattr(machine, "leave_loop", leaving._leave)
-    assert_caught(UNSAVED)
+    assert_caught(UNSAVED, aim=("a commit", faults.break_everywhere))
 
 
 def test_it_catches_a_rank_that_keeps_work_whose_samples_went_back(monkeypatch):
@@ -120,7 +136,8 @@ def test_it_catches_a_lost_ranks_samples_that_go_back_after_exact_steps(monkeypa
 
 def test_it_catches_samples_that_are_committed_though_their_step_was_left_out(monkeypatch):
     monkeypatch.setattr(GradientSync, "drop_step", lambda self: None)
-    assert_caught(MISCOUNTED, among=lambda job: is_exact(job) and not job.has_scaler)
+    aim = "an exact step", faults.give_nan_gradient
+    assert_caught(MISCOUNTED, among=lambda job: is_exact(job) and not job.has_scaler, aim=aim)
 
 
 def test_it_catches_a_short_batch_that_is_weighed_as_a_full_one(monkeypatch):
@@ -184,7 +201,7 @@ def test_it_catches_ranks_that_rest_and_do_not_wait_for_a_busy_one(monkeypatch):
         return replace(contribution(self, rank), follows=self.follows and self.op != "average")
 
     monkeypatch.setattr(actions.RunRound, "contribution", never_following)
-    assert_caught(DISPLACED, among=is_auto)
+    assert_caught(DISPLACED, among=is_auto, aim=("a commit", sit_out))
 
 
 def test_it_catches_a_scheduler_that_stays_behind_by_an_epoch_that_had_no_batch(monkeypatch):

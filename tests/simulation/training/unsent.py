@@ -47,7 +47,7 @@ class UnsentRows:
         elif not turn.is_partial:
             self._thinned.discard(rank)
         if turn.is_partial and report.samples:
-            self._world.on_moment("unsent work")
+            self._world.on_moment("unsent work", rank)
             self._world.reach("a partial window", "sparse" if turn.is_sparse else "fragment")
 
     def note_dropped_work(self, rank):

@@ -103,7 +103,8 @@ class TrainingWorld(SimulatedCluster):
     )
     fault_gaps = (1, 3, 9, 27, 60, 150)
 
-    def __init__(self, seed):
+    def __init__(self, seed, aim=None):
+        """`aim` is a moment and the faults to strike with at it, in place of all others."""
         super().__init__(seed, most_hosts=3)
         rng = self.random
         self.gentle, self.max_wait_s = False, None
@@ -120,10 +121,15 @@ class TrainingWorld(SimulatedCluster):
         self.ranks = []  # every process so far
         self.checks = Checks(self)
         self._is_over = False  # so no rank is started again
-        self._aims = {moment for moment, (odds, *_) in faults.AIMED.items() if rng.random() < odds}
+        self._aims = {
+            at: kinds for at, (odds, _, kinds) in faults.AIMED.items() if rng.random() < odds
+        }
+        self.target = None  # the rank whose moment it was
         if rng.random() < 0.25:
             rng.choice(faults.OF_SAVES)(self)
         self.start(faults_from=0.0)
+        if aim:
+            self._aims, self.faults_left = {aim[0]: aim[1:]}, 0
         self._ask_for_checkpoints(rng.choice((0.5, 2.0, 1000.0)))
 
     def make_rank(self, slot):
@@ -136,10 +142,9 @@ class TrainingWorld(SimulatedCluster):
     def strike(self):
         self.random.choice(faults.ALL)(self)
 
-    def on_moment(self, moment):
-        if moment in self._aims:
-            self._aims.remove(moment)
-            _, delays_s, kinds = faults.AIMED[moment]
+    def on_moment(self, moment, rank):
+        if kinds := self._aims.pop(moment, None):
+            self.target, delays_s = rank, faults.AIMED[moment][1]
             self.clock.after(self.random.choice(delays_s), self.random.choice(kinds), self)
 
     def on_exit(self, rank):
