@@ -267,6 +267,10 @@ class ReadHabits(ScriptAction[tuple[str, int]]):
     """An optimizer outside the model that it would share, and a digest of its first input."""
 
 
+class SampleExtraState(ScriptAction[dict[str, int]]):
+    """A digest of the first values of each of its arrays, by their names in a snapshot."""
+
+
 class ShareOutside(ScriptAction[None]):
     signature: str
 

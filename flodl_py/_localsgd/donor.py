@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import step_log, transfer
@@ -21,6 +22,7 @@ from flodl_py.errors import FlodlError
 
 LOG_FACTOR = 4  # times the snapshot, past which a newcomer is not gaining on the log
 _KEPT_SILENCES = 6  # for which a pin waits for a newcomer whose link broke
+_SAMPLED_STEPS = 3  # in a row, since a copy of the best weights may happen to change with one
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Pin:
     bytes_per_s: dict[int, float] = field(default_factory=dict)  # to each that is not done
     tasks: list[a.Task] = field(default_factory=list)
     used_at: float = 0.0
+    samples: dict[int, dict[str, int]] = field(default_factory=dict)  # of `extra_state`, by step
 
 
 class Donor:
@@ -52,7 +55,7 @@ class Donor:
         if (pin := self._pin) and self.pinned and (is_resumed or pin.tasks):
             if pin.snapshot.header.optimizer is not None or not with_optimizer:
                 return pin.number
-            pin.stock = Stock(pin.stock.log_bytes, is_current=False)
+            pin.stock = replace(pin.stock, is_current=False)
         snapshot, shared = await a.Pack(with_optimizer), set(self._local.replicated.shared)
         # A frozen weight is read from the model as it is sent. The last transfer mends a change.
         frozen = {MODEL + name for name in self._local.weights if name not in shared}
@@ -101,10 +104,20 @@ class Donor:
         try:
             pin.spool.append(record)
         except FlodlError:  # the disk is full, and the newcomer will get the rest as all wait
-            pin.stock = Stock(pin.stock.log_bytes, is_current=False)
+            pin.stock = replace(pin.stock, is_current=False)
         else:
             nbytes = pin.spool.size - pin.log_start
-            pin.stock = Stock(nbytes, is_current=nbytes <= LOG_FACTOR * pin.log_start)
+            pin.stock = Stock(nbytes, nbytes <= LOG_FACTOR * pin.log_start, pin.stock.moving)
+
+    async def note_batch(self) -> None:
+        """As the script asks for one."""
+        pin, steps = self._pin, self._local.counter.all_steps
+        if pin is None or steps in pin.samples or len(pin.samples) == _SAMPLED_STEPS:
+            return
+        pin.samples[steps] = last = await a.SampleExtraState()
+        seen = {name: {each.get(name) for each in pin.samples.values()} for name in last}
+        moving = (name for name in last if len(seen[name]) == _SAMPLED_STEPS)
+        pin.stock = replace(pin.stock, moving=tuple(moving))
 
     async def _forget_ended_tasks(self) -> None:
         if self._pin:

@@ -260,6 +260,7 @@ class TrainingMachine:
     async def _next_batch(self, epoch: int) -> bool:
         local, counter = self.local, self.local.counter
         await self._end_batch(local.now)
+        await self.windows.donor.note_batch()
         if local.epoch != epoch:
             return False
         if self._loader == "unused":

@@ -39,6 +39,7 @@ class Newcomer:
     def __init__(self, local: LocalState) -> None:
         self.pin = 0  # the donor's that it goes on with
         self.is_loaded = False  # with some snapshot
+        self.moving: tuple[str, ...] = ()  # as in its donor's `Stock`
         self.download = transfer.Download()
         self._local = local
         self._pair: Pair | None = None
@@ -110,6 +111,7 @@ class Newcomer:
             return False
         await pair.tell(Request(log.size))
         stock = await pair.hear(Stock)
+        self.moving = stock.moving
         for nbytes in transfer.piece_sizes(stock.log_bytes - log.size):
             await pair.run(a.RunRound("broadcast", [data := np.empty(nbytes, U8)], root=pair.donor))
             log.append([data])

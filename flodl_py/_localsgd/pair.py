@@ -21,6 +21,7 @@ class Stock(Struct, frozen=True, array_like=True):
 
     log_bytes: int
     is_current: bool  # the log has not been given up
+    moving: tuple[str, ...] = ()  # the arrays of `extra_state` that change with every step
 
 
 class Pair:

@@ -35,7 +35,7 @@ from flodl_py.errors import PeerFailedError, SchemaMismatchError
 _ROLL_CALL_GRACES = 10  # every rank is on its way to it, so only a stalled one misses it
 _STRAY_ROUNDS = 3  # spoiled by a rank that came in by connect() and not by join()
 PROBE_BYTES = 64 * KIB  # to time a transfer by; one of up to four times that is never long
-_STALE_BYTES = 16 * KIB  # of a tensor in `extra_state`, past which a snapshot's will do
+_STALE_BYTES = 16 * KIB  # of a moving average's tensor, past which a snapshot's will do
 
 
 class _Needs(NamedTuple):
@@ -223,8 +223,8 @@ async def _receive(
     held = (await a.Pack(with_optimizer=False)).arrays if wanted else {}
     kept = {  # as a moving average, which each rank goes on with by itself
         name: held[name]
-        for name in (held if newcomer.is_loaded and not header.replicated.finished else ())
-        if name.startswith(EXTRA) and name in entries and entries[name].shape == held[name].shape
+        for name in (() if header.replicated.finished else newcomer.moving)
+        if name in held and name in entries and entries[name].shape == held[name].shape
         if entries[name].nbytes == held[name].nbytes > _STALE_BYTES
     }
     wanted = [name for name in wanted if name not in kept]

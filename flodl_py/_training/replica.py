@@ -102,6 +102,8 @@ class Replica:
                 return objects.tensors.propose()
             case a.ReadHabits():
                 return objects.inner.outside.candidate, self.feed.first_input if self.feed else 0
+            case a.SampleExtraState():
+                return self.script.sample_extra()
             case a.ShareOutside(signature):
                 objects.inner.outside.share(signature)
             case a.FindOddTensors():

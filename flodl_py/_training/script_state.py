@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import xxhash
+
+from flodl_py._base.limits import KIB
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd.lazy_array import Values
+from flodl_py._localsgd.lazy_array import Values, byte_pieces
 from flodl_py._localsgd.local_state import LocalState
 from flodl_py._localsgd.snapshot import EXTRA, OPTIMIZER, RANDOM, UNLISTED, Header
 from flodl_py._training.extra_state import extra_state, load_extra, tensors_in
@@ -13,6 +16,8 @@ from flodl_py._training.optimizer_settings import load_settings, settings_of
 from flodl_py._training.random_state import RandomState
 from flodl_py._training.state_codec import flatten, rebuild
 from flodl_py._training.user_objects import UserObjects
+
+_SAMPLED_BYTES = 64 * KIB
 
 
 class ScriptState:
@@ -48,6 +53,15 @@ class ScriptState:
             unlisted=flatten(unlisted_buffers(tensors.model), UNLISTED, arrays),
             random_state=flatten(random, RANDOM, arrays),
         )
+
+    def sample_extra(self) -> dict[str, int]:
+        arrays: dict[str, Values] = {}
+        flatten(extra_state(self._objects.extra), EXTRA, arrays)
+        return {
+            name: xxhash.xxh3_64_intdigest(next(byte_pieces(values))[:_SAMPLED_BYTES].data)
+            for name, values in arrays.items()
+            if values.nbytes
+        }
 
     def unpack(self, action: a.Unpack) -> None:
         objects, header, arrays = self._objects, action.snapshot.header, action.snapshot.arrays

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._client.connecting import find_destination
-from flodl_py._localsgd import donor, estimates, roll_call, transfer
+from flodl_py._localsgd import donor, estimates, newcomer, roll_call, transfer
 from flodl_py._localsgd.snapshot import OPTIMIZER
 from tests.harness.cluster import in_background
 from tests.harness.processes import PATIENCE_S, wait_until
@@ -120,6 +120,29 @@ def test_the_others_do_not_wait_for_the_optimizer_to_come_again(daemons, monkeyp
     founder.await_windows(1)
     finish(founder, Trainee(daemons, 1, torch.optim.Adam, policy="auto"))
     assert asked[:2] == [True, False]
+
+
+def test_only_a_moving_average_is_left_as_the_snapshot_had_it(daemons, monkeypatch):
+    """A copy of the best weights would stay out of date, beside a best loss that is not."""
+    ours, theirs = ({"best": torch.zeros(9000), "average": torch.zeros(9000)} for _ in range(2))
+    founder, load = Trainee(daemons, 0, sgd, extra_state=ours), newcomer.load
+    founder.before_a_step = lambda: ours["average"].add_(1)
+
+    async def as_the_founder_improves(*arguments, **keywords):
+        await load(*arguments, **keywords)
+        loaded.append(theirs["average"].clone())
+        ours["best"].fill_(7)
+        founder.await_windows(4)
+
+    loaded = []
+    monkeypatch.setattr(newcomer, "load", as_the_founder_improves)
+    founder.await_windows(1)
+    joiner = Trainee(daemons, 1, sgd, extra_state=theirs)
+    wait_until(lambda: joiner.windows, "it has joined")
+    joined_with = {name: each.clone() for name, each in theirs.items()}
+    finish(founder, joiner)
+    assert joined_with["best"].eq(7).all()
+    assert joined_with["average"].equal(loaded[-1])
 
 
 class WithOwnCopy(torch.optim.Optimizer):

@@ -68,6 +68,8 @@ class Replica:
                 pass
             case a.ReadHabits():
                 return "", 0
+            case a.SampleExtraState():
+                return {}
             case a.ReadRates():
                 return ()
             case a.Observe():
