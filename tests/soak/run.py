@@ -20,6 +20,7 @@ from tests.harness.processes import Process, wait_until
 # Not shortened: on a crowded machine, a relay in a large round can wait over a second for a core.
 SILENCE_S = Deadlines().silence_s
 HANG_S = 30
+START_S = 120  # five ranks import torch's lazy parts at once
 # Host 0 and its ranks are never killed, so that whatever they leak has the whole run to show.
 RANKS_ON = [2, 2, 1]
 REACH = ["proxy", "proxy", "dial-only"]
@@ -30,9 +31,13 @@ def cluster_in(folder, *, standbys):
     """With standbys any host may have the controller, so no proxy could be put before it."""
     flags = ["--state", Path(folder, "state")]
     if not standbys:
-        return Cluster(RANKS_ON, flags=flags, proxied=True, reach=REACH)
-    states = {host: Path(folder, f"standby{host}") for host in range(len(RANKS_ON))}
-    return Cluster(RANKS_ON, flags=flags, reach=["direct", "direct", "dial-only"], states=states)
+        cluster = Cluster(RANKS_ON, flags=flags, proxied=True, reach=REACH)
+    else:
+        states = {host: Path(folder, f"standby{host}") for host in range(len(RANKS_ON))}
+        reach = ["direct", "direct", "dial-only"]
+        cluster = Cluster(RANKS_ON, flags=flags, reach=reach, states=states)
+    cluster.env["FLODL_RESCUE_DIR"] = str(Path(folder, "rescues"))
+    return cluster
 
 
 class Soak:
@@ -53,8 +58,8 @@ class Soak:
         for proxy in (*cluster.proxies, *cluster.peer_proxies.values()):
             proxy.up.recording = proxy.down.recording = False
         self.ranks = [self._start_rank(rank) for rank in range(sum(RANKS_ON))]
-        self._all_ranks = list(self.ranks)
-        self._recover()
+        self._all_ranks, self._struck = list(self.ranks), []
+        self._recover(START_S)
 
     def _start_rank(self, rank):
         own = {"FLODL_RELAY": self.cluster.relay_of(rank), "RANK": str(rank)}
@@ -132,10 +137,13 @@ class Soak:
         self._bystanders -= {rank for rank, process in enumerate(self.ranks) if process in exposed}
         strike()
         self.faults[name] += 1
+        self._struck.append(
+            f"{name}, of ranks {[r for r, p in enumerate(self.ranks) if p in exposed]}"
+        )
 
     def burst(self):
         self._bystanders, self._run_before = set(range(len(self.ranks))), self._run
-        self._burst_began = time.monotonic()
+        self._burst_began, self._struck = time.monotonic(), []
         for _ in range(self.random.choice((1, 1, 2, 3))):
             time.sleep(self.random.random() * 0.1)  # to land anywhere in a round, or in a recovery
             self._strike()
@@ -146,7 +154,7 @@ class Soak:
             repair()
         self._recover()
 
-    def _recover(self):
+    def _recover(self, limit_s=HANG_S):
         cluster, started = self.cluster, time.monotonic()
         self._note_take_overs()
         while cluster.controller.records:
@@ -167,9 +175,20 @@ class Soak:
             whole_rounds.update(self._check_reports(since=started))
             return all(whole_rounds[process] >= 2 for process in self.ranks)
 
-        wait_until(all_are_back, f"all are back, after {self.faults.total()} faults", HANG_S)
+        try:
+            wait_until(all_are_back, f"all are back, after {self.faults.total()} faults", limit_s)
+        except AssertionError as error:
+            error.add_note(self._last_words())
+            raise
         self.slowest_recovery_s = max(self.slowest_recovery_s, time.monotonic() - started)
         self._note_take_overs()
+
+    def _last_words(self):
+        named = {"the controller": self.cluster.controller}
+        named |= {f"relay {host}": relay for host, relay in enumerate(self.cluster.relays)}
+        named |= {f"rank {rank}": process for rank, process in enumerate(self.ranks)}
+        logs = (line for name, each in named.items() for line in (f"-- {name}", *each.lines[-12:]))
+        return "\n".join([f"The last burst: {self._struck}", *logs])
 
     def _note_take_overs(self):
         for host, process in (*enumerate(self.cluster.relays), (None, self.cluster.controller)):
