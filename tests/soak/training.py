@@ -70,11 +70,13 @@ def soak(seconds, least_faults, seed=0):
         elapsed = time.monotonic() - started
         if elapsed >= seconds and faults.total() >= least_faults and len(runs) >= len(KINDS):
             break
+    take_overs = sum(len(run.terms) - 1 for run in runs)
+    assert take_overs, "no standby took over"
     return {
         "seconds": round(elapsed),
         "trainings": len(runs),
         "faults": faults.total(),
-        "take-overs": sum(len(run.terms) - 1 for run in runs),
+        "take-overs": take_overs,
         "by kind": dict(faults),
         "windows that a rank trained in": dict(sum((run.modes for run in runs), Counter())),
         "slowest recovery, in seconds": round(max(run.slowest_recovery_s for run in runs), 1),
