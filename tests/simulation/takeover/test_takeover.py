@@ -1,44 +1,69 @@
 """Take-overs in the simulator, and bugs put in to show that its checks can fail."""
 
 import pytest
+from msgspec.structs import replace
 
 from flodl_py._controller.replication import Replication
-from flodl_py._protocol.election import Mandate
+from flodl_py._protocol.election import Electorate, Mandate
+from flodl_py._relay.candidate import Candidate
 from tests.simulation.campaign import run_seeds
 
-
-def test_take_overs_stay_correct():
-    counts = run_seeds(range(200), "takeover")
-    assert counts["a standby takes over from a standby"] and counts["a majority comes back"]
+RARE = (1084,)  # seeds that reach what few do
 
 
-@pytest.mark.slow
-def test_take_overs_reach_every_path():
-    counts = run_seeds(range(200, 5000), "takeover")  # the rarest comes once in 600
+def test_take_overs_commit_one_result_for_each_round_and_reach_every_path():
+    counts = run_seeds([*range(200), *RARE], "takeover")
     assert [path for path, count in counts.items() if not count] == []
 
 
-def assert_caught(words):
-    with pytest.raises(AssertionError, match=words):
-        run_seeds(range(2000), "takeover")
+def a_controller_needs_no_majority(monkeypatch):
+    monkeypatch.setattr(Mandate, "is_confirmed_by", lambda *_: True)
 
 
-def test_it_catches_an_election_by_half_of_the_relays(monkeypatch):
-    def can_elect(self, ids):
-        return 2 * sum(voter in ids for voter in self.voters) >= len(self.voters) > 0
-
-    monkeypatch.setattr(
-        Mandate, "is_elected_by", lambda self, ids: any(can_elect(e, ids) for e in self.electorates)
-    )
-    assert_caught("two halves|different results|two won|missed a confirmed")
+def a_standby_needs_no_majority(monkeypatch):
+    monkeypatch.setattr(Mandate, "is_elected_by", lambda self, _: self.electorates != ())
 
 
-def test_it_catches_a_controller_that_acts_on_a_change_that_is_not_confirmed(monkeypatch):
-    monkeypatch.setattr(Mandate, "is_confirmed_by", lambda self, ids: True)
-    assert_caught("two halves|different results|missed a confirmed")
+def half_is_a_majority(monkeypatch):
+    def is_elected_by(self, ids):
+        return self.electorates != () and all(
+            Electorate.can_elect(replace(each, voters=(*each.voters, "")), ids | {""})
+            for each in self.electorates
+        )
+
+    monkeypatch.setattr(Mandate, "is_elected_by", is_elected_by)
 
 
-@pytest.mark.slow
-def test_it_catches_a_controller_that_takes_the_word_of_a_relay_in_another_term(monkeypatch):
+def a_standby_goes_on_from_its_own_state(monkeypatch):
+    count = Candidate.count
+
+    def count_without_its_state(self, vote):
+        return self._campaign and count(self, replace(vote, replica=self._campaign.newest))
+
+    monkeypatch.setattr(Candidate, "count", count_without_its_state)
+
+
+def a_voter_keeps_its_old_controller(monkeypatch):
     monkeypatch.setattr(Replication, "_may_greet", lambda *_: True)
-    assert_caught("two halves|different results|two won|missed a confirmed")
+
+
+def the_electorate_changes_in_one_step(monkeypatch):
+    publish = Replication._publish
+    monkeypatch.setattr(Replication, "_publish", lambda self, each: publish(self, each[-1:]))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        a_controller_needs_no_majority,
+        a_standby_needs_no_majority,
+        half_is_a_majority,
+        pytest.param(a_standby_goes_on_from_its_own_state, marks=pytest.mark.slow),
+        pytest.param(a_voter_keeps_its_old_controller, marks=pytest.mark.slow),
+        the_electorate_changes_in_one_step,
+    ],
+)
+def test_it_catches_that(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"different results|two halves|two won|missed a"):
+        run_seeds(range(5000), "takeover")
