@@ -10,7 +10,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._base.run_name import find_run_name
 from flodl_py._base.variables import variable
 from flodl_py._cli.export_choice import Choice, choose
-from flodl_py._controller.checkpoints import CheckpointStore, StoredCheckpoint
+from flodl_py._controller.checkpoints import CheckpointStore, StoredCheckpoint, is_displaced
 from flodl_py._localsgd.checkpoint_format import HEADER_FILE, decode_header
 from flodl_py._localsgd.tensor_file import Span, decode_head, encode_head
 from flodl_py.errors import ConfigError
@@ -45,8 +45,20 @@ def export_weights(
     what = f"{len(chosen)} {'trained ' * trainable}tensors{f' of {part!r}' * bool(part)}"
     kind = "finished" if checkpoint.manifest.finished else "unfinished"
     note = _PEFT_NOTE * (target.name == _PEFT_FILE)
+    note += _note_of_other_histories(state, checkpoint) if number is None else ""
     what += "" if number is None else f" from checkpoint {number}"
     return f"Wrote {what} of the {kind} run {checkpoint.path.parent.name!r} to {target}.{note}"
+
+
+def _note_of_other_histories(state: Path, newest: StoredCheckpoint) -> str:
+    """One that was stored later has lost, but is likely the one that the user has just trained."""
+    number, path = max(CheckpointStore(state).paths(newest.path.parent.name).items())
+    if not is_displaced(path):
+        return ""
+    return (
+        " Another history of this run was stored later, and did not displace this one. To export "
+        f"that one, add --checkpoint {number}."
+    )
 
 
 def _find(state: Path, given_name: str | None, number: int | None) -> StoredCheckpoint:

@@ -54,6 +54,10 @@ def _serials(folder: Path, kinds: str = _CHECKPOINT) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
 
+def is_displaced(path: Path) -> bool:
+    return path.name.startswith(_DISPLACED)
+
+
 def _advice(path: Path) -> str:
     earlier = [other for other in _serials(path.parent).values() if other != path]
     after = f"go back to {earlier[-1].name}" if earlier else "start the run afresh"
@@ -92,7 +96,7 @@ class StoredCheckpoint:
 
     @property
     def is_displaced(self) -> bool:
-        return self.path.name.startswith(_DISPLACED)
+        return is_displaced(self.path)
 
     @property
     def stored_at(self) -> float:

@@ -3,7 +3,9 @@
 import pytest
 
 import flodl_py
+from flodl_py._controller.checkpoints import CheckpointStore
 from tests.checkpoints.kit import Script, assert_same, copy_of
+from tests.checkpoints.test_store import put
 from tests.harness.processes import flodl
 
 
@@ -34,6 +36,14 @@ def test_an_older_checkpoint_is_listed_exported_and_started_from(runs):
     assert Script().train().epochs == [1]
     only = flodl("checkpoints", runs.state, "--run", "second").stdout
     assert "second:2" in only and "first" not in only
+
+
+def test_an_export_names_a_later_history_that_has_lost_to_the_one_that_it_writes(runs, tmp_path):
+    Script().train()
+    export = "export", runs.state, tmp_path / "out", "--run", "first"
+    assert "--checkpoint" not in flodl(*export).stdout
+    put(CheckpointStore(runs.state), 5, lineage="other", finished=True, run="first")
+    assert "add --checkpoint 2." in flodl(*export).stdout
 
 
 def test_a_list_names_a_damaged_manifest_and_an_empty_folder(runs, tmp_path):

@@ -22,11 +22,10 @@ from tests.checkpoints.kit import describe
 FIRST = (("a", 0),)
 
 
-def put(store, samples, branches=FIRST, lineage="x", *, finished=False, nbytes=10):
+def put(store, samples, branches=FIRST, lineage="x", *, finished=False, nbytes=10, run="run"):
     data = bytes([samples % 256]) * nbytes
-    manifest = Manifest(
-        "run", lineage, samples, finished, {"f.bin": describe(data)}, samples, branches
-    )
+    files = {"f.bin": describe(data)}
+    manifest = Manifest(run, lineage, samples, finished, files, samples, branches)
     return store.take_in(manifest, lambda _: [np.frombuffer(data, np.uint8)]).name
 
 
