@@ -17,11 +17,13 @@ from flodl_py._base.logs import Logger
 from flodl_py._controller.checkpoints import CheckpointStore, Draft, StoredCheckpoint
 from flodl_py._controller.machine import Controller
 from flodl_py._controller.roster import SessionId
+from flodl_py._controller.standby_offers import StandbyOffers
 from flodl_py._controller.status_keeper import StatusKeeper
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.histories import History
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import BASE_FILE, Manifest
 from flodl_py._reduce.dtypes import Bytes
@@ -53,6 +55,7 @@ class _Client:
         self.requests: asyncio.Queue[_Frame] = asyncio.Queue(1)
         self.checkpoint: StoredCheckpoint | None = None
         self.files: dict[str, BufferedReader] = {}  # open, so that a newer one cannot remove them
+        self.held: dict[str, History] = {}  # by a standby, which sends what has more work
         self._patience_s = deadlines.patience_s
 
     async def next(self) -> _Frame:
@@ -70,6 +73,7 @@ class ControlService:
         machine: Controller,
         driver: Driver,
         status: StatusKeeper,
+        offers: StandbyOffers,
         interval_s: float | None,
         deadlines: Deadlines,
         log: Logger,
@@ -78,6 +82,7 @@ class ControlService:
         self._machine = machine
         self._driver = driver
         self._status = status
+        self._offers = offers
         self._deposited = _Deposited()
         self._drains: set[asyncio.Task[Any]] = set()
         self._interval_s = interval_s
@@ -132,6 +137,7 @@ class ControlService:
             client.connection.refuse(error)
         finally:
             beating.cancel()
+            client.held.clear()
             for file in client.files.values():
                 self._disk.submit(file.close)
 
@@ -161,7 +167,9 @@ class ControlService:
                 return m.Receipt(), None
             case m.AskCheckpoint():
                 return m.Receipt(await self._ask()), None
-            case m.AskRuns():
+            case m.AskRuns(host, held):
+                client.held = held
+                self._offers.note(host, held)
                 names = await self._on_disk(self._store.names) if self._store else None
                 return m.Runs(None if names is None else tuple(map(_text, names))), None
             case m.AskStatus():
@@ -201,7 +209,9 @@ class ControlService:
         return await self._loop.run_in_executor(self._disk, work)
 
     async def _inquire(self, client: _Client, run: str, lineage: str) -> m.CheckpointInfo:
-        store, finished = self._store, lineage in self._finished
+        if (store := self._store) and lineage:  # a rank's, which acts on the answer
+            await self._wait_for_standbys(store, run)
+        finished = lineage in self._finished
         newest = client.checkpoint = await self._on_disk(lambda: store.find(run)) if store else None
         if newest is None:
             others = await self._on_disk(store.names) if store else []
@@ -209,6 +219,18 @@ class ControlService:
         return m.CheckpointInfo(
             True, finished or newest.manifest.finished, newest.manifest, _text(newest.path)
         )
+
+    async def _wait_for_standbys(self, store: CheckpointStore, run: str) -> None:
+        began, told = self._loop.time(), False
+        while self._offers.awaited(run, None, self._loop.time()):  # else it spares the disk
+            newest = await self._on_disk(lambda: store.find(run))
+            now = self._loop.time()
+            if not (hosts := self._offers.awaited(run, newest and newest.manifest.history, now)):
+                return
+            if not told and now - began >= self._deadlines.redial_s:
+                told = True
+                self._log.info("waiting for a standby's checkpoint", run=run, hosts=hosts)
+            await asyncio.sleep(self._deadlines.reset_s)
 
     async def _fetch(
         self, client: _Client, checkpoint: StoredCheckpoint, name: str, offset: int

@@ -17,6 +17,7 @@ from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
 from flodl_py._controller.replication import StartAfresh, StepDown
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
+from flodl_py._controller.standby_offers import StandbyOffers
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._controller.status_keeper import StatusKeeper
 from flodl_py._net.connection import Connection
@@ -37,6 +38,7 @@ _SAVE_RETRY_S = 1.0
 class Accession(NamedTuple):
     """How a standby comes to be the controller."""
 
+    name: str
     host: str
     absent_s: float  # for which it waits for the other hosts
     history: History | None
@@ -154,7 +156,7 @@ async def serving_as_controller(
     keeper = StatusKeeper(machine, folder.path if folder else None, history)
     log = keeper.log
     if accession:
-        log.warning("took over", host=accession.host)
+        log.warning("took over", host=accession.name)
     writer = _SnapshotWriter(snapshots, log)
 
     def perform(action: Action) -> None:
@@ -170,7 +172,8 @@ async def serving_as_controller(
     driver = Driver(machine, log, perform, writer.retry)
     store = CheckpointStore(folder.path) if folder else None
     interval_s = config.checkpoint_every_s
-    service = ControlService(store, machine, driver, keeper, interval_s, deadlines, log)
+    offers = StandbyOffers(machine, accession.host if accession else None, deadlines.silence_s)
+    service = ControlService(store, machine, driver, keeper, offers, interval_s, deadlines, log)
     desk = ControllerDesk(machine, driver, service, GuestService(salt, log), keeper, ended)
     async with contextlib.AsyncExitStack() as stack:
         if status:

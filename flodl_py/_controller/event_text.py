@@ -10,6 +10,7 @@ _SENTENCES = {
     "relay reconnected": "Host {host} connected again.",
     "relay gone": "Host {host} {why}.",
     "relay stands by": "Host {host} stands by, to replace the controller if that is lost.",
+    "waiting for a standby's checkpoint": "Ranks wait for the checkpoint of {run} on {hosts}.",
     "took over": "Host {host} took over as the controller.",
     "waiting for a majority": "Too few hosts are in touch, so the run stands still.",
     "a majority is back": "Enough hosts are in touch again, and the run goes on.",

@@ -1,11 +1,23 @@
 """Keeps a standby's state folder level with the controller's."""
 
+import contextlib
 from functools import partial
 
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._net.checkpoint_transfer import deposit, fetch
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import messages as m
+from flodl_py._protocol.histories import History
+from flodl_py.errors import ConfigError
+
+
+def held_in(store: CheckpointStore) -> dict[str, History]:
+    held = {}
+    for run in store.names():
+        with contextlib.suppress(ConfigError):  # `sync_run` says what is wrong with it
+            if newest := store.newest(run):
+                held[run] = newest.manifest.history
+    return held
 
 
 def sync_run(client: ControlClient, store: CheckpointStore, run: str) -> str:

@@ -9,7 +9,7 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
-from flodl_py._controller.mirror import sync_run
+from flodl_py._controller.mirror import held_in, sync_run
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol.handshake import Service
@@ -18,8 +18,9 @@ from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 
 
 class CheckpointCopies:
-    def __init__(self, state: Path, salt: Salt, deadlines: Deadlines) -> None:
+    def __init__(self, state: Path, host: str, salt: Salt, deadlines: Deadlines) -> None:
         self._store = CheckpointStore(state)
+        self._host = host
         self._salt = salt
         self._deadlines = replace(deadlines, connect_s=deadlines.redial_s)
         self._log = get_logger("relay")
@@ -63,7 +64,7 @@ class CheckpointCopies:
 
     def _copy_runs(self, client: ControlClient) -> None:
         with client:
-            names = client.ask(AskRuns(), Runs).names
+            names = client.ask(AskRuns(self._host, held_in(self._store)), Runs).names
             if names is None and not self._has_warned:
                 self._has_warned = True
                 self._log.warning(

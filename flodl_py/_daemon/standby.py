@@ -76,13 +76,16 @@ class StandbyService:
         self._salt = salt
         self._deadlines = deadlines
         self._open_page = open_page
-        self._copies = CheckpointCopies(folder.path, salt, deadlines) if folder else None
+        self._copies: CheckpointCopies | None = None
         self._leading: asyncio.Task[None] | None = None
         self._status: StandbyStatus | None = None
         self._stack = contextlib.AsyncExitStack()
 
     async def open(self, relay: RelayDaemon) -> None:
         """Its page shows whichever controller leads, so one that is open outlasts a take-over."""
+        if self._folder:
+            path, host = self._folder.path, relay.relay.host
+            self._copies = CheckpointCopies(path, host, self._salt, self._deadlines)
         status = self._status = StandbyStatus(relay.remote_controller, self._salt, self._deadlines)
 
         async def overview() -> Overview | None:
@@ -146,7 +149,7 @@ class StandbyService:
         settings, stored = decode_replica(order.replica)
         config = ControllerConfig.inherited(settings, self._deadlines, Sizing())
         history = self._status.take_history() if self._status else None
-        accession = Accession(relay.name, order.absent_s, history)
+        accession = Accession(relay.name, relay.relay.host, order.absent_s, history)
         async with serving_as_controller(
             self._salt, config, stored, self._folder, None, accession
         ) as desk:

@@ -5,6 +5,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from flodl_py._protocol.election import Leader, Mandate, Replica, Voter
+from flodl_py._protocol.histories import History
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.records import (
     AttemptId,
@@ -428,7 +429,10 @@ class AskCheckpoint(Request, frozen=True):
 
 
 class AskRuns(Request, frozen=True):
-    """Answered by `Runs`."""
+    """From a standby, which then copies each run to the side with less work. Answered by `Runs`."""
+
+    host: Name
+    held: dict[Name, History]  # of its newest checkpoint of each run
 
 
 class Runs(Message, frozen=True):

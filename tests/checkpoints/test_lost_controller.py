@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 
 from flodl_py._client.connecting import find_destination
+from flodl_py._controller.checkpoints import CheckpointStore
+from tests.checkpoints.test_store import put
 from tests.harness.cluster import in_background
 from tests.harness.forkserver import TORCH
 from tests.harness.processes import FLODL, Process, flodl, pasted, wait_until
@@ -120,6 +122,27 @@ def test_a_survivor_displaces_a_run_that_began_without_it(
     given_way = set(counted_in(kept)).intersection(fresh.batches[0] + fresh.batches[1])
     assert len(given_way) == 8
     assert counted_in(folder) == list(range(800))
+
+
+def test_a_new_controller_has_ranks_wait_for_the_checkpoint_that_a_standby_brings(
+    host, gate, tmp_path
+):
+    copy, first = tmp_path / "copy", Tallying(400, policy="sync")
+    daemons = host(1, flags=["--state", tmp_path / "lost"], states={0: copy})
+    training = in_background(first.train, gate)
+    wait_until(lambda: len(first.batches) > 2, "it trains")
+    assert flodl("stop", "--controller", daemons.address, env=daemons.env).returncode == 0
+    assert training.exception(60).code == 0
+    daemons.relays[0].wait_for("checkpoint copied")
+    daemons.relays[0].signal(signal.SIGTERM)
+    assert daemons.relays[0].wait() == 0
+    put(CheckpointStore(copy), 1, nbytes=100_000_000, run="bulky")
+
+    host(1, flags=["--state", tmp_path / "new"], states={0: copy})
+    second = Tallying(400, policy="sync").train()
+    assert second.progress.lineage == first.progress.lineage
+    assert len(first.batches) + len(second.batches) == 100
+    second.assert_each_counted_once()
 
 
 @pytest.mark.slow
