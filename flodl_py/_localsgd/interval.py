@@ -16,6 +16,7 @@ Policy: TypeAlias = Literal["cadence", "sync", "async", "exact", "auto"]
 SHORTEST_STEPS = 20  # of the fastest rank
 _LONGEST_STEPS = 1000
 _SYNC_SHARE = 0.04  # aimed at, so that noise leaves it under 5%
+_SYNC_SHARE_IF_CLOSE = 0.025  # under 3%; for ranks that drift apart, that costs more than it saves
 _PROBE_STEPS = 3  # in a first window, which measures the ranks' pace
 _DIVERGENCE_FLOOR = 0.05
 _RISES = 3
@@ -45,12 +46,17 @@ class SyncInterval(Struct):
         rising = len(recent) > _RISES and all(a < b for a, b in pairwise(recent))
         return rising and recent[-1] > _DIVERGENCE_FLOOR
 
+    @property
+    def _stay_close(self) -> bool:
+        return len(self.divergences) > _RISES and max(self.divergences) < _DIVERGENCE_FLOOR
+
     def adapt(self, cost_s: float, divergence: float, profiles: Mapping[int, RankProfile]) -> None:
         self.costs = (*self.costs[-2:], cost_s)
         self.divergences = (*self.divergences[-_RISES:], divergence)
         if not (steps_s := [p.pace * p.stride for p in profiles.values() if p.pace]):
             return
-        needed = math.ceil(median(self.costs) * (1 / _SYNC_SHARE - 1) / min(steps_s))
+        share = _SYNC_SHARE_IF_CLOSE if self._stay_close else _SYNC_SHARE
+        needed = math.ceil(median(self.costs) * (1 / share - 1) / min(steps_s))
         if needed > self.steps and not self.diverging:
             self.steps = min(needed, 2 * self.steps, _LONGEST_STEPS)
         elif 2 * needed < self.steps:  # only well below, so that the length does not flutter

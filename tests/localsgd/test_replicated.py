@@ -74,13 +74,14 @@ def test_the_end_of_an_epoch_is_shared_by_speed():
 RANKS = {0: RankProfile(10, pace=0.001), 1: RankProfile(10, pace=0.004)}  # steps of 10 and 40 ms
 
 
-def test_the_window_grows_until_syncing_costs_under_a_twentieth_and_shrinks_again():
+@pytest.mark.parametrize(("divergence", "share"), [(0.01, 0.025), (0.1, 0.04)])
+def test_the_window_grows_until_syncing_is_cheap_and_shrinks_again(divergence, share):
     cadence, lengths = SyncInterval(), []
     for cost_s in [0.2] * 8 + [0.001] * 20:
-        cadence.adapt(cost_s, 0.0, RANKS)
+        cadence.adapt(cost_s, divergence, RANKS)
         lengths.append(cadence.window("cadence", RANKS, None).seconds)
     assert lengths[0] == pytest.approx(2 * SHORTEST_STEPS * 0.01, abs=0.02)
-    assert 0.03 < 0.2 / (0.2 + lengths[7]) < 0.05
+    assert 0.2 / (0.2 + lengths[7]) == pytest.approx(share, abs=0.001)
     assert cadence.steps == SHORTEST_STEPS
     fast, slow = cadence.window("cadence", RANKS, None).quotas.values()
     assert fast == 4 * slow
