@@ -1,11 +1,12 @@
-"""`python -m benchmarks.large [TABLE ...]`, of those in `TABLES`. All take about ten minutes."""
+"""`python -m benchmarks.large [TABLE ...]`, of those in `TABLES`. All take about twenty minutes."""
 
+import contextlib
 import json
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,8 @@ from tests.harness.processes import FLODL, Process
 
 _RANK = [sys.executable, "-m", "benchmarks.large.rank"]
 _BYTES_A_VALUE, _ALLOWANCE_MIB = 14, 256
-_LONGEST_PAUSE_S = 2.0
+_LONGEST_PAUSE_S, _MOST_STALL = 2.0, 1.5
+_MEMORY_CASES = ((12, "auto"), (50, "auto"), (124, "auto"), (124, "cadence"), (250, "auto"))
 
 
 class _Link(NamedTuple):
@@ -111,69 +113,84 @@ def _alone(millions: int) -> tuple[dict[str, Any], float]:
         return script.wait_for("timed", seconds=LONGEST_S), status_mib(script.pid, "VmHWM")
 
 
-def memory(sizes: tuple[int, ...] = (12, 50, 124, 250), policy: str = "auto") -> bool:
+@contextlib.contextmanager
+def _checkpointed(ranks_on: list[int], options: object, every_s: float) -> Iterator[Stage]:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as state:
+        flags = ["--state", state, "--checkpoint-every", every_s]
+        with staged(ranks_on, options, program=_RANK, flags=flags) as stage:
+            yield stage
+
+
+def _stall(stage: Stage, torch_save_s: float) -> tuple[str, bool]:
+    """Of a checkpoint, and whether it meets its target."""
+    seconds = median(each["seconds"] for rank in stage.ranks for each in rank.events("saved"))
+    ratio = seconds / torch_save_s
+    return f"{ms(seconds)}, {ratio:.2f}x torch.save ({_MOST_STALL})", ratio <= _MOST_STALL
+
+
+def memory(cases: Iterable[tuple[int, str]] = _MEMORY_CASES) -> bool:
     """Pages that a rank shares with its relay count twice."""
     columns = ("Rank and relay above it", "Bytes a parameter", "Controller", "A checkpoint")
-    table = Table("Model", "The script alone", *columns, "torch.save")
-    for millions in sizes:
+    table = Table("Model", "Policy", "The script alone", *columns, "Longest pause")
+    for millions, policy in cases:
         alone, alone_mib = _alone(millions)
         options = _training(millions, max(millions / 124, 0.4), 80, policy=policy)
-        with tempfile.TemporaryDirectory(dir="/var/tmp") as state:
-            flags = ["--state", state, "--checkpoint-every", max(millions // 12, 3)]
-            with staged([1, 0], options, program=_RANK, flags=flags) as stage:
-                _join_late(stage, 1)
-                hosts = zip(stage.ranks, stage.relays, strict=True)
-                peak_mib = max(sum(status_mib(x.pid, "VmHWM") for x in each) for each in hosts)
-                controller_mib = status_mib(stage.controller.pid, "VmHWM")
-                saves_s = [each["seconds"] for rank in stage.ranks for each in rank.events("saved")]
-        above_mib, limit_mib = peak_mib - alone_mib, _BYTES_A_VALUE * alone["values"] / MIB
-        ours_s, theirs_s = median(saves_s), median(alone["saves_s"])
+        with _checkpointed([1, 0], options, max(millions // 12, 3)) as stage:
+            _join_late(stage, 1)
+            hosts = zip(stage.ranks, stage.relays, strict=True)
+            peak_mib = max(sum(status_mib(x.pid, "VmHWM") for x in each) for each in hosts)
+            controller_mib = status_mib(stage.controller.pid, "VmHWM")
+        above_mib = peak_mib - alone_mib
+        limit_mib = _BYTES_A_VALUE * alone["values"] / MIB + _ALLOWANCE_MIB
+        stall, is_short = _stall(stage, alone["torch_save_s"])
         table.row(
             f"{millions}M",
+            policy,
             f"{alone_mib:.0f} MiB",
-            f"{above_mib:.0f} MiB ({limit_mib + _ALLOWANCE_MIB:.0f})",
+            f"{above_mib:.0f} MiB ({limit_mib:.0f})",
             f"{above_mib * MIB / alone['values']:.1f}",
             f"{controller_mib:.0f} MiB ({_ALLOWANCE_MIB})",
-            f"{ms(ours_s)}, {ours_s / theirs_s:.2f}x (1.5)",
-            ms(theirs_s),
-            met=above_mib <= limit_mib + _ALLOWANCE_MIB
-            and controller_mib <= _ALLOWANCE_MIB
-            and ours_s <= 1.5 * theirs_s,
+            stall,
+            f"{_longest_pause_s(stage.ranks[0]):.2f} s",
+            met=above_mib <= limit_mib and controller_mib <= _ALLOWANCE_MIB and is_short,
         )
     return table.missed
 
 
 def sigterm() -> bool:
-    table = Table("Model", "Stopped after", "Checkpoints")
+    table = Table("Model", "Stopped after", "Samples trained", "In the checkpoint")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as state:
         options = json.dumps(_training(124, 1.0, 1000))
         command = [*FLODL, "run", "-n", 2, "--state", state, Path(__file__).with_name("rank.py")]
         with Process([*command, options], {"PYTHONPATH": "."}) as launcher:
-            launcher.wait_for_text('"step"', count=24)
+            launcher.wait_for_text('"step"', count=60)
             began = time.monotonic()
             launcher.signal(signal.SIGTERM)
-            launcher.popen.wait(LONGEST_S)
+            launcher.wait(LONGEST_S)
             seconds = time.monotonic() - began
-        stored = len(list(Path(state).glob("runs/*/checkpoint-*/manifest.json")))
-    table.row("124M", f"{seconds:.1f} s", str(stored), met=stored > 0)
+        manifests = Path(state).glob("runs/*/checkpoint-*/manifest.json")
+        states = [json.loads(each.read_text())["state"] for each in manifests]
+    stored = max((state["samples"] for state in states), default=0)
+    steps = (json.loads(line[line.index("{") :]) for line in launcher.lines if '"step"' in line)
+    trained = sum(step["samples"] for step in steps)
+    table.row("124M", f"{seconds:.1f} s", str(trained), str(stored), met=stored == trained)
     return table.missed
 
 
 def tensors() -> bool:
-    table = Table("Values", "One tensor", "20,000 tensors", "Target")
+    table = Table("Values", "A sync of one tensor", "Of 20,000", "A checkpoint of 20,000")
     for values in (20_000 * 64, 20_000 * 1024):
-        seconds = []
+        options, seconds = {"kind": "syncing", "values": values, "steps": 30}, []
         for count in (1, 20_000):
-            options = {"kind": "syncing", "tensors": count, "values": values}
-            with staged([1, 1], options, program=_RANK) as stage:
-                seconds.append(_median_cpu_s(stage))
-        limit_s = 2 * seconds[0] + 0.05
-        table.row(f"{values:,}", *map(ms, (*seconds, limit_s)), met=seconds[1] <= limit_s)
+            with staged([1, 1], options | {"tensors": count}, program=_RANK) as stage:
+                seconds.append(max(median(report["seconds"]) for report in stage.reports()))
+        with _checkpointed([1], options | {"tensors": 20_000, "steps": 10}, 1) as stage:
+            stall, is_short = _stall(stage, stage.reports()[0]["torch_save_s"])
+        one_s, many_s = seconds
+        limit_s = 2 * one_s + 0.05
+        many = f"{ms(many_s)} ({ms(limit_s)})"
+        table.row(f"{values:,}", ms(one_s), many, stall, met=many_s <= limit_s and is_short)
     return table.missed
-
-
-def _median_cpu_s(stage: Stage) -> float:
-    return float(max(median(report["seconds"]) for report in stage.reports()))
 
 
 TABLES = {each.__name__: each for each in (links, memory, sigterm, tensors)}

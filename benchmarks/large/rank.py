@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from statistics import median
 from typing import Any
 
 import torch
@@ -67,36 +68,47 @@ class Script:
         return seconds
 
 
-def alone(millions: int) -> None:
-    script, saves_s = Script(millions, 0), []
+def torch_save_s(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> float:
+    seconds = []
     for _ in range(3):
-        script.step(BATCH)
         with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
             began = time.monotonic()
-            torch.save([script.model.state_dict(), script.optimizer.state_dict()], file.name)
-            saves_s.append(time.monotonic() - began)
-    say("timed", saves_s=saves_s, values=sum(weight.numel() for weight in script.model))
+            torch.save([model.state_dict(), optimizer.state_dict()], file.name)
+            seconds.append(time.monotonic() - began)
+    return median(seconds)
+
+
+def time_checkpoints() -> None:
+    make = Saver._make
+
+    async def timed(saver: Saver) -> Any:
+        began = time.monotonic()
+        checkpoint = await make(saver)
+        say("saved", seconds=time.monotonic() - began)
+        return checkpoint
+
+    Saver._make = timed  # type: ignore[method-assign, assignment]
+
+
+def alone(millions: int) -> None:
+    script = Script(millions, 0)
+    for _ in range(2):
+        script.step(BATCH)
+    values = sum(weight.numel() for weight in script.model)
+    say("timed", torch_save_s=torch_save_s(script.model, script.optimizer), values=values)
 
 
 def together(millions: int, step_s: float, steps: int, policy: str = "auto") -> None:
-    script, save = Script(millions, step_s), Saver.save_in_background
-
-    async def timed_save(saver: Saver) -> None:
-        began = time.monotonic()
-        await save(saver)
-        say("saved", seconds=time.monotonic() - began)
-
-    Saver.save_in_background = timed_save  # type: ignore[method-assign, assignment]
-    loader = DataLoader(range(steps * BATCH), BATCH)
+    script, loader = Script(millions, step_s), DataLoader(range(steps * BATCH), BATCH)
     run = flodl_py.join(script.model, script.optimizer, loader, policy=policy)  # type: ignore[arg-type]
     say("joined")
     for _ in run.epochs(1):
         for batch in run.loader:
-            say("step", seconds=script.step(len(batch)))
+            say("step", seconds=script.step(len(batch)), samples=len(batch))
     say("timed", sum=sum(float(weight.detach().sum()) for weight in script.model))
 
 
-def syncing(tensors: int, values: int, steps: int = 30) -> None:
+def syncing(tensors: int, values: int, steps: int) -> None:
     """The CPU time of what `run.loader` does between two steps, each of which is a window."""
     layers = [torch.nn.Module() for _ in range(max(tensors // 2, 1))]
     for index in range(tensors):
@@ -104,7 +116,7 @@ def syncing(tensors: int, values: int, steps: int = 30) -> None:
         layers[index // 2].register_parameter(f"weight{index % 2}", weight)
         weight.grad = torch.rand_like(weight)
     model, seconds = torch.nn.ModuleList(layers), []
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     run = flodl_py.join(model, optimizer, DataLoader(range(2 * steps)), policy="sync")
     for _ in run.epochs(1):
         stepped_at = None
@@ -113,10 +125,11 @@ def syncing(tensors: int, values: int, steps: int = 30) -> None:
                 seconds.append(time.process_time() - stepped_at)
             optimizer.step()
             stepped_at = time.process_time()
-    say("timed", seconds=seconds)
+    say("timed", seconds=seconds, torch_save_s=torch_save_s(model, optimizer))
 
 
 if __name__ == "__main__":
     options: dict[str, Any] = json.loads(sys.argv[1])
+    time_checkpoints()
     {"alone": alone, "together": together, "syncing": syncing}[options.pop("kind")](**options)
     sys.stdin.read()  # so that its peak of memory can be read
