@@ -55,8 +55,9 @@ def test_every_link_leads_somewhere():
 
 
 @pytest.mark.slow
-def test_the_example_of_an_inner_group_runs_under_torchrun(tmp_path):
-    (example,) = blocks("docs/launchers.md", "python")
+@pytest.mark.parametrize("index", [0, 1], ids=["DDP", "FSDP2"])
+def test_the_example_of_an_inner_group_runs_under_torchrun(tmp_path, index):
+    example = blocks("docs/launchers.md", "python")[index]
     (tmp_path / "example.py").write_text(example)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
