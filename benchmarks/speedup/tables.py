@@ -18,9 +18,13 @@ from flodl_py._reduce.wires import LOSSY
 SEEDS = (0, 1, 2)
 SEARCH_SEEDS = (100, 101)  # on which the rates and the library's constants are chosen
 HELD_OUT = "LoRA"  # of the search for those constants
-SYNCS = (0.05, 1, 10)
+SYNCS = (0.05, 1, 10, 100)
 UNEQUAL, FOUR, EIGHT = (1, 0.5, 0.5), (1,) * 4, (1,) * 8
-TARGETS = {UNEQUAL: (0.8, 0.75, 0.65), FOUR: (0.7, 0.6, 0.45), EIGHT: (0.55, 0.45, 0.3)}
+TARGETS = {
+    UNEQUAL: (0.8, 0.75, 0.75, 0.65),
+    FOUR: (0.7, 0.6, 0.6, 0.45),
+    EIGHT: (0.55, 0.45, 0.45, 0.3),
+}
 SAME_LOSS = ((UNEQUAL, 0.05), (FOUR, 0.05))
 _QUICK_STEP_S = 0.002  # less than any workload takes on a core, so a slow link weighs more
 

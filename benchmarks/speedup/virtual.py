@@ -46,7 +46,7 @@ class VirtualCluster:
         self._own = threading.local()  # the thread's `rank`, and its `now` in steps
         self._failure: Future[None] = Future()
         self._round, self._rounds = _Round(), 0
-        self._errors: dict[Hashable, Array] = {}
+        self._errors: dict[Hashable, tuple[str, Array]] = {}
 
     def run(self, scripts: Sequence[Callable[[], None]]) -> float:
         """One for each rank. Returns the steps' time that the last of them took."""
@@ -136,11 +136,12 @@ class VirtualCluster:
         return mass, nbytes
 
     def _rounded(self, values: Array, action: a.RunRound, by: Hashable) -> Array:
-        """With error feedback."""
-        codec, key = LOSSY[action.wire], (by, *action.feedback, len(values))
-        values = values + self._errors.get(key, 0.0)
+        """With error feedback, which a relay drops once its key stands for other tensors."""
+        codec, (key, contents) = LOSSY[action.wire], action.feedback
+        if (earlier := self._errors.get((by, key))) and earlier[0] == contents:
+            values = values + earlier[1]
         rounded = codec.decode(codec.encode(values), len(values))
-        self._errors[key] = values - rounded
+        self._errors[by, key] = contents, values - rounded
         return rounded
 
 

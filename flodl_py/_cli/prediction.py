@@ -17,7 +17,6 @@ from flodl_py.errors import ConfigError
 _USUAL_BATCH = 32
 _LARGEST_BATCH = 10**9
 _SHORTEST_STEP_S, _LONGEST_STEP_S = 1e-6, 86_400.0
-_WORK_S = 1e-8  # a parameter, to capture a window's change and apply the mean on one core
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def predict(
         machine: RankProfile(batch, pace=step_s / batch, least=least)
         for machine, step_s in enumerate(training.steps_s)
     }
-    link = Link(latencies=(latency_s,), transfers=(int8_transfer_s,), works=(parameters * _WORK_S,))
+    link = Link(latencies=(latency_s,), transfers=(int8_transfer_s,), values=parameters)
     steps = min(training.steps, estimates.MOST_STEPS)
     given = Conditions(profiles, link, epoch_steps=steps, run_steps=steps)
     best = estimates.best(given)

@@ -28,9 +28,8 @@ _MOST_BUCKETS = 6
 _OVERLAP_MARGIN = 1.1  # of a window over its round, so that noise stalls nobody
 _LONGEST_EXACT_BATCHES = 128
 _AGREEMENT_PART = 0.004  # of the time, for syncs that do no more than keep the weights safe
-# What a wire keeps of a sample's worth, and how much older the change that it holds back makes it.
-_ROUNDING: dict[Wire, tuple[float, float]] = {"ternary": (0.95, 1.4), "sparse": (0.95, 4.0)}
-_SETTLING_PART = 0.04  # of an epoch's time, for a last window that is denser than the others
+_COARSE_WORTH = 0.96  # of a sample, on the ternary and sparse wires
+_SETTLING_PART = 0.02  # of an epoch's time, for a last window that is denser than the others
 _WORK_PART = 0.03  # of the time, for which a large model's syncs may keep its device waiting
 _LARGE_VALUES = 1 << 20
 _FRAGMENTED_VALUES, _LEAST_FRAGMENTS = 1 << 24, 4  # past which memory asks for so many
@@ -80,22 +79,23 @@ def breadth(parts: Collection[float]) -> float:
 
 def worth(strategy: Strategy, given: Conditions) -> float:
     """The part of its samples with which one machine would reach the same loss."""
-    rounding, lag = _ROUNDING.get(strategy.wire, (1.0, 1.0))
+    rounding = _COARSE_WORTH if strategy.wire in ("ternary", "sparse") else 1.0
     if strategy.mode == "exact" or strategy.is_alone:
         return rounding
-    is_whole, length = strategy.mode == "whole", (given.run_steps / 1000) ** 0.25
+    is_whole, length = strategy.mode == "whole", given.run_steps / 1000
     shares = strategy.shares.items()
     ranks = breadth([1 / given.profiles[r].pace if is_whole else share for r, share in shares])
+    batches_apart, most = strategy.age * (ranks if is_whole else 1), 1.0
+    waste = 0.018 * given.noise * (ranks - 1) ** 0.65 * batches_apart**0.85 / length**0.35
     if is_whole:
-        waste = 0.22 * (ranks - 1) ** 1.2 * max(strategy.age, 10) ** 0.1 / length
-        waste *= 1.0 if given.stabiliser == "adaptive optimizer" else _UNSCALED_WASTE
+        unshared = 0.22 * (ranks - 1) ** 1.2 * max(strategy.age, 10) ** 0.1 / length**0.25
+        unshared *= 1.0 if given.stabiliser == "adaptive optimizer" else _UNSCALED_WASTE
+        waste = max(waste, unshared)
         # Steps that are shared out make up for each other only as far as they are noise.
         most = (1 + given.noise * (ranks - 1)) / ranks
-    else:
-        age = strategy.age * lag
-        waste = 0.032 * given.noise * (ranks - 1) ** 0.85 * age**0.55 / length
-        most = 1.0
-    return rounding * max(min(1 / (1 + waste), most), 1 / ranks)
+    # In few windows, the sparse wire does not even carry one rank's work.
+    least = 0.0 if strategy.wire == "sparse" else 1 / ranks
+    return rounding * max(min(1 / (1 + waste), most), least)
 
 
 def step_s(strategy: Strategy, given: Conditions) -> float:
@@ -120,7 +120,7 @@ def throughput(strategy: Strategy, given: Conditions) -> float:
     elif strategy.mode == "exact":
         each_s += link.gradients_s(strategy.wire, strategy.buckets, backward_s(strategy, given))
     training_s, round_s = strategy.steps * each_s, link.round_s(strategy.wire, strategy.fragments)
-    window_s = link.work_s / strategy.fragments + (
+    window_s = link.work_s(strategy.fragments) + (
         max(training_s, round_s) if strategy.overlaps else training_s + round_s
     )
     # No training overlaps an epoch's last round, or the whole window after a partial one.
@@ -131,7 +131,7 @@ def throughput(strategy: Strategy, given: Conditions) -> float:
 
 def _whole_window_s(strategy: Strategy, link: Link) -> float:
     wire = strategy.window_wire(is_partial=False)
-    return strategy.fragments * link.latency_s + link.transfer_s(wire) + link.work_s
+    return strategy.fragments * link.round_s(wire, strategy.fragments) + link.work_s()
 
 
 def speedup(strategy: Strategy, given: Conditions) -> float:
@@ -150,6 +150,12 @@ def switching_part(now: Strategy, wanted: Strategy, given: Conditions) -> float:
         cost_s += optimizer_copy_s(given.link)
     left_s = max(given.run_steps * (1 - given.done), 1.0) * step_s(wanted, given)
     return cost_s / left_s
+
+
+def syncs_too_often(strategy: Strategy, given: Conditions) -> bool:
+    """So a large model's device waits for clearly longer than it may."""
+    least_s = _least_window_s(given.link, strategy.fragments) * (strategy.mode != "exact")
+    return _OVERLAP_MARGIN * strategy.steps * step_s(strategy, given) < least_s
 
 
 def optimizer_copy_s(link: Link) -> float:
@@ -208,7 +214,7 @@ def _exact(shares: division.Shares, given: Conditions) -> Strategy:
         key=lambda count: link.gradients_s(wire, count, hidden_s) + count * link.latency_s / 4,
     )
     longest = _LONGEST_EXACT_BATCHES // max(p.accumulation for p in given.profiles.values())
-    steps = _steps_for((link.round_s(wire) + link.work_s) / _AGREEMENT_PART, plain, given)
+    steps = _steps_for((link.round_s(wire) + link.work_s()) / _AGREEMENT_PART, plain, given)
     return Strategy("exact", shares, max(min(steps, longest), 2), wire, False, buckets)
 
 
@@ -219,8 +225,12 @@ def _counts(ranks: int) -> Iterator[int]:
         ranks -= max(ranks // 8, 1)
 
 
-def _wires(given: Conditions) -> tuple[Wire, ...]:
-    return (given.wire,) if given.wire else ("int8", "ternary", "sparse")
+def _wires(shape: Strategy, given: Conditions) -> tuple[Wire, ...]:
+    """The densest first. Only the outer step for divided batches is made for the sparse one."""
+    if given.wire:
+        return (given.wire,)
+    is_divided = shape.mode == "divided" and not shape.is_alone
+    return ("int8", "ternary", "sparse") if is_divided else ("int8", "ternary")
 
 
 def _steps_for(seconds: float, shape: Strategy, given: Conditions) -> int:
@@ -228,23 +238,24 @@ def _steps_for(seconds: float, shape: Strategy, given: Conditions) -> int:
 
 
 def _shapes(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
-    """On each wire, with the fewest fragments that memory allows and the most that pay."""
-    link, each_s = given.link, step_s(shape, given)
+    """On each wire, with about the most fragments that pay. A small model may also go whole."""
+    link, each_s, wires = given.link, step_s(shape, given), _wires(shape, given)
     least = _LEAST_FRAGMENTS if link.values > _FRAGMENTED_VALUES else 1
     budget_s = _SETTLING_PART * given.epoch_steps * each_s
-    affordable = (wire for wire in _wires(given) if link.transfer_s(wire) <= budget_s)
-    densest = next(affordable, None)
-    for wire in _wires(given):
-        cycle_s = max(link.transfer_s(wire), _least_cycle_s(link))
-        most = min(cycle_s / max(each_s, 2 * link.latency_s), MOST_FRAGMENTS)
-        for fragments in sorted({least, max(1 << int(math.log2(max(most, 1))), least)}):
+    densest = next((wire for wire in wires if link.transfer_s(wire) <= budget_s), None)
+    for wire in wires:
+        # The sparse wire chooses what is due, so fragments only spread its work.
+        turn_s = max(link.transfer_s(wire) * (wire != "sparse"), _least_window_s(link, 1))
+        paying = min(turn_s / max(each_s, 2 * link.least_round_s), MOST_FRAGMENTS)
+        most = 1 << int(math.log2(max(paying, 1)))
+        counts = {most, most // 2, 1 if link.values <= _LARGE_VALUES else most}
+        for fragments in sorted({max(count, least) for count in counts}):
             settling = densest if wire == "sparse" else None
             yield replace_in(shape, wire=wire, fragments=fragments, settling_wire=settling)
 
 
-def _least_cycle_s(link: Link) -> float:
-    """In which all fragments take their turn."""
-    return link.work_s / _WORK_PART if link.values > _LARGE_VALUES else 0.0
+def _least_window_s(link: Link, fragments: int) -> float:
+    return link.work_s(fragments) / _WORK_PART if link.values > _LARGE_VALUES else 0.0
 
 
 def _windows(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
@@ -253,12 +264,13 @@ def _windows(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
         slowest_s = division.step_s(shape.shares, given.profiles)
         shortest = max(_steps_for(slowest_s, shape, given), _SHORTEST_WHOLE)
     for each in _shapes(shape, given):
-        round_s, work_s = link.round_s(each.wire, each.fragments), link.work_s / each.fragments
+        round_s, work_s = link.round_s(each.wire, each.fragments), link.work_s(each.fragments)
         lengths = [(False, times * (round_s + work_s)) for times in (2, 4, 8, 16)]
         if given.stabiliser:  # a late correction can feed the swings of SGD's momentum
-            lengths[:0] = [(True, _OVERLAP_MARGIN * round_s + n * work_s) for n in (0, 4, 16)]
+            overlapped = [(True, _OVERLAP_MARGIN * round_s + n * work_s) for n in (0, 4, 16)]
+            lengths = overlapped if link.values > _LARGE_VALUES else overlapped + lengths
         for overlaps, seconds in lengths:
-            least_s = _least_cycle_s(link) / each.fragments
+            least_s = _least_window_s(link, each.fragments)
             steps = max(_steps_for(max(seconds, least_s), shape, given), shortest)
             yield replace_in(each, steps=steps, overlaps=overlaps)
 
@@ -267,7 +279,7 @@ def _alone(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
     """Its windows only keep the resting ranks' copies fresh."""
     link = given.link
     for each in _shapes(shape, given):
-        seconds = (link.latency_s + link.work_s / each.fragments) / _AGREEMENT_PART
+        seconds = (link.latency_s + link.work_s(each.fragments)) / _AGREEMENT_PART
         # However many steps that is, or the rank would wait for the link.
         least = math.ceil(2 * link.round_s(each.wire, each.fragments) / step_s(shape, given))
         yield replace_in(each, steps=max(_steps_for(seconds, shape, given), least), overlaps=True)

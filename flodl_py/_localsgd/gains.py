@@ -17,6 +17,8 @@ from flodl_py._localsgd.strategy import Strategy
 
 _MOMENTUM = 0.15
 _MOST_RESCALING = 2.1
+_MOST_SPARSE_RESCALING = 2.6
+_SPARSE_SGD_MOMENTUM = 0.25
 _MOST_MOMENTUM_POWER = 10.0
 _RETAINED = 0.25
 
@@ -44,10 +46,11 @@ def outer_for(strategy: Strategy, ranks: float, stabiliser: Stabiliser) -> Outer
         return Nesterov() if strategy.mode == "whole" else None
     several = _ramp(ranks, 1, 2)
     if strategy.mode == "divided":
-        most = min(math.sqrt(ranks), _MOST_RESCALING)
-        if strategy.wire == "sparse":  # what it leaves behind does a momentum's work
-            return Nesterov(round(most, 2), 0.0)
-        return Rescaled(round(most, 2), round(_MOMENTUM * several, 2))
+        most, momentum = _MOST_RESCALING, _MOMENTUM
+        if strategy.wire == "sparse":  # what it leaves behind does a momentum's work for Adam
+            most = _MOST_SPARSE_RESCALING
+            momentum = _SPARSE_SGD_MOMENTUM * (stabiliser == "batch norm")
+        return Rescaled(round(min(math.sqrt(ranks), most), 2), round(momentum * several, 2))
     momentum = 0.5 * several
     lr = 1 / (1 + momentum) + 0.04 * several + 0.15 * _ramp(ranks, 2, 4)
     return Nesterov(round(lr, 2), round(momentum, 2)) if round(momentum, 2) else None
@@ -55,7 +58,7 @@ def outer_for(strategy: Strategy, ranks: float, stabiliser: Stabiliser) -> Outer
 
 def retained(strategy: Strategy) -> float:
     """Of a rank's distance from the mean, where training overlaps the round."""
-    return 0.0 if strategy.wire == "sparse" else _RETAINED / strategy.fragments
+    return _RETAINED / strategy.fragments
 
 
 def inner_for(

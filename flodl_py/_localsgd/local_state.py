@@ -173,7 +173,7 @@ class LocalState:
     @property
     def turn(self) -> Turn:
         """Of the open window."""
-        return self.replicated.rotation.turn(self.strategy)
+        return self.replicated.rotation.turn(self.strategy, self.replicated.windows)
 
     @property
     def weights(self) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """Measures the ranks and their link, and picks the strategy. It is part of the replicated state."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from statistics import median_high
 
@@ -24,9 +25,10 @@ _PROBED_PART = 1 / 16  # of the model, in the round that first times the link
 _MOST_PROBED = 1 << 21  # values
 _CALIBRATION_PART = 0.005  # of the time, for looking again at what is not in use
 _WORTH_A_CHANGE = 1.1  # of mode or ranks
+_WORTH_RECUTTING = 1.05  # another wire or other fragments, whose rounds have yet to be timed
 _WORTH_RETUNING = 1.02  # new shares restart the prefetch, and may have to be compiled for
 _STEPS_A_CHOICE, _SECONDS_A_CHOICE = 64, 1.0  # at least, but for the first few
-_EXACT_GROWTH = 4  # of its windows, whose first few set the shares right
+_GROWTH = 4  # of a window over the last, since the first few set the shares and times right
 _UNTIMED_PACE = 1e-3
 
 
@@ -207,12 +209,14 @@ class Planner(Struct):
             margin = _WORTH_A_CHANGE + estimates.switching_part(now, wanted, given)
             if not self.is_exact and not _beats(wanted, kept, margin, given):
                 wanted = kept
-            if wanted.is_like(now):
+            if wanted.is_like(now) and not estimates.syncs_too_often(now, given):
                 same = replace(wanted, shares=now.shares) if now.mode == "exact" else now
-                wanted = wanted if _beats(wanted, same, _WORTH_RETUNING, given) else same
-        if wanted.mode == "exact":
-            wanted = replace(wanted, steps=min(wanted.steps, _EXACT_GROWTH * now.steps))
-        return wanted
+                is_recut = (wanted.wire, wanted.fragments) != (now.wire, now.fragments)
+                margin = _WORTH_RECUTTING if is_recut else _WORTH_RETUNING
+                wanted = wanted if _beats(wanted, same, margin, given) else same
+        round_s = given.link.round_s(wanted.wire, wanted.fragments) * (wanted.mode != "exact")
+        longest = _GROWTH * max(now.steps, math.ceil(round_s / estimates.step_s(wanted, given)))
+        return replace(wanted, steps=min(wanted.steps, longest))
 
     def _for_now(self, given: Conditions, wanted: Strategy) -> Strategy:
         """A last window in the present mode, after which no rank has any work in hand."""

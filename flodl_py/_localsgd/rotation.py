@@ -11,12 +11,15 @@ from msgspec import Struct
 from flodl_py._localsgd.strategy import Strategy
 
 MOST_FRAGMENTS = 32
+# BatchNorm's statistics go whole, so they can outweigh a sparse window, and no step reads them.
+_TURNS_FOR_STATISTICS = 64
 
 
 class Turn(Struct, frozen=True):
     fragments: int = 1  # a power of two
     index: int | None = None  # of the one to send, or None for a whole window
     is_sparse: bool = False
+    has_statistics: bool = True  # if it sends the first fragment
 
     @property
     def is_partial(self) -> bool:
@@ -43,11 +46,14 @@ class Rotation(Struct):
     must_agree: bool = False  # so the next window is whole
     newcomer_rate: float = 0.0  # in bytes a second, to the slowest that follows a donor's log
 
-    def turn(self, strategy: Strategy) -> Turn:
+    def turn(self, strategy: Strategy, windows: int) -> Turn:
+        """Of the window that follows so many."""
         if self.must_agree or not strategy.is_partial:
             return Turn(strategy.fragments)
         index = self.position * strategy.fragments // MOST_FRAGMENTS
-        return Turn(strategy.fragments, index, strategy.wire == "sparse")
+        is_sparse = strategy.wire == "sparse"
+        is_due = (windows // strategy.fragments + 1) % _TURNS_FOR_STATISTICS == 0
+        return Turn(strategy.fragments, index, is_sparse, is_due or not is_sparse)
 
     def advance(self, turn: Turn, samples: int) -> None:
         """After a window that committed so many."""

@@ -11,6 +11,8 @@ from flodl_py._reduce.wires import Wire
 # "exact" and "divided" give each rank a slice of every batch, and "exact" averages the gradients.
 Mode: TypeAlias = Literal["exact", "divided", "whole"]
 
+_SPARSE_TURNS = 3  # for which the change that matters waits to be among the largest, by a fit
+
 
 class Strategy(Struct, frozen=True):
     mode: Mode
@@ -34,7 +36,8 @@ class Strategy(Struct, frozen=True):
     @property
     def age(self) -> float:
         """The mean number of steps for which a rank has trained apart from the others."""
-        return self.steps * (self.fragments / 2 + self.overlaps)
+        turns = _SPARSE_TURNS if self.wire == "sparse" else 0.5
+        return self.steps * (self.fragments * turns + self.overlaps)
 
     def window_wire(self, *, is_partial: bool) -> Wire:
         """Ranks that took the same steps have no noise for a coarse rounding to hide in."""

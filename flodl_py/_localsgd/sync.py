@@ -90,6 +90,8 @@ class WindowSync:
             is_idle = not (counter.steps or local.unsent.carried_by(turn, counter.samples))
             change = await a.Capture(turn, reason.trains_on, is_idle)
             await a.SeekSchedule("capture")
+            if part < 1:  # a small model's fragments are far from equal
+                part = sum(each.fragment.size for each in change) / max(local.shared_values, 1)
         report = await self._report(reason, change, gave_up=gave_up, amends=amends)
         wire = local.strategy.window_wire(is_partial=turn.is_partial)
         self.pending = pending = PendingSync(

@@ -129,7 +129,8 @@ class Weights:
             ]
             for index in turn.among(count)
         }
-        has_buffers = self._buffers and 0 in changes
+        is_due = turn.has_statistics or self.anchors.flats("buffers")
+        has_buffers = self._buffers and 0 in changes and is_due
         # The first round decides whose change is refused for NaN, so it must have values.
         filled = {index: each for index, each in changes.items() if each}
         return PseudoGradient(

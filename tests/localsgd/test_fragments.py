@@ -70,7 +70,7 @@ def test_a_whole_window_has_no_round_without_values():
 def test_a_turn_goes_on_from_where_one_of_another_cut_has_left_off():
     rotation, sent = Rotation(), []
     for fragments in (4, 8, 8, 2, 2):
-        turn = rotation.turn(Strategy("whole", {0: 1}, 1, "int8", fragments=fragments))
+        turn = rotation.turn(Strategy("whole", {0: 1}, 1, "int8", fragments=fragments), 0)
         sent.append(turn.among(8))
         rotation.advance(turn, 1)
     assert sent == [range(2), range(2, 3), range(3, 4), range(4, 8), range(4)]

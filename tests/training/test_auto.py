@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import flodl_py
 from benchmarks.speedup.script import FIXED, Machine
 from benchmarks.speedup.virtual import VirtualCluster
+from flodl_py._localsgd.link import relative_bytes
 from flodl_py._localsgd.planner import Planner
 from flodl_py._localsgd.strategy import Strategy
 from flodl_py._training import user_objects
@@ -91,9 +92,10 @@ def test_a_fast_link_gets_exact_steps_on_shares_by_speed():
 
 def test_a_slower_link_gets_windows_that_overlap_their_rounds_and_the_script_sees_no_scaling():
     trial, one = Trial((1, 0.5, 0.5), 2), alone()
-    ((choice, why),) = ((each["strategy"], each["why"]) for each in trial.logged("strategy chosen"))
-    assert choice.startswith("divided batches on 3 ranks, in overlapped windows")
-    assert re.fullmatch(r"a step takes .* and 57.5 ms divided, and a sync 2\d\d ms", why)
+    (chosen,) = trial.logged("strategy chosen")
+    assert chosen["strategy"].startswith("divided batches on 3 ranks, in overlapped windows")
+    why = re.fullmatch(r"a step takes .* and 57.5 ms divided, and a sync (.+) ms", chosen["why"])
+    assert float(why[1]) == pytest.approx(2 + 198 * relative_bytes(chosen["wire"]), rel=0.3)
     assert all(script.settings == one.settings for script in trial.scripts)
     assert trial.scripts[0].loss() < alone(steps=1.25 * trial.time).loss()
     assert trial.time < STEPS / 1.5
