@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks.speedup import tables
+from benchmarks.speedup import guard_tables, tables
 from benchmarks.speedup.processes import on_processes
 from benchmarks.speedup.workloads import WORKLOADS
 
@@ -12,6 +12,8 @@ PARTS = {
     "hard": tables.hard_cases,
     "default": tables.default_policy,
     "momentum": tables.outer_momentum,
+    "wrong": guard_tables.wrong_ranks,
+    "healthy": guard_tables.healthy_ranks,
     "processes": on_processes,
 }
 

@@ -15,7 +15,7 @@ from benchmarks.speedup.tables import (
     curve,
     has_the_same_loss,
 )
-from benchmarks.speedup.trials import Result, useful_speedup
+from benchmarks.speedup.trials import Result, is_rejection, useful_speedup
 from benchmarks.speedup.workloads import WORKLOADS
 from benchmarks.stage import staged
 from tests.harness.namespaces import Network, namespaces_work
@@ -43,6 +43,8 @@ def _run(workload: str, speeds: tuple[float, ...], sync: float | None, mbit: flo
     ):
         report = stage.reports()[0]
         chosen = [each for rank in stage.ranks for each in rank.events("strategy chosen")]
+        for line in filter(is_rejection, (line for rank in stage.ranks for line in rank.lines)):
+            raise AssertionError(f"A healthy run had a window rejected: {line}")
     return report | {"strategy": chosen[-1]["strategy"]}
 
 

@@ -11,6 +11,7 @@ from benchmarks.speedup.script import BACKWARD, FIXED, Machine, Script
 from benchmarks.speedup.virtual import LATENCY, VirtualCluster
 from benchmarks.speedup.workloads import WORKLOADS
 from flodl_py._localsgd.link import relative_bytes
+from flodl_py._localsgd.verdicts import REJECTED
 
 FRACTIONS = (1, 0.7, 0.5, 0.35, 0.25, 0.12)  # of the steps, for the runs alone
 
@@ -45,7 +46,18 @@ def together(workload: str, seed: int, cluster: Cluster, **options: Any) -> Resu
         Machine(virtual.spend, speed, cluster.fixed).pace(script.model, script.load.batch)
     time = virtual.run([functools.partial(_train, script, options) for script in scripts])
     chosen = [str(log.fields["strategy"]) for log in virtual.logs if "strategy" in log.fields]
+    if rejections := rejections_in(virtual):
+        raise AssertionError(f"{workload}, seed {seed}, {cluster}: {rejections[0]}")
     return Result(scripts[0].validation_loss(), time, tuple(chosen))
+
+
+def rejections_in(virtual: VirtualCluster) -> list[str]:
+    """Each that a rank has logged. A healthy run must have none."""
+    return [f"{log.event}: {dict(log.fields)}" for log in virtual.logs if is_rejection(log.event)]
+
+
+def is_rejection(event: str) -> bool:
+    return REJECTED in event or "gave NaN" in event
 
 
 def _train(script: Script, options: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, cast
 from unittest import mock
 
 import numpy as np
+from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
@@ -98,10 +99,13 @@ class VirtualCluster:
             self._round, self._rounds = _Round(), self._rounds + 1
             offers = dict(sorted(round_.offers.items()))
             assert len({(each.op, each.key, each.wire) for each in offers.values()}) == 1
+            rejected = tuple(rank for rank, offer in offers.items() if _is_spoiled(offer))
+            offers |= {rank: replace(offers[rank], weight=0.0) for rank in rejected}
             mass, nbytes = self._reduce(offers)
             steps = LATENCY + nbytes * self._steps_a_byte * (len(offers) > 1)
             notes = {rank: offer.note for rank, offer in offers.items()}
-            outcome = Outcome("run", 0, self._rounds, self._ranks, self._ranks, mass, notes=notes)
+            ranks = tuple(rank for rank in self._ranks if rank not in rejected)
+            outcome = Outcome("run", 0, self._rounds, self._ranks, ranks, mass, rejected, (), notes)
             round_.result.set_result((outcome, round_.begins_at + steps))
         return round_.result
 
@@ -127,7 +131,6 @@ class VirtualCluster:
                     result = self._rounded(functools.reduce(np.add, rounded), first, "sum")
                 else:
                     result = functools.reduce(np.add, parts.values())
-                assert np.isfinite(result).all(), "the training has diverged"
             nbytes += LOSSY[first.wire].nbytes(len(result)) if is_lossy else result.nbytes
             for each in arrays.values():
                 start = 0
@@ -143,6 +146,11 @@ class VirtualCluster:
         rounded = codec.decode(codec.encode(values), len(values))
         self._errors[by, key] = contents, values - rounded
         return rounded
+
+
+def _is_spoiled(offer: a.RunRound) -> bool:
+    is_averaged = offer.op == "average" and offer.weight > 0
+    return is_averaged and not all(np.isfinite(array).all() for array in offer.arrays)
 
 
 class _VirtualDriver(TrainingDriver):

@@ -10,10 +10,11 @@ from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.evaluation_part import Part
 from flodl_py._localsgd.inventory import Amendment
 from flodl_py._localsgd.lazy_array import Values
+from flodl_py._localsgd.move import GradientSizes
 from flodl_py._localsgd.outer_step import Outer
 from flodl_py._localsgd.procedure import Action, Procedure, T
 from flodl_py._localsgd.profile import RankProfile
-from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Spread, Squares
 from flodl_py._localsgd.rotation import Turn
 from flodl_py._localsgd.shards import StreamReport
 from flodl_py._localsgd.snapshot import TrainingSnapshot
@@ -157,8 +158,8 @@ class Capture(WeightsAction[PseudoGradient]):
     is_idle: bool = False  # so it has no weight, and keeps what sparse windows have left it
 
 
-class Subtract(WeightsAction[float]):
-    """The anchors, from what was captured. Gives the square of the trained weights' change.
+class Subtract(WeightsAction[Squares]):
+    """The anchors, from what was captured.
 
     A task may ask for this, and for `PrepareStep`, since neither touches the model or the anchors.
     """
@@ -232,6 +233,20 @@ class ReadGradients(ScriptAction[list[Array]]):
 
     names: tuple[str, ...]
     fetch: bool
+
+
+class MeasureGradients(ScriptAction[float]):
+    """The length of what `ReadGradients` has just fetched."""
+
+    names: tuple[str, ...]
+
+
+class MeasureStep(ScriptAction[float]):
+    """How far a sample of the trained weights has moved since the last time."""
+
+
+class ReadGauges(ScriptAction[tuple[int, GradientSizes]]):
+    """How many tensors it trains, and how large their gradients have been."""
 
 
 class WriteGradients(ScriptAction[None]):

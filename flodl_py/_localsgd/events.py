@@ -36,6 +36,8 @@ class BatchWanted(Event):
 class Stepped(Event):
     """An optimizer has stepped the model."""
 
+    rate: float = 1.0  # as a part of the script's full one
+
 
 class GradientsReady(Event):
     """Backward is done with the first of the machine's buckets."""

@@ -5,6 +5,7 @@ begins only once a round of gradients has shown that every rank waits for it. So
 does on one rank alone, the ranks never call different rounds.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.connection import BEHIND, take_note
 from flodl_py._localsgd.flat_buffer import fragment_count
+from flodl_py._localsgd.guard import Faults, are_alike
 from flodl_py._localsgd.local_state import LocalState
+from flodl_py._localsgd.move import GradientSizes, Move
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._protocol.records import MissedRoundsError, Outcome
 from flodl_py._reduce.dtypes import Array
@@ -33,6 +36,8 @@ class GradientNote(msgspec.Struct, frozen=True, array_like=True):
     is_stale: bool = False  # a gradient has grown since its bucket was sent
     remark: tuple[float, ...] = ()
     unstepped: int = 0  # batches
+    move: Move | None = None  # its last step, with this bucket's gradient
+    agreed: Move | None = None  # its last step that was like all the others'
 
 
 _read_note = msgspec.msgpack.Decoder(GradientNote).decode
@@ -49,6 +54,8 @@ class StepsTaken:
     dropped_batches: int = 0
     are_apart: bool = False  # the ranks' scripts have stepped after different batches
     is_culprit: bool = False  # of that
+    faults: Faults = field(default_factory=dict)  # for which ranks are left out
+    gradient: float = 0.0  # this rank's largest
     stalls_s: list[float] = field(default_factory=list)
     latency_s: float = 0.0
 
@@ -73,6 +80,7 @@ class GradientSync:
         self._sent: list[a.Task] = []  # the buckets of this backward
         self._averaged = self._before_step = GradientNote(0, 0)  # this rank's counts
         self._behind: Exception | None = None
+        self._agreed: Move | None = None
 
     @property
     def is_on(self) -> bool:
@@ -93,7 +101,7 @@ class GradientSync:
         loop = self._local.replicated.steps
         return loop.shape.backwards if loop and loop.shape else 1
 
-    def open_window(self) -> None:
+    async def open_window(self) -> None:
         local, strategy = self._local, self._local.strategy
         self.taken, self._behind = StepsTaken(), None
         self._averaged = self._before_step = GradientNote(0, 0)
@@ -107,14 +115,16 @@ class GradientSync:
             self.buckets = self._split[1]
         if not self.is_on:
             self.forget_gradients()
+        await self._measure_step()  # the window has moved the weights, and no step
 
     def forget_gradients(self) -> None:
         self._unstepped, self.factor = 0, 1.0
         self.is_pending = self.is_spoiled = False
 
-    def open_loader(self) -> None:
+    async def open_loader(self) -> None:
         # A script may count its batches afresh in each epoch, or on from the one before.
         self._is_first_step = not self._local.replicated.ledger.done
+        await self._measure_step()  # it may have loaded weights
 
     def begin_batch(self) -> None:
         local, state = self._local, self._local.replicated
@@ -175,8 +185,9 @@ class GradientSync:
         sent, self._sent = self._sent, []
         if self._behind:
             return
+        note = self._note(is_stale=is_stale, length=await self._measure_step())
         try:
-            outcomes = await self._exchange(self._note(is_stale=is_stale), grace_s, sent)
+            outcomes = await self._exchange(note, grace_s, sent)
         except BEHIND as error:
             self._behind, self.taken.must_close = error, True
             if isinstance(error, MissedRoundsError):
@@ -209,10 +220,13 @@ class GradientSync:
         """With what the rounds of gradients have shown, the last of which follow its making."""
         local, taken = self._local, self.taken
         local.lacks_optimizer |= taken.missed_one
+        fault = taken.faults.get(local.rank, "")
         return replace(
             report,
             samples=local.counter.samples - taken.dropped,
-            weight=0.0 if taken.missed_one or local.rests else report.weight,
+            weight=0.0 if taken.missed_one or local.rests or fault else report.weight,
+            fault=fault,
+            move=report.move and replace(report.move, gradients=GradientSizes(taken.gradient)),
             culprit=taken.dropped * taken.is_culprit,
             dropped_batches=taken.dropped_batches,
             steps_apart=taken.are_apart,
@@ -220,25 +234,36 @@ class GradientSync:
             lacks_optimizer=local.lacks_optimizer,
         )
 
-    def _note(self, *, waits: bool = False, is_stale: bool = False) -> GradientNote:
+    async def _measure_step(self) -> float:
+        return await a.MeasureStep() if self.is_on and self._local.is_guarded else 0.0
+
+    def _note(
+        self, *, waits: bool = False, is_stale: bool = False, length: float = 0.0
+    ) -> GradientNote:
         local, planner = self._local, self._local.replicated.planner
         assert planner
         has_news = 0 < self.step_batches < planner.step_batches or local.has_slowed
         closes = local.drain is not None or local.stops or has_news
         samples, batches = local.counter.samples, local.counter.batches
-        return GradientNote(samples, batches, waits, closes, is_stale, self.remark, self._unstepped)
+        move = Move(length, rate=local.effort.rate) if local.is_guarded and not waits else None
+        told = self.remark, self._unstepped, move, self._agreed
+        return GradientNote(samples, batches, waits, closes, is_stale, *told)
 
     async def _round(self, index: int, note: GradientNote, grace_s: float | None) -> a.RunRound:
         local, names = self._local, self.buckets[index]
-        weight = 0.0 if note.waits else self._weight
+        weight = 0.0 if note.waits or local.rank in self.taken.faults else self._weight
         if self.is_patient:
             grace_s = None
         elif grace_s and self._is_first_step and local.options.policy == "exact":
             grace_s = max(grace_s, _GRACES_BETWEEN_EPOCHS * local.deadlines.grace_s)
         arrays: list[Array] = await a.ReadGradients(names, fetch=weight > 0)
+        if note.move and weight:  # a gradient on fewer samples is longer
+            length = await a.MeasureGradients(names) * math.sqrt(weight)
+            note = replace(note, move=replace(note.move, gradients=GradientSizes(length)))
         encoded, key = msgspec.msgpack.encode(note), f"gradients {index}"
         follows, wire = local.rests and not local.drain, local.strategy.wire
-        contents = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(names))
+        era = local.replicated.wire_era, len(self.taken.faults)
+        contents = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((names, era)))
         return a.RunRound(
             "average", arrays, weight, encoded, grace_s, follows, wire, contents=contents, key=key
         )
@@ -246,7 +271,10 @@ class GradientSync:
     async def _exchange(
         self, note: GradientNote, grace_s: float | None, sent: list[a.Task]
     ) -> list[Outcome]:
-        """Every bucket, and all again unless they are of the same ranks and the same backward."""
+        """Every bucket, and all again unless they are of the same ranks and the same backward.
+
+        They also go again, without it, if some rank is wrong.
+        """
         while True:
             outcomes: list[Outcome] = []
             for index in range(len(self.buckets)):
@@ -261,9 +289,29 @@ class GradientSync:
                 if all(each.waits for each in notes.values()):
                     return outcomes
             is_stale = len(outcomes) > 1 and any(each.is_stale for each in notes.values())
-            if not is_stale and outcomes[0].notes.keys() == notes.keys():
+            is_whole = not is_stale and outcomes[0].notes.keys() == notes.keys()
+            if is_whole and not self._finds_a_wrong_rank(outcomes):
                 return outcomes
             note, sent = replace(note, is_stale=False), []
+
+    def _finds_a_wrong_rank(self, outcomes: list[Outcome]) -> bool:
+        local, taken, moves = self._local, self.taken, dict[int, Move]()
+        left_out = {*taken.faults, *(rank for each in outcomes for rank in each.rejected)}
+        for outcome in outcomes:
+            for rank, note in _notes(outcome).items():
+                if (move := note.move) and rank not in left_out:
+                    one, other = moves.get(rank, Move()).gradients.exact, move.gradients.exact
+                    sizes = GradientSizes(math.sqrt(one * one + other * other))
+                    moves[rank] = replace(move, gradients=sizes)
+        members = set(outcomes[-1].members).difference(taken.faults)
+        pasts = {rank: each.agreed for rank, each in _notes(outcomes[-1]).items() if each.agreed}
+        faults = local.replicated.guard.judge_step(moves, members, pasts)
+        taken.faults |= faults
+        if local.rank in moves:
+            if are_alike(moves.values()):
+                self._agreed = moves[local.rank]
+            taken.gradient = max(taken.gradient, moves[local.rank].gradients.exact)
+        return bool(faults)
 
     def _is_a_steps_end(self) -> bool:
         """For certain, which an epoch's or a run's first batches are not."""
@@ -284,6 +332,7 @@ class GradientSync:
             stepping.keys() != local.strategy.shares.keys()
             or any(note.batches < furthest for note in stepping.values())
             or any(note.closes for note in notes.values())
+            or bool(taken.faults)
             or last.knocking
             or bool(last.drained)
             or (last.checkpoint_due and not local.checkpoint_was_due)
@@ -297,7 +346,7 @@ class GradientSync:
         if rejected and self._is_a_steps_end():
             self._unstepped = 0
         self.is_spoiled, self._averaged = bool(rejected), notes[local.rank]
-        taken.samples |= {rank: note.samples for rank, note in stepping.items()}
+        taken.samples |= {r: note.samples for r, note in stepping.items() if r not in taken.faults}
 
 
 async def _after(earlier: list[a.Task], round_: a.RunRound) -> Outcome:

@@ -28,6 +28,7 @@ class Assignment(Struct):
     pinned: int = 0  # at the front of the queue, and perhaps yielded already
     spent: bool = False  # it takes no more of this epoch
     benched: bool = False  # for one window, so that another rank tries what gave it NaN
+    barred: bool = False  # by the guard, so it takes nothing while there is any other
     taken: int = 0  # samples committed in this epoch
     share: int = 0  # of a divided batch, as its queue was dealt
     slices: tuple[int, ...] = ()  # the lengths of the queue's, one for each batch; some may be 0
@@ -170,9 +171,10 @@ class Ledger(Struct):
 
     def _willing(self) -> dict[int, Assignment]:
         left, shards = self.remaining, self.shards
+        free = {rank: worker for rank, worker in self.workers.items() if not worker.barred}
         return {
             rank: worker
-            for rank, worker in sorted(self.workers.items())
+            for rank, worker in sorted((free or self.workers).items())
             if not (worker.spent or (shards and shards.is_finished(rank)))
             and (left is None or worker.profile.usable(left))
         }

@@ -9,6 +9,7 @@ from flodl_py._localsgd.actions import DropWork, ScrubOptimizer
 from flodl_py._localsgd.counter import StepCounter
 from flodl_py._localsgd.cursor import Cursor
 from flodl_py._localsgd.interval import Window
+from flodl_py._localsgd.move import Effort
 from flodl_py._localsgd.outer_step import Automatic, Outer
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.pseudo_gradient import Selection
@@ -99,6 +100,8 @@ class LocalState:
         self.noise = _USUAL_NOISE  # from 0, where the ranks' changes have been the same, to 1
         self.unsent = UnsentSamples()
         self.drops = 0  # of its work, with any gradients
+        self.effort = Effort()
+        self.is_guarded = True
         self.is_sharded = False  # so only the script's thread can read the model
         self.place = 0  # a digest, which ranks on one host share
         self._weights = frozenset(weights)
@@ -144,12 +147,20 @@ class LocalState:
 
     @property
     def rests(self) -> bool:
-        return self.options.is_planned and self.rank not in self.strategy.shares
+        return self._rests(self.rank)
 
     @property
     def others_rest(self) -> bool:
-        resting = self.replicated.ledger.workers.keys() - self.strategy.shares.keys()
-        return self.options.is_planned and bool(resting - {self.rank})
+        return any(map(self._rests, self.replicated.ledger.workers.keys() - {self.rank}))
+
+    def _rests(self, rank: int) -> bool:
+        may_rest = self.options.is_planned or self.replicated.guard.rests(rank)
+        return may_rest and rank not in self.strategy.shares
+
+    @property
+    def is_suspect(self) -> bool:
+        """It was found wrong of late, so it takes another's settings, and passes on none."""
+        return self.rank in self.replicated.guard.suspects
 
     @property
     def cursor(self) -> Cursor:
@@ -233,6 +244,6 @@ class LocalState:
         await DropWork()
         self.counter.reset()
         self.drops += 1
-        self.unsent = UnsentSamples()
+        self.unsent, self.effort = UnsentSamples(), Effort()
         self.declared = self.selection
         self.lacks_optimizer |= await ScrubOptimizer()

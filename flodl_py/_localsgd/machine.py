@@ -90,7 +90,8 @@ class TrainingMachine:
             match event:
                 case e.BatchWanted(epoch):
                     return await self._next_batch(epoch)
-                case e.Stepped():
+                case e.Stepped(rate):
+                    local.effort.step(rate)
                     local.counter.step(is_cut_short=self._is_step_cut_short())
                     self.gradients.step()
                 case e.GradientsReady(count):
@@ -274,7 +275,7 @@ class TrainingMachine:
             # Before any work, which would be on each rank's own first values.
             if await a.Inspect("the model has other tensors") and await self.windows.is_in_epoch():
                 await self.windows.close(SyncReason())
-            self.gradients.open_loader()
+            await self.gradients.open_loader()
             self.windows.meter.start()
         while await self.windows.is_in_epoch():
             if self.sync.pending:

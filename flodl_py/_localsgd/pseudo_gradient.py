@@ -60,6 +60,16 @@ class PseudoGradient:
             change.values[:] = values
 
 
+@dataclass
+class Squares:
+    """Of the lengths of what a rank sends."""
+
+    trained: float = 0.0  # the change of those weights
+    written: float = 0.0
+    anchors: float = 0.0  # of both, by a sample
+    along: float = 0.0  # the product of the change and the anchors, by the same
+
+
 @dataclass(frozen=True)
 class Spread:
     """Of the ranks' changes."""

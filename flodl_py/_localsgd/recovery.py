@@ -79,7 +79,8 @@ async def recover(local: LocalState, donor: Donor, grace_s: float) -> None:
 async def _get_in(local: LocalState, grace_s: float) -> None:
     if local.phase is Phase.TRAINING:
         # A rank that came for another's optimizer or schedule must not go on without that rank.
-        follows = local.lacks_schedule or (local.options.is_planned and local.lacks_optimizer)
+        may_rest = local.options.is_planned or local.is_suspect
+        follows = local.lacks_schedule or (may_rest and local.lacks_optimizer)
         grace = None if follows else grace_s
         await run_round(local, a.RunRound("admit", grace_s=grace, follows=follows))
         return

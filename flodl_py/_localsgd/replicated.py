@@ -10,6 +10,7 @@ import xxhash
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from flodl_py._localsgd.guard import Guard
 from flodl_py._localsgd.interval import Policy, SyncInterval, Window
 from flodl_py._localsgd.inventory import Inventory
 from flodl_py._localsgd.ledger import Assignment, Ledger
@@ -60,6 +61,8 @@ class ReplicatedState(Struct):
     stopped: bool = False  # by a script, so only the closing window is left
     rotation: Rotation = field(default_factory=Rotation)
     branches: tuple[tuple[str, int], ...] = ()  # see `histories.py`
+    guard: Guard = field(default_factory=Guard)
+    voided: int = 0  # windows whose mean was not used
 
     @staticmethod
     def initial(
@@ -81,6 +84,14 @@ class ReplicatedState(Struct):
     def is_settling(self) -> bool:
         """The epoch lacks only a whole window, which leaves all ranks with the same weights."""
         return self.rotation.must_agree and self.ledger.is_exhausted()
+
+    @property
+    def wire_era(self) -> int:
+        """It changes after a mean that was not used, whose rounding errors may be a wrong rank's.
+
+        A lossy wire then forgets those that it carries.
+        """
+        return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode((self.voided, self.branches)))
 
     def share(self, names: tuple[str, ...]) -> None:
         dropped = {*self.once_shared, *self.shared}.difference(names)
@@ -109,6 +120,7 @@ class ReplicatedState(Struct):
         copy = msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=ReplicatedState)
         copy.ledger.keep_only(())
         copy.planner, copy.rotation = None, Rotation()  # the next ranks may be others
+        copy.guard = replace(self.guard, suspects={})
         return copy
 
     def enrol(
@@ -130,7 +142,7 @@ class ReplicatedState(Struct):
             if rank in restarting:
                 ledger.empty(rank)
         ledger.workers = dict(sorted(ledger.workers.items()))
-        self.recovery_due = False
+        self.recovery_due, self.guard = False, self.guard.after_restarting(newcomers)
         # A checkpoint does not hold the count, but it took at least this many.
         batch = max(profile.batch for profile in profiles.values())
         ledger.epoch_batches = max(ledger.epoch_batches, -(-ledger.done // batch))
@@ -157,7 +169,7 @@ class ReplicatedState(Struct):
         rotation.must_agree |= any(r.asks_agreement or r.has_written for r in reports.values())
         rates = (report.newcomer_rate for report in reports.values() if report.newcomer_rate)
         rotation.newcomer_rate = min(rates, default=0.0)
-        accepted = {rank: report for rank, report in reports.items() if rank not in rejected}
+        accepted = {r: each for r, each in reports.items() if not (r in rejected or each.fault)}
         reshapes = any(report.reshapes for report in accepted.values())
         if self._lay_out_anew(policy, reports):
             return WindowDecision("calibrate")
@@ -197,8 +209,24 @@ class ReplicatedState(Struct):
             work = reports[rank].samples + reports[rank].reserve
             self.ledger.workers[rank].pinned = 0 if self.is_exact else work
         self.period = max(report.period for report in reports.values()) or self.period
+        self.voided += 1
         self.recovery_due |= self.is_exact  # which deals the samples again
         return WindowDecision("drop" if self.is_exact else "carry on")
+
+    def turn_away(
+        self, reports: Mapping[int, WindowReport], wrong: Collection[int]
+    ) -> WindowDecision:
+        """For a window whose mean holds the change of a rank that the guard finds wrong."""
+        decision = self.hold(reports)
+        for rank in wrong:
+            self._suspect(rank)
+        return decision
+
+    def _suspect(self, rank: int) -> None:
+        self.guard, self.recovery_due = self.guard.after_rejecting(rank), True
+        if worker := self.ledger.workers.get(rank):
+            self.ledger.empty(rank)
+            worker.benched = True
 
     def _lay_out_anew(self, policy: Policy, reports: Mapping[int, WindowReport]) -> bool:
         """For a loop that counts steps, or a loader that has changed, before any work on it."""
@@ -246,7 +274,9 @@ class ReplicatedState(Struct):
         poisonous: list[int] = []
         for rank, report in reports.items():
             ledger.workers[rank].pinned = report.reserve
-            if report.culprit or rank not in accepted:
+            if report.fault:
+                self._suspect(rank)
+            elif report.culprit or rank not in accepted:
                 # What is left of its queue begins with the step that was left out.
                 suspects = report.culprit if is_whole or not report.samples else 0
                 poisonous += self._reject(rank, replace(report, samples=suspects, culprit=suspects))
@@ -302,6 +332,8 @@ class ReplicatedState(Struct):
         suspects = positions(part(worker.queue, report.samples - report.culprit, report.culprit))
         ledger.empty(rank)
         worker.benched = self.wary = self.recovery_due = True
+        if rank in self.guard.suspects:  # so it is unlikely to be the samples
+            self.guard = self.guard.after_rejecting(rank)
         for position in suspects:
             self.strikes[position] = (*self.strikes.get(position, ()), rank)
         witnesses = min(len(ledger.workers), 2)  # one rank alone may only have a faulty device
@@ -320,6 +352,8 @@ class ReplicatedState(Struct):
             self.ledger.commit(rank, report.samples, report.batches, report.stream)
             self.ledger.workers[rank].pinned = report.reserve
         self.windows += 1
+        moves = {rank: report.move for rank, report in accepted.items() if report.move}
+        self.guard = self.guard.after_window(moves)
         batches = [report.batches for report in accepted.values()]
         divides = self.planner and self.planner.strategy.mode != "whole"
         self.ledger.epoch_batches += max(batches, default=0) if divides else sum(batches)
@@ -337,7 +371,9 @@ class ReplicatedState(Struct):
             )
 
     def _takers(self) -> Collection[int]:
-        return self.planner.strategy.shares.keys() if self.planner else self.ledger.workers.keys()
+        if self.planner:
+            return self.planner.strategy.shares.keys()
+        return [rank for rank in self.ledger.workers if not self.guard.rests(rank)]
 
     def _of_takers(self, reports: Mapping[int, WindowReport]) -> list[WindowReport]:
         return [reports[rank] for rank in self._takers() if rank in reports]
@@ -347,8 +383,10 @@ class ReplicatedState(Struct):
     ) -> None:
         """Not a rank that rests, whose optimizer is stale and whose script gets no epoch."""
         takers = [rank for rank in present if rank in self._takers()]
-        self.saver = min([rank for rank in present if rank in trained] or takers or present)
-        rests = self.planner and self.planner.has_chosen and self.leader in present
+        able = [rank for rank in present if rank in trained] or takers or present
+        self.saver = min(able, key=lambda rank: (rank in self.guard.suspects, rank))
+        is_settled = self.planner.has_chosen if self.planner else self.guard.rests(self.leader)
+        rests = is_settled and self.leader in present
         if self.leader not in members:
             self.leader = self.saver
         elif rests and takers and self.leader not in takers:
@@ -362,7 +400,10 @@ class ReplicatedState(Struct):
         *,
         in_recovery: bool = False,
     ) -> None:
+        for rank, worker in self.ledger.workers.items():
+            worker.barred = self.guard.rests(rank)
         if not self.planner:
+            self.recovery_due |= any(report.rests for report in self._of_takers(reports))
             window = self.window(policy)
             # In small lots, so that the ranks' step numbers, and so their rates, stay close.
             lots = _LOTS_OF_STEPS if self.steps else 1

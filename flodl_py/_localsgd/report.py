@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from flodl_py._localsgd.move import Move
 from flodl_py._localsgd.profile import RankProfile
 from flodl_py._localsgd.rotation import Turn
 from flodl_py._localsgd.shards import StreamReport
@@ -50,6 +51,8 @@ class WindowReport(Telemetry, frozen=True, omit_defaults=True):
     culprit: int = 0  # how many of its last samples were in a step that gave NaN
     weight: float = 0.0
     moved: float = 0.0  # the square of the length of its change
+    move: Move | None = None  # for the guard to judge
+    fault: str = ""  # for which a round of gradients has left it out
     cost_s: float = 0.0  # these two are of the window before
     divergence: float = 0.0
     period: int = 0

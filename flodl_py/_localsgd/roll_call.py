@@ -43,6 +43,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     is_loaded: bool  # it has fetched a snapshot while the others trained
     has_given_up: bool  # on that
     has_unsent: bool  # work that is committed, and in its own weights alone
+    is_suspect: bool
     history: History
 
 
@@ -59,8 +60,8 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
     wants_optimizer = local.lacks_optimizer or (takes_one and not state.finished)
     steps_as_one = state.is_exact or bool(planner and planner.wants_one_optimizer)
     is_slow = bool(planner and is_long(estimates.optimizer_copy_s(planner.link)))
-    # After NaN it may have none at all.
-    keeps = wants_optimizer and is_slow and local.is_current and not (steps_as_one or state.wary)
+    is_usable = not (steps_as_one or state.wary or local.is_suspect)  # after NaN it may have none
+    keeps = wants_optimizer and is_slow and local.is_current and is_usable
     is_in_an_old_epoch = local.epoch is not None and local.epoch < state.ledger.epoch
     anchors = await a.ReadDigest()
     return ReplicaStatus(
@@ -87,6 +88,7 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
         newcomer.is_loaded,
         newcomer.has_given_up,
         bool(local.unsent),
+        local.is_suspect,
         rivals.claim(local),
     )
 
@@ -101,7 +103,9 @@ def elect(statuses: Mapping[int, ReplicaStatus]) -> int:
     needs = {
         rank: (
             s.lacks_optimizer,
+            s.lacks_optimizer and s.is_suspect,
             s.lacks_schedule,
+            s.is_suspect,
             s.wants_optimizer or s.keeps_optimizer,
             s.has_rested,
             s.spent,
@@ -120,6 +124,7 @@ def nearest_donors(
         rank
         for rank, s in statuses.items()
         if s.current and s.digest == statuses[elected].digest and not s.lacks_optimizer
+        if not s.is_suspect
     ] or [elected]
     found: dict[int, int] = {}
     for newcomer in sorted(newcomers):

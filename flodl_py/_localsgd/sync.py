@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from flodl_py._localsgd import actions as a
-from flodl_py._localsgd import evaluation, reshaping
+from flodl_py._localsgd import evaluation, reshaping, verdicts
 from flodl_py._localsgd.connection import BEHIND, noticing_loss, take_note
 from flodl_py._localsgd.differences import Differences
 from flodl_py._localsgd.donor import Donor
@@ -108,6 +108,10 @@ class WindowSync:
             has_unsent=local.replicated.rotation.has_unsent,
             trains_on=reason.trains_on,
             is_logged=local.replicated.rotation.newcomer_rate > 0,
+            guard=local.replicated.guard,
+            wire_era=local.replicated.wire_era,
+            leader=local.replicated.leader,
+            effort=local.effort.total,
         )
         local.enter(Phase.SYNCING)
         if reason.trains_on:
@@ -152,6 +156,7 @@ class WindowSync:
             leads=local.leads if acts else None,
             replaces=change.buffers.replaced if change and change.buffers else b"",
             weight=weight if change and not reshapes else 0.0,  # else it will be held again
+            move=await verdicts.own_move(local, change, has_written) if change else None,
             cost_s=self._cost_s,
             divergence=self._divergence,
             period=period,
@@ -190,7 +195,7 @@ class WindowSync:
                 if state.is_exact:
                     await self._gradients.wait_for_the_rest(pending.grace_s)
                     pending.report = self._gradients.amended(pending.report)
-                first, last, reports, round_s, contributors, step = await (
+                first, last, reports, round_s, contributors, step, faults, doubts = await (
                     a.Wait(pending.task) if pending.task else exchange(pending, local.rank)
                 )
         except BEHIND:
@@ -205,8 +210,11 @@ class WindowSync:
         count = (report.culprit or report.samples) if rejected else report.culprit
         suspects = positions(part(local.queue, report.samples + taken.dropped - count, count))
         policy, was_exact = local.options.policy, state.is_exact
+        is_wrong = local.rank in faults or bool(report.fault)
+        if faults:
+            decision = state.turn_away(reports, faults)
         # Ranks that took the same steps can stand in for each other.
-        if len(contributors) > 1 and not (was_exact and all(contributors)):
+        elif len(contributors) > 1 and not (was_exact and all(contributors)):
             await a.Log(
                 "info", "a rank was lost between two fragments, so the window is sent again"
             )
@@ -221,17 +229,21 @@ class WindowSync:
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0
         self._lacks_a_write &= decision.kind == "reshape"
         if decision.kind == "apply":
-            await self._apply(pending, first, reports, step, rejected or is_lost)
+            await self._apply(pending, first, reports, step, rejected or is_lost or is_wrong)
             if first.mass:
                 self._cost_s = pending.work_s + local.now - began
             self.checkpoint_due = local.checkpoint_was_due = first.checkpoint_due
             if not is_lost and (was_exact or not rejected):  # the others keep its exact steps
                 await a.SeekSchedule("commit")
         self._times = self._timed(pending, first, round_s, local.now - arrived_at)
-        if rejected or is_lost or decision.kind == "drop":
+        local.lacks_optimizer |= is_wrong
+        if rejected or is_lost or is_wrong or decision.kind == "drop":
             await local.drop_work()
             await a.SeekSchedule("commit")
         local.enter(Phase.TRAINING)
+        if decision.kind == "apply":
+            faults = {rank: each.fault for rank, each in reports.items() if each.fault}
+        await verdicts.announce(local, self._meter, faults, doubts)
         await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
         if decision.kind == "reshape":
             assert pending.change
@@ -248,7 +260,8 @@ class WindowSync:
         proposers = [r for r, each in reports.items() if each.amends and r not in first.rejected]
         if proposers and decision.kind in ("apply", "calibrate"):
             await reshaping.amend(local, proposers[0], pending.grace_s, follows=pending.follows)
-        if report.rests and (rates := [each.rates for each in reports.values() if each.rates]):
+        rates = [each.rates for each in reports.values() if each.rates and not each.fault]
+        if report.rests and rates and decision.kind == "apply":  # so the guard has passed them
             await a.AdoptRates(rates[0])
         self.spans = evaluation.spans_of(reports) if decision.kind == "apply" else {}
         self.partners = {r for r, each in reports.items() if each.evaluates == report.evaluates}
@@ -315,6 +328,7 @@ class WindowSync:
         if not is_dropped:
             self._trained += report.samples
             local.unsent.commit(change.turn, report.samples or int(pending.steps > 0))
+            verdicts.note_commit(local, pending, reports.values())
             samples = report.samples + self._gradients.taken.dropped
             local.counter.subtract(samples, report.batches, pending.steps)
 

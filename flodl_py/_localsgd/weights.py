@@ -23,17 +23,30 @@ from flodl_py._localsgd.pseudo_gradient import (
     PseudoGradient,
     Selection,
     Spread,
+    Squares,
     as_real,
 )
 from flodl_py._localsgd.snapshot import MODEL
 from flodl_py._reduce.dtypes import F32, Array, DType
 
 _WHOLE_BYTES, _F32_BYTES = 8, 4  # of a value on a lossy wire, and on that one
+_SAMPLED = 4096  # values of a fragment, at least
 
 
 def _square(arrays: Iterable[Array], dtype: DType | None = None) -> float:
     # Not `dot`, whose BLAS threads would go on spinning on the cores that train.
     return sum(float(np.einsum("i,i", real, real, dtype=dtype)) for real in map(as_real, arrays))
+
+
+def _add_squares(squares: Squares, role: Role, anchor: Array, change: Array) -> None:
+    if role == "trained":
+        squares.trained += _square([change])
+    else:
+        squares.written += _square([change])
+    stride = len(anchor) // _SAMPLED | 1
+    anchor, change = (each[::stride].real.astype(np.float64) for each in (anchor, change))
+    squares.anchors += stride * _square([anchor])
+    squares.along += stride * float(np.einsum("i,i", anchor, change))
 
 
 class Weights:
@@ -156,19 +169,23 @@ class Weights:
         kept = keep(live)
         return FragmentChange(flat, fragment, kept, kept if action.trains_on else None)
 
-    def _subtract(self, gradient: PseudoGradient) -> float:
-        for change in (each for each in gradient if not each.is_subtracted):
-            flat, live = change.flat, change.values[:]
-            # From what the model was given, so that what its dtype cannot hold is not undone.
-            old = flat.given(flat.anchor[change.fragment.span])
-            if flat.role == "written" and self._lossy and not gradient.needs_f32:
-                values = np.subtract(live, old, dtype=np.promote_types(flat.wide, np.float64))
-            else:  # unlike that dtype, the wire may round this
-                values = np.subtract(live, old, out=live if change.sent is None else None)
-            if flat.has_infinities:
-                values[~np.isfinite(old)] = 0
-            change.values, change.is_subtracted = self._model.keep(values), True
-        return _square(each.values[:] for each in gradient if each.flat.role == "trained")
+    def _subtract(self, gradient: PseudoGradient) -> Squares:
+        squares = Squares()
+        for change in gradient:
+            flat, values = change.flat, change.values[:]
+            anchor = flat.anchor[change.fragment.span]
+            if not change.is_subtracted:
+                # From what the model was given, so that what its dtype cannot hold is not undone.
+                live, old = values, flat.given(anchor)
+                if flat.role == "written" and self._lossy and not gradient.needs_f32:
+                    values = np.subtract(live, old, dtype=np.promote_types(flat.wide, np.float64))
+                else:  # unlike that dtype, the wire may round this
+                    values = np.subtract(live, old, out=live if change.sent is None else None)
+                if flat.has_infinities:
+                    values[~np.isfinite(old)] = 0
+                change.values, change.is_subtracted = self._model.keep(values), True
+            _add_squares(squares, flat.role, anchor, values)
+        return squares
 
     def _wanted(self, *, compares: bool) -> Selection:
         """If it `compares`, a tensor that is not shared is wanted once its values have changed."""

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd.buffers import BufferChange
+from flodl_py._localsgd.guard import Faults, Guard
+from flodl_py._localsgd.move import Tally
 from flodl_py._localsgd.outer_step import Outer
-from flodl_py._localsgd.pseudo_gradient import PseudoGradient
+from flodl_py._localsgd.pseudo_gradient import PseudoGradient, Squares
 from flodl_py._localsgd.report import WindowReport
 from flodl_py._protocol.records import MissedRoundsError, Outcome
 from flodl_py._reduce.dtypes import F32
@@ -34,6 +37,10 @@ class PendingSync:
     has_unsent: bool  # the ranks have, from earlier windows
     trains_on: bool
     is_logged: bool  # by a donor, for which the mean must be in the wire's form
+    guard: Guard
+    wire_era: int
+    leader: int
+    effort: Tally
     work_s: float = 0.0  # that starting it took
     task: a.Task | None = None  # if the script trains on meanwhile
 
@@ -51,6 +58,8 @@ class Exchanged(NamedTuple):
     # Whose changes each of those holds. They differ if a rank was lost between two fragments.
     contributors: set[frozenset[int]]
     step: a.OuterStep | None  # to take if the window is applied
+    faults: Faults  # with any, the mean is of no use
+    doubts: Faults
 
 
 async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
@@ -63,10 +72,10 @@ async def exchange_in_background(pending: PendingSync, rank: int) -> Exchanged:
 
 async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     change, weight, began = pending.change, pending.report.weight, await a.ReadClock()
-    moved = await a.Subtract(change) if change else 0.0
-    note = msgspec.msgpack.encode(msgspec.structs.replace(pending.report, moved=moved))
+    squares = await a.Subtract(change) if change else Squares()
+    note = msgspec.msgpack.encode(_measured(pending.report, squares))
     if change:
-        _spoil_the_first_round(change, moved)
+        _spoil_the_first_round(change, squares.trained)
         index, *others = change.changes
         first = last = await _average(pending, index, weight, note, follows=pending.follows)
     else:
@@ -77,6 +86,9 @@ async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     reports = {each: _read_report(note) for each, note in sorted(first.notes.items())}
     counted = {r: x for r, x in reports.items() if x.weight and r not in first.rejected}
     contributors = {_among(counted, first)}
+    faults, doubts = _judge(pending, first, reports)
+    if faults:
+        return Exchanged(first, last, reports, 0.0, contributors, None, faults, {})
     for index in others if first.mass else ():
         last = await _average(pending, index, weight * (rank not in first.rejected))
         contributors.add(_among(counted, last))
@@ -86,7 +98,29 @@ async def exchange(pending: PendingSync, rank: int) -> Exchanged:
     round_s = await a.ReadClock() - began
     if change and change.buffers and first.mass:
         last = await _exchange_buffers(change.buffers, counted, rank, pending.grace_s) or last
-    return Exchanged(first, last, reports, round_s, contributors, step)
+    return Exchanged(first, last, reports, round_s, contributors, step, {}, doubts)
+
+
+def _measured(report: WindowReport, squares: Squares) -> WindowReport:
+    if move := report.move:
+        square = squares.trained + squares.written
+        move = replace(move, length=math.sqrt(square / report.turn.part), part=report.turn.part)
+        if 0 < (size := squares.anchors) < math.inf:
+            move = replace(move, reach=math.sqrt(square / size), erased=-squares.along / size)
+    return replace(report, moved=squares.trained, move=move)
+
+
+def _judge(
+    pending: PendingSync, first: Outcome, reports: Mapping[int, WindowReport]
+) -> tuple[Faults, Faults]:
+    if len({each.digest for each in reports.values()}) > 1:  # so the ranks may not judge alike
+        return {}, {}
+    moves = {
+        rank: each.move
+        for rank, each in reports.items()
+        if each.move and not each.fault and rank not in first.rejected
+    }
+    return pending.guard.judge_window(moves, first.members, pending.leader)
 
 
 def _outer_step(
@@ -117,7 +151,7 @@ async def _average(
             pending.grace_s,
             follows,
             pending.wire,
-            contents=pending.change.layout,
+            contents=pending.change.layout ^ pending.wire_era,
             key=f"window {index}",
             always_rounds=pending.is_logged,
         )

@@ -158,7 +158,7 @@ class Windows:
         window, profile = local.replicated.window(local.options.policy), local.counter.profile()
         self.timer = WindowTimer(window, local.rank, profile, local.deadlines.grace_s, local.now)
         local.take_up(window)
-        self.gradients.open_window()
+        await self.gradients.open_window()
         await self.meter.announce()
 
     async def catch_up(self, grace_s: float) -> None:

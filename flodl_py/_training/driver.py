@@ -14,6 +14,7 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MIB
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_origin, find_run_name
+from flodl_py._base.variables import choice
 from flodl_py._client.connecting import Destination
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
@@ -64,6 +65,7 @@ class TrainingDriver:
             spec, options, deadlines, batches.profile, state, objects.tensors.as_joined.weights
         )
         self.local.is_sharded = objects.is_sharded
+        self.local.is_guarded = choice("FLODL_GUARD", ("on", "off"), "on") == "on"
         self.local.launch.origin = find_origin(spec.run)
         self.machine = TrainingMachine(self.local)
         self.replica = Replica(objects, self.machine, metrics)

@@ -26,6 +26,9 @@ class Gradients:
             self._buffers[names].read(self._loss_scale())
         return arrays
 
+    def length(self, names: Bucket) -> float:
+        return self._buffers[names].length()
+
     def write(self, buckets: tuple[Bucket, ...], *, is_spoiled: bool) -> None:
         self.keep_only(buckets)
         for buffer in self._buffers.values():

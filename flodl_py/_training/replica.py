@@ -11,6 +11,7 @@ from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._localsgd.weights import Weights
 from flodl_py._training.extra_state import load_objects, tensors_in
+from flodl_py._training.gauges import Gauges
 from flodl_py._training.gradients import Gradients
 from flodl_py._training.metrics import Metrics
 from flodl_py._training.optimizer_settings import load_settings
@@ -30,6 +31,7 @@ class Replica:
         self.feed: StepFeed | None = None  # in a loop that counts steps
         self.overhear: Callable[[list[Part]], None] = lambda _: None
         self.resets = 0  # times that more than a window's result was written
+        self.gauges = Gauges(objects.optimizers)
         self._gradients = Gradients(objects.tensors)
         self._objects = objects
         self._machine = machine
@@ -92,6 +94,12 @@ class Replica:
                 )
             case a.ReadGradients(names, fetch):
                 return self._gradients.read(names, fetch=fetch)
+            case a.MeasureGradients(names):
+                return self._gradients.length(names)
+            case a.MeasureStep():
+                return self.gauges.step_length(objects.tensors.weights)
+            case a.ReadGauges():
+                return len(self.model.trainable), self.gauges.gradient_sizes()
             case a.WriteGradients(buckets, is_spoiled):
                 self._gradients.write(buckets, is_spoiled=is_spoiled)
             case a.Inspect():
@@ -139,6 +147,9 @@ class Replica:
             case a.Unpack():
                 self.resets += 1
                 self.script.unpack(action)
+                if self._local.is_suspect:
+                    self.gauges.forget()
+                    objects.tensors.writes.forget()
             case a.UnpackFinal(snapshot):
                 self.resets += 1
                 theirs = rebuild(snapshot.header.extra, snapshot.arrays, tensors_in(objects.extra))

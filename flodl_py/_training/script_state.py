@@ -73,7 +73,8 @@ class ScriptState:
         if objects.extra is not None:
             load_extra(objects.extra, rebuild(header.extra, arrays, tensors_in(objects.extra)))
         # Before the first window each rank's own are as good, unless ranks are to step as one.
-        has_begun = header.replicated.windows > 0
+        is_repair = self._local.is_suspect
+        has_begun = header.replicated.windows > 0 or is_repair
         wants_optimizer = action.with_optimizer and (has_begun or self._local.options.is_planned)
         if wants_optimizer and header.optimizer is not None:
             objects.inner.load_stored(header.optimizer, arrays)
@@ -87,7 +88,7 @@ class ScriptState:
             return
         if objects.schedules:
             objects.schedules.load_later(rebuild(header.schedule, arrays))
-        if action.with_settings or self._local.lacks_schedule:
+        if action.with_settings or self._local.lacks_schedule or is_repair:
             self._settings = settings, header.in_epoch
             for name, is_trainable in header.trainable.items():
                 if (item := objects.tensors.items[name]).is_present:

@@ -43,13 +43,17 @@ class StepHooks:
         self._scaling = StepScaling()
         self._batches = 0
         self._is_in_batch = False
+        self._rate = 1.0  # of the step in hand
         self._rates: set[float] | None = set()  # of this epoch, until it has warned of them
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         self.thread = threading.get_ident()
         with contextlib.closing(self._scaling), around_steps(self._before_step, self._after_step):
-            yield
+            try:
+                yield
+            finally:
+                self._replica.gauges.end_batch()
 
     def begin_epoch(self) -> None:
         self._is_in_batch = False
@@ -58,10 +62,12 @@ class StepHooks:
 
     def begin_batch(self) -> None:
         self._batches, self._is_in_batch = self._batches + 1, True
+        self._replica.gauges.begin_batch()
 
     def end_batch(self) -> None:
         self._is_in_batch = False
         self._scaling.end()
+        self._replica.gauges.end_batch()
 
     def _before_step(
         self, optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -75,6 +81,8 @@ class StepHooks:
         self._objects.tensors.writes.before_step()
         self._replica.watch_for_thaws()
         self._watch_the_rate()
+        if not self._scaling.is_active:  # else this one is inside a wrapper's step
+            self._rate = self._replica.gauges.begin_step(optimizer, local.inner_scale)
         if self._machine.evaluator.is_step_void:
             drop_gradients(optimizer)
         check_gradients = partial(self._gradients.before_step, optimizer)
@@ -90,7 +98,7 @@ class StepHooks:
             self._objects.tensors.writes.after_step()
             if self._replica.feed:
                 self._replica.feed.note_optimizer_step()
-            self._send(e.Stepped())
+            self._send(e.Stepped(self._rate))
 
     def _watch_the_rate(self) -> None:
         if self._rates is None or self._objects.schedules:

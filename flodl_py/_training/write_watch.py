@@ -53,6 +53,10 @@ class WriteWatch:
         was_written, self._was_written_between = self._was_written_between, False
         return was_written
 
+    def forget(self) -> None:
+        """The writes so far, which a repair has undone."""
+        self._last_written.clear()
+
     def after_window(self, *, is_between_epochs: bool) -> None:
         self._is_between_epochs, self._was_written_between = is_between_epochs, False
         self.mark(with_sums=is_between_epochs)

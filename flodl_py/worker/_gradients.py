@@ -1,5 +1,6 @@
 """Takes some weights' gradients to host memory for a round, and their mean back."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -52,6 +53,10 @@ class GradientBuffer:
         for event in copy_all(copies):
             event.synchronize()
         self._multiply(1 / loss_scale)
+
+    def length(self) -> float:
+        """Of what was read."""
+        return math.hypot(*(float(flat.norm()) for flat in self._flats.values()))
 
     @torch.no_grad()
     def write(self, loss_scale: float) -> None:

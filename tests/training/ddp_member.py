@@ -25,7 +25,7 @@ class Stream(IterableDataset):
         return iter(range(40 + 8 * dist.get_rank()))
 
 
-def tally(pair, folder, gate=None, sharded=False, draws=1.0, **options):
+def tally(pair, folder, gate=None, sharded=False, draws=10_000.0, **options):
     model = Tally(SIZE * EPOCHS)
     model._draws = itertools.count(draws + 500 * (dist.get_rank() // 2))  # the same in a pair
     wrapped = DistributedDataParallel(model, process_group=pair)

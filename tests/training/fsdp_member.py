@@ -111,7 +111,7 @@ def train(
     epochs = MOST_EPOCHS if gate else epochs
     torch.manual_seed(replica)
     net, tally = Awkward(frozen_rows), Tally(size * epochs)
-    tally._draws = itertools.count(1.0 + 1000 * replica)  # the same in a group
+    tally._draws = itertools.count(10_000.0 + 1000 * replica)  # the same in a group
     if mesh:
         shard(net, tally, tuple(mesh), mixed, by_columns)
         net.noise.add_(dist.get_rank())

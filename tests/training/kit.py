@@ -49,8 +49,8 @@ class Tally(nn.Module):
     def __init__(self, size):
         super().__init__()
         self.sums = nn.Parameter(torch.zeros(size, 3, dtype=torch.float64))
-        # Far apart on different ranks, and never the same twice on one.
-        self._draws = itertools.count(random.SystemRandom().uniform(1, 1000), 1.0)
+        # Never the same twice, and of one size on all ranks, or some would seem wrong.
+        self._draws = itertools.count(random.SystemRandom().uniform(1000, 1400), 1.0)
 
     def forward(self, indices):
         t = next(self._draws)

@@ -80,7 +80,7 @@ def test_a_pair_that_loses_a_member_loses_no_sample(cluster, pairs, gate, tmp_pa
     daemons = cluster([1, 1])
     common = {"folder": str(tmp_path), "gate": str(gate.path), "policy": "async"}
     survivors = pairs(daemons, "tally", **common)
-    primary, follower = pairs(daemons, "tally", host=1, draws=5000.0, **common)
+    primary, follower = pairs(daemons, "tally", host=1, draws=12_000.0, **common)
     follower.wait_for("under way")
     follower.kill()
     assert primary.wait() == 1

@@ -195,9 +195,9 @@ class Checks:
         local = rank.local
         if self.unsent.is_owed_by(rank):
             is_current = local.phase in (Phase.TRAINING, Phase.APPLYING)
-            has_nan = local.rank in rank.last_window.rejected
+            is_rejected = local.rank in rank.last_window.rejected or rank.health.was_wrong
             gives_way = local.replicated.branches != rank.state_before.branches
-            assert has_nan or gives_way or self.has_drifted or not is_current, UNSENT
+            assert is_rejected or gives_way or self.has_drifted or not is_current, UNSENT
             self._world.reach("unsent work was lost")
         self.unsent.note_dropped_work(rank)
 

@@ -1,7 +1,7 @@
 """What can happen to a training, beyond what can happen to any run."""
 
 from tests.simulation import faults
-from tests.simulation.training import histories
+from tests.simulation.training import histories, wrong_ranks
 
 
 def _slot(world):
@@ -135,6 +135,7 @@ ALL = (
     *(terminate_rank, terminate_all, drain_host, stop) * 2,
     *OF_SAVES,
     *histories.FAULTS,
+    *[wrong_ranks.go_wrong] * 4,
 )
 _LOSSES = (faults.kill_rank, faults.kill_relay, faults.kill_host)
 # These moments are few or short, so a fault is aimed at the first: the odds, delays and kinds.

@@ -86,9 +86,10 @@ class TallyModel(NumpyModel):
     def backward(self, name, rows, t, factor):
         """Of a loss that is the mean over the `rows`."""
         if name == "tally":
-            self.gradients[name][rows] += np.array([1.0, t, t * t]) * (factor / len(rows))
+            u = 1 + t / 1024  # all of one size, or a rank with later ones would seem wrong
+            self.gradients[name][rows] += np.array([1.0, u, u * u]) * (factor / len(rows))
         elif self.items[name].is_trainable:
-            self.gradients[name] += factor * (t % 7 + 0 * self.dense[0])  # NaN spreads
+            self.gradients[name] += factor * (7 + t % 7 + 0 * self.dense[0])  # NaN spreads
 
     def zero_gradients(self):
         for gradient in self.gradients.values():

@@ -2,10 +2,11 @@
 
 from itertools import permutations
 
-from tests.simulation.training import histories
+from tests.simulation.training import histories, wrong_ranks
 
 TRAINING_PATHS = {
     **histories.PATHS,
+    **wrong_ranks.PATHS,
     "training goes on during a round": ("trained during a round", ""),
     "a rank misses rounds": ("this rank fell behind, and will catch up", "without this rank."),
     "a rank is evicted": ("this rank fell behind, and will catch up", "The run went on"),

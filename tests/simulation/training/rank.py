@@ -28,6 +28,7 @@ from tests.simulation.training.saving import Checkpoints
 from tests.simulation.training.script import Script
 from tests.simulation.training.session import Session
 from tests.simulation.training.tasks import sleep, spawn
+from tests.simulation.training.wrong_ranks import Health
 
 _DONE = msgspec.msgpack.encode(Request(is_done=True))
 
@@ -64,6 +65,7 @@ class TrainingRank(Process):
         profile = RankProfile(self.batch_size, job.drops_last, least=job.least)
         self.local = LocalState(spec, job.options, DEADLINES, profile, state, WEIGHTS)
         self.machine = TrainingMachine(self.local)
+        self.health = Health(self)
         self.replica = Replica(self, batches)
         self._script = Script(self)
         self._checkpoints = Checkpoints(self)
@@ -168,6 +170,7 @@ class TrainingRank(Process):
                 self._session.sit_out(away)
             case a.Log(_, event, fields):
                 self.world.reach(event, fields.get("why") or fields.get("on") or fields.get("as"))
+                self.health.note_log(event, fields)
                 if "own, older optimizer" in event:
                     self.optimizer.is_stale = False
                 await sleep(self, 0.001)  # so that a signal can come in between
@@ -231,4 +234,5 @@ class TrainingRank(Process):
             self.world.reach("an exact step lacked a rank")
         elif action.op == "barrier":
             self.world.checks.note_roll_call(self, outcome)
+            self.health.note_roll_call(outcome)
         return outcome

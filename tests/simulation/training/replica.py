@@ -82,6 +82,9 @@ class Replica:
                 for names in buckets:
                     for name, mean in zip(names, self._buckets[names], strict=True):
                         self._model.gradients[name][...] = np.nan if is_spoiled else mean
+                rank.health.check_gradients()
+            case a.ReadGauges() | a.MeasureGradients() | a.MeasureStep():
+                return rank.health.measure(action)
             case a.ReadLoader():
                 return world.job.size, self._profile, 0
             case a.ReadStepShape():
@@ -145,9 +148,11 @@ class Replica:
         if self._world.checks.unsent.is_owed_by(self._rank):
             self._world.reach("a rank with unsent work got an optimizer")
         self._rank.optimizer.load(arrays)
+        self._rank.health.note_optimizer()
 
     def _note_window(self):
         self._rank.has_failed_to_save = False
+        self._rank.health.check_window()
         self._world.checks.check_window(self._rank)
         if self._local.replicated.ledger.samples:
             self._world.on_moment("a commit", self._rank)

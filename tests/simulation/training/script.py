@@ -101,6 +101,7 @@ class Script:
             if name == "tally":
                 await sleep(rank, self._step_s * (0.1 + 0.9 * len(rows) / rank.batch_size))
             self._model.backward(name, rows, t, sync.factor)
+            rank.health.after_backward(name)
             names.remove(name)
             if sync.is_due and (ready := sum(set(b).isdisjoint(names) for b in sync.buckets[:-1])):
                 self._world.reach("gradients left during backward")
@@ -128,6 +129,7 @@ class Script:
             world.checks.check_step(rank)
             self._note_mode()
             rank.optimizer.step()
+            rank.health.after_step()
             await self._ask(e.Stepped())
         rank.replica.drop_gradients()
 
