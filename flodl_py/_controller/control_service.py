@@ -224,8 +224,8 @@ class ControlService:
         began, told = self._loop.time(), False
         while self._offers.awaited(run, None, self._loop.time()):  # else it spares the disk
             newest = await self._on_disk(lambda: store.find(run))
-            now = self._loop.time()
-            if not (hosts := self._offers.awaited(run, newest and newest.manifest.history, now)):
+            stored, now = newest.manifest.history if newest else None, self._loop.time()
+            if not (hosts := self._offers.awaited(run, stored, now)):
                 return
             if not told and now - began >= self._deadlines.redial_s:
                 told = True
