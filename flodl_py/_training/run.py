@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
@@ -127,6 +131,18 @@ def checked_min_batch(min_batch: int | None) -> int | None:
     return min_batch
 
 
+def _closed_at_exit(loop: Generator[int, None, None]) -> Iterator[int]:
+    """If the script keeps a name for it, Python would close it too late for the last save."""
+    reference, owner = weakref.ref(loop), (os.getpid(), threading.get_ident())
+
+    def close() -> None:
+        if (held := reference()) and owner == (os.getpid(), threading.get_ident()):
+            held.close()
+
+    atexit.register(close)
+    return loop
+
+
 class Run:
     """This rank's part in a training. Get one from `flodl_py.join()`."""
 
@@ -171,14 +187,14 @@ class Run:
         this rank out of the run.
         """
         self._need_a_loader("run.epochs()")
-        return self._tracked(self._role.epochs(self._begin("epochs", count)))
+        return _closed_at_exit(self._tracked(self._role.epochs(self._begin("epochs", count))))
 
     def steps(self, count: int) -> Iterator[int]:
         """The numbers of the steps that this rank takes, of the run's 0 to `count` - 1.
 
         With whole batches each goes to one rank. Where they are divided, every rank takes each.
         """
-        return self._tracked(self._role.steps(self._begin("steps", count)))
+        return _closed_at_exit(self._tracked(self._role.steps(self._begin("steps", count))))
 
     def next_batch(self) -> Any:
         """Inside `steps`: this rank's next batch from the loader, across its epochs."""
@@ -243,7 +259,7 @@ class Run:
         self._loop = loop
         return count
 
-    def _tracked(self, numbers: Iterator[int]) -> Iterator[int]:
+    def _tracked(self, numbers: Iterator[int]) -> Generator[int, None, None]:
         self._is_inside = True
         try:
             for number in numbers:

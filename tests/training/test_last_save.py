@@ -1,5 +1,8 @@
 """No rank reports success while the model is on no disk."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 import safetensors.torch
@@ -141,3 +144,25 @@ def test_a_checkpoint_that_runs_out_of_memory_does_not_end_the_rank(
     assert flodl("export", tmp_path, tmp_path / "out").returncode == 0
     sums = safetensors.torch.load_file(tmp_path / "out")["sums"]
     assert counted_once(sums) == (list(range(2000)), [])
+
+
+HOLDS_ITS_LOOP = """
+from tests.training.kit import *
+rank = Tallying(4000)
+run = flodl_py.join(rank.model, rank.optimizer, rank.loader, policy="sync", outer="average")
+progress_bar = run.epochs(1)
+for _ in progress_bar:
+    for step, indices in enumerate(run.loader):
+        rank.model(indices).backward()
+        rank.optimizer.step()
+        rank.optimizer.zero_grad()
+        assert step < 5
+"""
+
+
+def test_a_script_that_keeps_a_name_for_its_loop_saves_as_it_fails(host, tmp_path):
+    host(1, flags=["--state", tmp_path])
+    assert subprocess.run([sys.executable, "-c", HOLDS_ITS_LOOP], timeout=60).returncode == 1
+    assert flodl("export", tmp_path, tmp_path / "out").returncode == 0
+    once, more = counted_once(safetensors.torch.load_file(tmp_path / "out")["sums"])
+    assert (len(once), more) == (20, [])
