@@ -58,7 +58,8 @@ class Guard(Struct, frozen=True):
         if len(members) < 2 and not any(map(self.is_convicted, members)):
             return {}, {}
         may_load = {leader, 0}  # as a script tells its first rank
-        if not (leader in moves and moves[leader].steps and not moves[leader].is_loaded):
+        witnesses = [moves[leader]] if leader in moves else moves.values()
+        if not any(each.steps and not each.is_loaded for each in witnesses):
             may_load.update(moves)
         found = {
             rank: why
@@ -160,10 +161,13 @@ class Guard(Struct, frozen=True):
         """At a high rate, a sound window is not far shorter than the weights themselves."""
         if not (recent := [each for each in self.recent if each.vouches_for(move)]):
             return ""
-        usual = max(median_high(map(move.may_erase, each)) for each in (recent, peers) if each)
+        # The least of its past, since a short window says little of a far longer one.
+        usual = min(map(move.may_erase, recent))
+        usual = max(usual, median_high(map(move.may_erase, peers))) if peers else usual
         if move.erased > max(_ERASED if peers else _ERASED_ALONE, _FAR_SUDDEN * usual):
             return "its weights were overwritten"
-        if peers and move.reach > _REACH:
+        # Not while the weights grow from nothing, when any window may double them.
+        if peers and move.reach > _REACH > max(each.reach for each in (*recent, *peers)):
             sudden = median_low(_since(move, each) for each in recent)
             if min(sudden, median_low(move.over(each, power=0) for each in peers)) > _FAR_SUDDEN:
                 return f"it changed its weights by {move.reach:.0%} at once"

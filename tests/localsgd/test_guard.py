@@ -61,6 +61,7 @@ def test_two_of_four_can_be_wrong_at_once():
         [like_usual(14.0, erased=1.0), like_usual(14.0, erased=1.0, steps=1)],  # all write
         [like_usual(gradients=GradientSizes(1e4, 1e4, 1e4))] * 2,
         [like_usual(20.0), Move(steps=0)],  # alone
+        [like_usual(5.0, reach=4.5), like_usual(reach=0.9)],  # the weights are still all but 0
     ],
 )
 def test_what_a_sound_run_does_is_no_fault(moves):
@@ -95,7 +96,17 @@ def test_a_rank_alone_is_judged_only_if_another_could_take_over():
     assert wrong(seasoned(), like_usual(100.0, is_written=True), members=2) == []
 
 
-@pytest.mark.parametrize(("loader", "leader", "expected"), [(1, 1, []), (0, 1, []), (1, 0, [1])])
+def test_so_they_do_in_a_window_that_is_far_longer_than_the_last_ones():
+    guard = seasoned(*[like_usual(steps=4, erased=0.02)] * 2).after_window({0: USUAL, 1: USUAL})
+    assert wrong(guard, USUAL, like_usual(3.0, steps=80, erased=0.99)) == [1]
+
+
+BUSY = 3  # a leader that is not in the window
+
+
+@pytest.mark.parametrize(
+    ("loader", "leader", "expected"), [(1, 1, []), (0, 1, []), (1, 0, [1]), (1, BUSY, [1])]
+)
 def test_only_the_first_rank_may_load_weights_by_itself(loader, leader, expected):
     moves = [USUAL] * 3
     moves[loader] = like_usual(100.0, is_written=True, is_loaded=True)

@@ -220,6 +220,7 @@ class Checks:
             check_kept(rank)
         elif isinstance(ending, BaseException):
             expected = _ERRORS + _ERRORS_OF_A_FIRST_JOIN * (rank.local.rank < 0)
+            expected += ("went wrong again after a repair",) * rank.health.was_wrong
             if not (isinstance(ending, FlodlError) and any(x in str(ending) for x in expected)):
                 raise ending
         world.reach("rank ended", str(ending))

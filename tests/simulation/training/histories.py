@@ -101,4 +101,7 @@ def check_adoption(rank, arrays, before):
     kind = "the same" if before.lineage == state.lineage else "another"
     world.reach("a history gave way", f"of {kind} lineage")
     check_kept(rank)
-    assert state.finished or state.ledger.samples >= before.ledger.samples, OUTWEIGHED
+    # A donor's snapshot is older than the donor.
+    winners = (each.local.replicated for each in world.ranks)
+    most = max(each.ledger.samples for each in winners if each.branches == state.branches)
+    assert state.finished or most >= before.ledger.samples, OUTWEIGHED

@@ -15,7 +15,7 @@ from flodl_py._localsgd.verdicts import DOUBTED, REJECTED
 INNOCENT = "a sound rank is rejected"
 LET_IN = "a wrong rank's work is taken, though a sound rank was there to compare with"
 UNREPAIRED = "a rank that was rejected steps on with its own optimizer"
-_GARBAGE = np.array([1e12, -3e11, 7e10, 9e11], np.float32)  # of which a wire rounds much away
+_GARBAGE = np.array([1e12, -3e11, 7e10, 9e11] * 3, np.float32)  # of which a wire rounds much away
 _SOUND = 1e6  # at most, in any weight or gradient
 PATHS = {
     "a window is sent again without a wrong rank": (REJECTED, "as far as the others"),
