@@ -10,7 +10,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._base.run_name import find_run_name
 from flodl_py._base.variables import variable
 from flodl_py._cli.export_choice import Choice, choose
-from flodl_py._controller.checkpoints import CheckpointStore, StoredCheckpoint, is_displaced
+from flodl_py._controller.checkpoints import CheckpointStore, StoredCheckpoint
 from flodl_py._localsgd.checkpoint_format import HEADER_FILE, decode_header
 from flodl_py._localsgd.tensor_file import Span, decode_head, encode_head
 from flodl_py.errors import ConfigError
@@ -52,8 +52,7 @@ def export_weights(
 
 def _note_of_other_histories(state: Path, newest: StoredCheckpoint) -> str:
     """One that was stored later has lost, but is likely the one that the user has just trained."""
-    number, path = max(CheckpointStore(state).paths(newest.path.parent.name).items())
-    if not is_displaced(path):
+    if not (number := CheckpointStore(state).later_displaced(newest.path.parent.name)):
         return ""
     return (
         " Another history of this run was stored later, and did not displace this one. To export "

@@ -54,10 +54,6 @@ def _serials(folder: Path, kinds: str = _CHECKPOINT) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
 
-def is_displaced(path: Path) -> bool:
-    return path.name.startswith(_DISPLACED)
-
-
 def _advice(path: Path) -> str:
     earlier = [other for other in _serials(path.parent).values() if other != path]
     after = f"go back to {earlier[-1].name}" if earlier else "start the run afresh"
@@ -96,7 +92,7 @@ class StoredCheckpoint:
 
     @property
     def is_displaced(self) -> bool:
-        return is_displaced(self.path)
+        return self.path.name.startswith(_DISPLACED)
 
     @property
     def stored_at(self) -> float:
@@ -147,6 +143,19 @@ class CheckpointStore:
     def newest(self, run: str) -> StoredCheckpoint | None:
         paths = list(_serials(self.folder(run)).values())
         return StoredCheckpoint.at(paths[-1]) if paths else None
+
+    def later_displaced(self, run: str) -> int:
+        """The number of its last checkpoint if that lost to an earlier one, or else 0."""
+        last = max(self.paths(run), default=0)
+        return 0 if last in _serials(self.folder(run)) else last
+
+    def holds(self, manifest: Manifest) -> bool:
+        for path in reversed(self.paths(manifest.run).values()):
+            with contextlib.suppress(ConfigError):
+                held = StoredCheckpoint.at(path).manifest
+                if held == manifest or held.history.supersedes(manifest.history):
+                    return True
+        return False
 
     def find(self, wanted: str) -> StoredCheckpoint | None:
         """`RUN:NUMBER`, or `RUN` for its newest. None if the run has none at all."""

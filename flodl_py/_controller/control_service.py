@@ -138,8 +138,11 @@ class ControlService:
         finally:
             beating.cancel()
             client.held.clear()
-            for file in client.files.values():
-                self._disk.submit(file.close)
+            self._close_files(client)
+
+    def _close_files(self, client: _Client) -> None:
+        while client.files:
+            self._disk.submit(client.files.popitem()[1].close)
 
     async def _beat(self, connection: Connection) -> None:
         """A slow disk or a long window is no silence."""
@@ -154,7 +157,7 @@ class ControlService:
             case m.Fetch(name, offset) if client.checkpoint:
                 return m.Piece(), await self._fetch(client, client.checkpoint, name, offset)
             case m.Deposit(manifest) if self._store:
-                return m.Receipt(await self._deposit(client, self._store, manifest)), None
+                return await self._deposit(client, self._store, manifest), None
             case m.Finish(lineage):
                 self._finished.append(lineage)
                 self._status.note_finish(lineage)
@@ -212,13 +215,17 @@ class ControlService:
         if (store := self._store) and lineage:  # a rank's, which acts on the answer
             await self._wait_for_standbys(store, run)
         finished = lineage in self._finished
+        self._close_files(client)
         newest = client.checkpoint = await self._on_disk(lambda: store.find(run)) if store else None
-        if newest is None:
+        if store is None or newest is None:
             others = await self._on_disk(store.names) if store else []
             return m.CheckpointInfo(store is not None, finished, others=tuple(map(_text, others)))
-        return m.CheckpointInfo(
-            True, finished or newest.manifest.finished, newest.manifest, _text(newest.path)
-        )
+        manifest = newest.manifest
+        if lineage:
+            self._status.note_newest(manifest)
+        displaced = await self._on_disk(lambda: store.later_displaced(newest.path.parent.name))
+        finished |= manifest.finished
+        return m.CheckpointInfo(True, finished, manifest, _text(newest.path), displaced=displaced)
 
     async def _wait_for_standbys(self, store: CheckpointStore, run: str) -> None:
         began, told = self._loop.time(), False
@@ -246,14 +253,16 @@ class ControlService:
 
         return np.frombuffer(await self._on_disk(read), np.uint8)
 
-    async def _deposit(self, client: _Client, store: CheckpointStore, manifest: Manifest) -> str:
+    async def _deposit(
+        self, client: _Client, store: CheckpointStore, manifest: Manifest
+    ) -> m.Receipt:
         askers, self._askers = self._askers, []
         began = self._loop.time()
         self._machine.ask_for_checkpoint(False)
         if manifest.finished:
             self._finished.append(manifest.lineage)
         try:
-            path = await self._take_in(client, store, manifest)
+            newest = await self._take_in(client, store, manifest)
         except ConfigError as error:
             self._log.error("cannot store the checkpoint", run=manifest.run, why=str(error))
             for asker in askers:
@@ -266,15 +275,22 @@ class ControlService:
             raise
         finally:
             self._schedule(self._loop.time() - began)
+        path, warning = _text(newest.path), _why_set_aside(manifest, newest)
         self._deposited = _Deposited(path, manifest.finished)
         self._machine.deposits += 1
+        self._status.note_newest(newest.manifest)
         self._log.info("checkpoint stored", path=path, finished=manifest.finished)
+        if warning:
+            self._log.warning("checkpoint set aside", why=warning)
         for asker in askers:
             if not asker.done():
                 asker.set_result(path)
-        return path
+        return m.Receipt(path, warning=warning)
 
-    async def _take_in(self, client: _Client, store: CheckpointStore, manifest: Manifest) -> str:
+    async def _take_in(
+        self, client: _Client, store: CheckpointStore, manifest: Manifest
+    ) -> StoredCheckpoint:
+        """Returns the run's newest."""
         try:
             draft = await self._on_disk(lambda: Draft(store, manifest))
             try:
@@ -284,7 +300,7 @@ class ControlService:
                     if not isinstance(message, m.Piece) or payload is None:
                         raise unexpected(message)
                     await self._loop.run_in_executor(self._disk, draft.write, payload.data)
-                return _text(await self._on_disk(draft.commit))
+                return await self._on_disk(lambda: StoredCheckpoint.at(draft.commit()))
             finally:
                 self._disk.submit(draft.discard)
         except DeadlineError:
@@ -319,6 +335,16 @@ class ControlService:
             self._timer.cancel()
         wait_s = self._interval_s or max(_SHORTEST_INTERVAL_S, _INTERVAL_PER_COST * cost_s)
         self._timer = self._loop.call_later(wait_s, self._machine.ask_for_checkpoint, True)
+
+
+def _why_set_aside(manifest: Manifest, newest: StoredCheckpoint) -> str:
+    if manifest.history.is_part_of(newest.manifest.history):
+        return ""
+    has = "finished" if newest.manifest.finished else "more work"
+    return (
+        f"Another history of the run {manifest.run!r} has {has}, in {_text(newest.path)}. A resume "
+        "or a plain export takes that one. `flodl checkpoints` lists both."
+    )
 
 
 def _text(path: os.PathLike[str] | str) -> str:

@@ -17,15 +17,17 @@ def ending_of(run: Run, training: Training | None, state: Path | None) -> Ending
     if state and training and training.has_checkpoint:
         words = ["flodl", "export", str(state.absolute()), "model.safetensors"]
         export = shlex.join([*words, "--run", training.name]).encode(errors="replace").decode()
-    advice = _advice(kind, is_stored=bool(export)) if training else ""
+    advice = _advice(kind, is_stored=bool(export), keeps=bool(state)) if training else ""
     return Ending(kind, run.ended_at, why, advice, export, _totals(run, training))
 
 
-def _advice(kind: EndingKind, *, is_stored: bool) -> str:
+def _advice(kind: EndingKind, *, is_stored: bool, keeps: bool) -> str:
     goes_on = kind != "finished"
     if is_stored:
         resume = "The same training command resumes from the last checkpoint. " * goes_on
         return f"{resume}To export the model, run this on the controller's machine:"
+    if keeps:
+        return "The controller's newest checkpoint does not hold this model. See the ranks' logs."
     elsewhere = " A rank that has saved one on its own disk says so in its log." * goes_on
     return f"The controller holds no checkpoint of it. It keeps them with --state DIR.{elsewhere}"
 

@@ -36,6 +36,7 @@ _SENTENCES = {
     "round failed": "Round {round} failed: {why}",
     "draining": "The ranks on {host} were asked to leave.",
     "checkpoint stored": "A checkpoint was stored.",
+    "checkpoint set aside": "This training's checkpoint was set aside. {why}",
     "cannot store the checkpoint": "A checkpoint could not be stored: {why}",
     "cannot store the state; a restart would end the run": (
         "The controller cannot store its state, so a restart would end the run: {why}"

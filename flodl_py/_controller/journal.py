@@ -13,7 +13,7 @@ from flodl_py._controller.history import Exit, History, Run, Training
 from flodl_py._controller.pace import Delays, Forecast
 from flodl_py._controller.rounds import Committed
 from flodl_py._protocol.overview import EventView, LostHost, RoundView, Telemetry, Totals
-from flodl_py._protocol.records import WORLD
+from flodl_py._protocol.records import WORLD, Manifest
 
 _ROUNDS = 120
 _EVENTS = 100
@@ -23,6 +23,7 @@ _LOST_HOSTS = 64
 _LONGEST_DETAIL = 500
 # Only the last of each is kept, or a long run or a stranger would push all else out.
 _CHATTER = {
+    "checkpoint set aside",
     "checkpoint stored",
     "connection refused",
     "link measured",
@@ -183,8 +184,6 @@ class Journal:
                     training.ranks[rank].host = host
             case "draining", {"host": str(host)} if run:
                 run.drained.add(host)
-            case "checkpoint stored", _ if history.run and (training := self.training):
-                training.has_checkpoint |= history.run.has_trained
             case "relay gone", {"host": str(host), "why": str(why)}:
                 history.lost_hosts.pop(host, None)
                 if level != "info" or why != "was shut down":
@@ -208,6 +207,13 @@ class Journal:
             run.is_finished = True
         if training := self.history.trainings.get(lineage):
             training.is_finished = True
+
+    def note_newest(self, manifest: Manifest) -> None:
+        """Of a run's checkpoints, which is the one that an export would write."""
+        for training in self.history.trainings.values():
+            if training.name == manifest.run:
+                is_last = manifest.finished or not training.is_finished
+                training.has_checkpoint = is_last and training.lineage == manifest.lineage
 
     def note_failure(self, rank: int, line: str, age_s: float) -> bool:
         """Of a process that is so old. Returns whether it is news: its launcher may tell it too."""

@@ -8,6 +8,7 @@ from flodl_py._net.checkpoint_transfer import deposit, fetch
 from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.histories import History
+from flodl_py._protocol.records import Manifest
 from flodl_py.errors import ConfigError
 
 
@@ -21,18 +22,29 @@ def held_in(store: CheckpointStore) -> dict[str, History]:
 
 
 def sync_run(client: ControlClient, store: CheckpointStore, run: str) -> str:
-    """Copies the run's newest checkpoint to the side that has less work. It blocks.
+    """Gives each side what it lacks of the run's latest. It blocks.
 
-    Returns the path if that side was this one. It may raise OSError as well as FlodlError.
+    Returns the path of its newest here if any came. It may raise OSError as well as FlodlError.
     """
     found, ours = client.ask(m.Inquire(run), m.CheckpointInfo), store.newest(run)
-    theirs = found.manifest
-    if not found.keeps_checkpoints or theirs == (ours and ours.manifest):
+    if not found.keeps_checkpoints:
         return ""
-    if theirs and theirs.finished and ours and ours.manifest.finished:
-        return ""  # neither may displace the other
-    if ours and (theirs is None or ours.manifest.history.outranks(theirs.history)):
+    theirs = found.manifest
+    if ours and (theirs is None or _displaces(ours.manifest, theirs)):
         deposit(client, ours.manifest, ours.pieces)
         return ""
-    assert theirs
-    return str(store.take_in(theirs, partial(fetch, client, theirs)))
+    path = _copy(client, store, theirs)
+    if found.displaced:  # as that of a training that is under way may be
+        later = client.ask(m.Inquire(f"{run}:{found.displaced}"), m.CheckpointInfo)
+        path = _copy(client, store, later.manifest) or path
+    return path
+
+
+def _displaces(one: Manifest, other: Manifest) -> bool:
+    return not other.finished and one.history.outranks(other.history)
+
+
+def _copy(client: ControlClient, store: CheckpointStore, manifest: Manifest | None) -> str:
+    if manifest is None or store.holds(manifest):
+        return ""
+    return str(store.take_in(manifest, partial(fetch, client, manifest)))

@@ -15,6 +15,7 @@ from flodl_py._controller.machine import Controller
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.status_report import build_overview
 from flodl_py._protocol.overview import Ending, Overview, time_in_words
+from flodl_py._protocol.records import Manifest
 from flodl_py.errors import ConfigError
 
 _TICK_S = 0.5
@@ -69,6 +70,9 @@ class StatusKeeper:
 
     def note_finish(self, lineage: str) -> None:
         self._journal.note_finish(lineage)
+
+    def note_newest(self, manifest: Manifest) -> None:
+        self._journal.note_newest(manifest)
 
     def note_failure(self, rank: int, line: str, age_s: float) -> None:
         if self._journal.note_failure(rank, line, age_s):

@@ -20,10 +20,10 @@ def fetch(client: ControlClient, manifest: Manifest, name: str) -> Iterator[Byte
         offset += len(piece)
 
 
-def deposit(client: ControlClient, manifest: Manifest, read: FileReader) -> str:
-    """Sends the files that the controller lacks. Returns the path of the run's newest there."""
+def deposit(client: ControlClient, manifest: Manifest, read: FileReader) -> m.Receipt:
+    """Sends the files that the controller lacks."""
     receipt = client.ask(m.Deposit(manifest), m.Receipt)
     while receipt.wanted:
         for piece in read(receipt.wanted):
             receipt = client.ask(m.Piece(), m.Receipt, piece)
-    return receipt.path
+    return receipt

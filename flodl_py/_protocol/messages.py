@@ -486,11 +486,13 @@ class CheckpointInfo(Message, frozen=True, tag="Shelved"):
     manifest: Manifest | None = None
     path: str = ""
     others: tuple[str, ...] = ()  # the runs that have a checkpoint, if this one has none
+    displaced: int = 0  # the number of a checkpoint that was stored later, and has less work
 
 
 class Receipt(Message, frozen=True):
-    path: str = ""  # once the checkpoint is whole
+    path: str = ""  # of the run's newest, once the checkpoint is whole
     wanted: Name = ""  # until then
+    warning: str = ""  # if that is of another history
 
 
 AnyMessage: TypeAlias = (

@@ -10,6 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import finished_error, no_origin_error
 from flodl_py._client.connecting import Destination
 from flodl_py._localsgd import checkpoint_actions as c
@@ -103,7 +104,9 @@ class CheckpointClient:
     def _upload(self, manifest: Manifest, files: Files) -> None:
         manifest = msgspec.structs.replace(manifest, files=files.describe())
         with self._connected() as client:
-            deposit(client, manifest, files.read)
+            receipt = deposit(client, manifest, files.read)
+        if receipt.warning:
+            get_logger("training").warning("checkpoint set aside", why=receipt.warning)
 
     def _download(self, client: ControlClient, action: c.Download) -> tuple[TrainingSnapshot, str]:
         found = client.ask(m.Inquire(action.run), m.CheckpointInfo)

@@ -10,7 +10,7 @@ from flodl_py._client.connecting import find_destination
 from flodl_py._controller.checkpoints import CheckpointStore
 from tests.checkpoints.test_store import put
 from tests.harness.cluster import in_background
-from tests.harness.forkserver import TORCH
+from tests.harness.forkserver import NO_TORCH, TORCH
 from tests.harness.processes import FLODL, Process, flodl, pasted, wait_until
 from tests.harness.remote import Remote, RemoteError
 from tests.training.kit import Gate, Tallying, counted_once
@@ -143,6 +143,37 @@ def test_a_new_controller_has_ranks_wait_for_the_checkpoint_that_a_standby_bring
     assert second.progress.lineage == first.progress.lineage
     assert len(first.batches) + len(second.batches) == 100
     second.assert_each_counted_once()
+
+
+def standby_for(daemons, state):
+    command = ["relay", "--controller", daemons.address, "--listen", "127.0.0.1:0"]
+    return daemons.own(Process([*FLODL, *command, "--state", state], daemons.env, NO_TORCH))
+
+
+def test_a_standby_copies_every_run(host, tmp_path):
+    for samples, run in enumerate(runs := ["a", "b"], 1):
+        put(CheckpointStore(tmp_path / "state"), samples, run=run)
+    daemons = host(1, flags=["--state", tmp_path / "state"])
+    standby_for(daemons, tmp_path / "copy").wait_for("checkpoint copied", 2)
+    assert CheckpointStore(tmp_path / "copy").names() == runs
+
+
+def test_all_are_told_if_a_late_standby_brings_a_history_with_more_work(
+    host, gate, tmp_path, capsys
+):
+    put(CheckpointStore(copy := tmp_path / "copy"), 1, finished=True, run="default")
+    daemons, rank = host(1, flags=["--state", tmp_path / "new"]), Tallying(400, policy="sync")
+    training = in_background(rank.train, gate)
+    wait_until(lambda: len(rank.batches) > 2, "it trains")
+    standby = standby_for(daemons, copy)
+    daemons.controller.wait_for("checkpoint stored")
+    gate.open()
+    training.result(60)
+    assert "has finished, in" in daemons.controller.wait_for("checkpoint set aside")["why"]
+    assert "checkpoint set aside" in capsys.readouterr().err
+    assert "export" not in daemons.controller.wait_for("run finished")
+    standby.wait_for("checkpoint copied")
+    assert counted_in(copy, "--checkpoint", 2) == list(range(400))
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from flodl_py._controller.history import History, Series, load_history
 from flodl_py._controller.journal import Journal
 from flodl_py._controller.rounds import Committed
 from flodl_py._protocol.overview import Progress, Telemetry
-from flodl_py._protocol.records import WORLD, Outcome
+from flodl_py._protocol.records import WORLD, Manifest, Outcome
 
 SAMPLE = Path(__file__).with_name("history_version_1")
 
@@ -210,7 +210,7 @@ def pair():
 
 def test_a_finished_run_stays_so_whatever_its_script_does_afterwards(pair):
     pair.journal.note_finish("first")
-    pair.event("checkpoint stored")
+    pair.journal.note_newest(Manifest("my run", "first", 1, True, {}))
     pair.leave(0, 1)
     pair.end()
     pair.journal.note_failure(1, "OSError: no room", 60)
@@ -219,6 +219,16 @@ def test_a_finished_run_stays_so_whatever_its_script_does_afterwards(pair):
     assert ending.export == "flodl export '/my state' model.safetensors --run 'my run'"
     found = [(rank.host, rank.state, rank.share) for rank in ending.ranks]
     assert found == [("h0", "left", 0.75), ("h1", "failed", 0.25)]
+
+
+@pytest.mark.parametrize(("lineage", "finished"), [("first", False), ("other", True)])
+def test_no_export_is_offered_that_would_write_another_model(pair, lineage, finished):
+    pair.journal.note_newest(Manifest("my run", "first", 1, False, {}))
+    pair.journal.note_finish("first")
+    pair.journal.note_newest(Manifest("my run", lineage, 1, finished, {}))
+    ending = pair.end()
+    assert ending.export is None
+    assert "does not hold this model" in ending.advice
 
 
 @pytest.mark.parametrize("tells_first", [False, True])
