@@ -24,6 +24,7 @@ from flodl_py._protocol.actions import Level
 from flodl_py._protocol.overview import Logged
 from flodl_py._protocol.records import Contribution, Outcome
 from flodl_py._reduce.dtypes import Array
+from flodl_py._reduce.error_feedback import is_rounded
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.wires import Wire
 
@@ -118,10 +119,10 @@ class RunRound(GroupAction[Outcome]):
 
     @property
     def feedback(self) -> tuple[str | None, str]:
-        """A lossy wire's errors are carried for as long as it sends the same tensors."""
+        """A lossy wire's errors are carried for as long as it rounds the same tensors."""
         if self.wire == "f32":
             return None, ""
-        layout = self.contents, [array.nbytes for array in self.arrays]
+        layout = self.contents, [each.nbytes for each in self.arrays if is_rounded(each.dtype)]
         return self.key, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(layout))
 
     def contribution(self, rank: int) -> Contribution:

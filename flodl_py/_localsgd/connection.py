@@ -49,7 +49,10 @@ def take_note(local: LocalState, outcome: Outcome) -> None:
 
 async def fall_behind(local: LocalState, error: Exception) -> None:
     if local.is_current:
-        await Log("warning", "this rank fell behind, and will catch up", {"why": str(error)})
+        fields = {"why": str(error)}
+        if count := local.unsent.most:
+            fields["lost"] = f"the part of its last {count:,} samples' work that it had yet to send"
+        await Log("warning", "this rank fell behind, and will catch up", fields)
         local.enter(Phase.RECOVERING)
         local.lacks_optimizer |= local.replicated.is_exact  # the others' has taken further steps
 

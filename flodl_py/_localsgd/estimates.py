@@ -242,7 +242,7 @@ def _shapes(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
     link, each_s, wires = given.link, step_s(shape, given), _wires(shape, given)
     least = _LEAST_FRAGMENTS if link.values > _FRAGMENTED_VALUES else 1
     budget_s = _SETTLING_PART * given.epoch_steps * each_s
-    densest = next((wire for wire in wires if link.transfer_s(wire) <= budget_s), None)
+    settling: Wire = next((wire for wire in wires if link.transfer_s(wire) <= budget_s), "sparse")
     for wire in wires:
         # The sparse wire chooses what is due, so fragments only spread its work.
         turn_s = max(link.transfer_s(wire) * (wire != "sparse"), _least_window_s(link, 1))
@@ -250,8 +250,9 @@ def _shapes(shape: Strategy, given: Conditions) -> Iterator[Strategy]:
         most = 1 << int(math.log2(max(paying, 1)))
         counts = {most, most // 2, 1 if link.values <= _LARGE_VALUES else most}
         for fragments in sorted({max(count, least) for count in counts}):
-            settling = densest if wire == "sparse" else None
-            yield replace_in(shape, wire=wire, fragments=fragments, settling_wire=settling)
+            each = replace_in(shape, wire=wire, fragments=fragments)
+            is_its_choice = wire == "sparse" and not given.wire
+            yield replace_in(each, settling_wire=settling) if is_its_choice else each
 
 
 def _least_window_s(link: Link, fragments: int) -> float:

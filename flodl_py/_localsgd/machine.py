@@ -311,7 +311,8 @@ class TrainingMachine:
             with contextlib.suppress(FlodlError):  # finishing the window raises it again
                 await a.Wait(self.sync.pending.task)
         self._busy_since.append(self.local.now)
-        if not self.gradients.is_on:  # where to miss a step costs more than a short wait
+        # To miss a step, or to drop committed work, costs more than a short wait.
+        if not (self.gradients.is_on or self.local.unsent):
             await a.SitOut(True)
 
     async def _end_busy(self) -> None:

@@ -70,7 +70,12 @@ class UnsentSamples:
         self._thinned = [0] * MOST_FRAGMENTS  # of the last sparse window, which left a rest
 
     def __bool__(self) -> bool:
-        return any(self._counts) or any(self._thinned)
+        return self.most > 0
+
+    @property
+    def most(self) -> int:
+        """That any fragment lacks."""
+        return max(*self._counts, *self._thinned)
 
     def carried_by(self, turn: Turn, samples: int) -> float:
         """With so many in hand. Only a dense window counts a rest, since only it ends one."""

@@ -22,7 +22,7 @@ class Strategy(Struct, frozen=True):
     overlaps: bool = False  # training goes on during the window's round
     buckets: int = 1  # rounds that carry a step's gradients, all but the last during backward
     fragments: int = 1  # of the model, which the windows send in turn
-    settling_wire: Wire | None = None  # for a whole window, if not the one of the partial ones
+    settling_wire: Wire = "int8"  # for a whole window, where the partial ones are sparse
 
     @property
     def is_alone(self) -> bool:
@@ -43,7 +43,7 @@ class Strategy(Struct, frozen=True):
         """Ranks that took the same steps have no noise for a coarse rounding to hide in."""
         if self.mode == "exact" and self.wire in ("ternary", "sparse"):
             return "int8"
-        return self.wire if is_partial else self.settling_wire or self.wire
+        return self.settling_wire if self.wire == "sparse" and not is_partial else self.wire
 
     def is_like(self, other: "Strategy") -> bool:
         """As far as a user cares."""

@@ -117,8 +117,8 @@ class Call(Struct, frozen=True, array_like=True):
 
     @property
     def errors_key(self) -> "Call":
-        """Where it names its contents, its rounding errors outlast a change of wire."""
-        return replace(self, wire="f32", always_rounds=False) if self.contents else self
+        """Where it names its contents, its errors outlast a change of wire or of exact tensors."""
+        return replace(self, schema=b"", wire="f32", always_rounds=False) if self.contents else self
 
 
 class Contribution(Struct, frozen=True, array_like=True):

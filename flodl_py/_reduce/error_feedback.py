@@ -13,10 +13,15 @@ import numpy as np
 
 from flodl_py._base.limits import MAX_FEEDBACK_BYTES, MAX_FEEDBACK_KEYS
 from flodl_py._reduce.codecs import convert
-from flodl_py._reduce.dtypes import BF16, F32, Array
+from flodl_py._reduce.dtypes import BF16, F32, NARROW_FLOATS, Array, DType
 from flodl_py._reduce.layout import Chunk
 
 _GOLDEN = 40503  # 2**16 over the golden ratio: its multiples cover 16 bits evenly from the start
+
+
+def is_rounded(dtype: DType) -> bool:
+    """By a lossy wire."""
+    return dtype == F32 or dtype in NARROW_FLOATS
 
 
 class Residual:
@@ -28,9 +33,10 @@ class Residual:
         """`age` counts the rounds that were committed under this key."""
         self.key = key
         self.age = age
-        self._starts = list(accumulate((chunk.elements for chunk in chunks), initial=0))
+        sizes = (chunk.elements if is_rounded(chunk.dtype) else 0 for chunk in chunks)
+        self._starts = list(accumulate(sizes, initial=0))
         self.errors = np.zeros(self._starts[-1], BF16)
-        self._earlier = earlier
+        self._earlier = earlier if earlier is None or len(earlier) == len(self.errors) else None
         self._renewed: set[int] = set()
 
     def owed(self, index: int) -> Array | None:

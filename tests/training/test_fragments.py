@@ -1,6 +1,7 @@
 """Windows that send one fragment of the model, or a sparse selection, between two hosts."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -95,3 +96,38 @@ def test_fragments_count_each_sample_once(two_hosts, monkeypatch, turns, mode, o
     assert_identical([rank.model for rank in ranks])
     ranks[0].assert_each_counted_once()
     assert {turn.index for turn in turns} == {None, *range(4)}
+
+
+@pytest.mark.parametrize("has_statistics", [False, True])
+def test_the_sparse_wire_delivers_all_of_the_change_in_the_end(two_hosts, has_statistics):
+    """BatchNorm's statistics go in only some of the windows."""
+    gradients = torch.randn(64, 16384, generator=torch.Generator().manual_seed(0))
+
+    def train(_):
+        layer, norm = nn.Linear(16384, 1, bias=False), nn.BatchNorm1d(2, affine=False)
+        model = nn.ModuleList([layer, norm][: 1 + has_statistics])
+        options = {"policy": "sync", "wire": "sparse", "outer": "average"}
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        run = flodl_py.join(model, optimizer, DataLoader(range(64), 2), **options)
+        before = layer.weight.detach().clone()
+        for _ in run.epochs(2):
+            for indices in run.loader:
+                norm(torch.randn(4, 2))
+                optimizer.zero_grad()
+                layer(gradients[indices]).sum().backward()
+                optimizer.step()
+        return (layer.weight.detach() - before).flatten()
+
+    expected = -1e-4 * gradients.sum(0)  # twice over, in a mean of two
+    assert (each(range(2), train)[0] - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_rank_that_is_busy_for_a_moment_keeps_what_it_has_yet_to_send(two_hosts, monkeypatch):
+    def be_busy(rank):
+        if rank.run.rank == 0 and len(rank.batches) % 10 == 0:
+            with rank.run.busy():
+                time.sleep(0.1)
+
+    choose(monkeypatch, "whole", "f32", True, fragments=8)
+    ranks = [Tallying(400, pause_s=0.004, policy="auto") for _ in range(2)]
+    each(ranks, lambda rank: rank.train(be_busy))[0].assert_each_counted_once()
