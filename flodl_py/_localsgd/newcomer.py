@@ -19,7 +19,7 @@ from flodl_py._localsgd.spec import check_spec
 from flodl_py._localsgd.spool import Spool
 from flodl_py._protocol.records import Outcome
 from flodl_py._reduce.dtypes import U8
-from flodl_py.errors import ConnectionLostError, EvictedError, PeerFailedError
+from flodl_py.errors import ConfigError, ConnectionLostError, EvictedError, PeerFailedError
 
 _NEAR_S = 0.5  # of fetching and replaying, which the others may as well wait for
 _SETBACKS = 3  # after which it lets them wait for all that it lacks
@@ -114,7 +114,11 @@ class Newcomer:
         self.moving = stock.moving
         for nbytes in transfer.piece_sizes(stock.log_bytes - log.size):
             await pair.run(a.RunRound("broadcast", [data := np.empty(nbytes, U8)], root=pair.donor))
-            log.append([data])
+            try:
+                log.append([data])
+            except ConfigError:  # the disk is full, so it gets the rest as all wait
+                self._setbacks = _SETBACKS
+                return False
         while self._replayed < log.size:
             if (offset := await step_log.replay(self._local, log, self._replayed)) is None:
                 self.pin, self._log = 0, None

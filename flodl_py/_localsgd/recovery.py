@@ -16,6 +16,7 @@ from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import rivals, transfer
 from flodl_py._localsgd.connection import BEHIND, RunOverError, connect, fall_behind, run_round
 from flodl_py._localsgd.donor import Donor
+from flodl_py._localsgd.link import transfer_s
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.newcomer import Newcomer, wanted_of
 from flodl_py._localsgd.planner import Planner
@@ -33,6 +34,7 @@ from flodl_py._reduce.dtypes import F32, U8
 from flodl_py.errors import PeerFailedError, SchemaMismatchError
 
 _ROLL_CALL_GRACES = 10  # every rank is on its way to it, so only a stalled one misses it
+_WORK_MARGIN = 3
 _STRAY_ROUNDS = 3  # spoiled by a rank that came in by connect() and not by join()
 PROBE_BYTES = 64 * KIB  # to time a transfer by; one of up to four times that is never long
 _STALE_BYTES = 16 * KIB  # of a moving average's tensor, past which a snapshot's will do
@@ -97,11 +99,17 @@ async def _get_in(local: LocalState, grace_s: float) -> None:
 async def _call_the_roll(local: LocalState, donor: Donor, newcomer: Newcomer) -> Outcome:
     if local.phase is Phase.RECOVERING:
         await local.drop_work()
-    return await _tell_all(local, await own_status(local, donor, newcomer))
+    fetching_s = 0.0  # a newcomer first fetches the window that has just let it in
+    if rate := local.replicated.rotation.newcomer_rate:
+        wire = local.strategy.window_wire(is_partial=False)
+        fetching_s = transfer_s(local.shared_values, wire, rate)
+    return await _tell_all(local, await own_status(local, donor, newcomer), fetching_s)
 
 
-async def _tell_all(local: LocalState, note: object) -> Outcome:
-    encoded, grace_s = msgspec.msgpack.encode(note), _ROLL_CALL_GRACES * local.deadlines.grace_s
+async def _tell_all(local: LocalState, note: object, work_s: float) -> Outcome:
+    """Some rank is expected to have `work_s` to do before it comes."""
+    grace_s = _ROLL_CALL_GRACES * local.deadlines.grace_s + _WORK_MARGIN * work_s
+    encoded = msgspec.msgpack.encode(note)
     return await run_round(local, a.RunRound("barrier", note=encoded, grace_s=grace_s))
 
 
@@ -197,7 +205,8 @@ async def _send_apart(
     if own and (is_resumed or is_long(nbytes / rate)):
         wants = any(statuses[rank].lacks_optimizer for rank in own)
         pin = await server.pin(roll, is_resumed=is_resumed, with_optimizer=wants)
-    told = await _tell_all(local, (pin, rate))
+    copying_s = max(statuses[rank].profile.sync_s for rank in donors.values())
+    told = await _tell_all(local, (pin, rate), copying_s)
     pins = {r: msgspec.msgpack.decode(n, type=tuple[int, float]) for r, n in told.notes.items()}
     if pins.keys() != statuses.keys():
         gone = min(statuses.keys() - pins.keys())

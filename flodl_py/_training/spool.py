@@ -13,7 +13,7 @@ from flodl_py._base.limits import MIB
 from flodl_py._base.variables import variable
 from flodl_py._localsgd.lazy_array import PIECE_BYTES, LazyArray
 from flodl_py._reduce.dtypes import U8, Bytes, DType
-from flodl_py.errors import ConfigError
+from flodl_py.errors import ConfigError, FlodlError
 
 _ON_DISK = "/var/tmp"  # where /tmp is often memory
 
@@ -48,6 +48,8 @@ class Spool:
                 end = writer.tell()
         except OSError as error:
             self._file.truncate(start)
+            if isinstance(error, FlodlError):  # the source's, such as a lost connection
+                raise
             raise self._cannot_write(error) from None
         self.size = end
         return start

@@ -20,7 +20,7 @@ from flodl_py._reduce.dtypes import BY_NAME
 from flodl_py._training.checkpoint_files import CheckpointCodec
 from flodl_py._training.spool import Spool
 from flodl_py._training.state_codec import flatten, rebuild
-from flodl_py.errors import ConfigError
+from flodl_py.errors import ConfigError, ConnectionLostError
 from tests.checkpoints.kit import Script, based
 from tests.training.kit import fit
 
@@ -149,3 +149,13 @@ def test_a_spool_on_a_full_disk_names_the_folder_and_stays_sound(tmp_path, monke
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert spool.read(0, spool.append([b"!"]) + 1).tobytes() == b"kept!"
     assert not list(tmp_path.iterdir())
+
+
+def test_a_connection_that_breaks_is_not_taken_for_a_full_disk():
+    def fetched():
+        yield b"a first piece"
+        raise ConnectionLostError("The relay has gone.")
+
+    with pytest.raises(ConnectionLostError):
+        (spool := Spool()).append(fetched())
+    assert spool.size == 0

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._client.connecting import find_destination
-from flodl_py._localsgd import donor, estimates, newcomer, roll_call, transfer
+from flodl_py._localsgd import donor, estimates, newcomer, recovery, roll_call, transfer
 from flodl_py._localsgd.snapshot import OPTIMIZER
 from tests.harness.cluster import in_background
 from tests.harness.processes import PATIENCE_S, wait_until
@@ -105,6 +105,40 @@ def test_it_holds_nobody_up_and_goes_on_where_its_link_broke(daemons, monkeypatc
     # It has the windows since its snapshot from the donor's log, or they would be a second model.
     assert MODEL_BYTES < sum(downloaded) < 1.1 * MODEL_BYTES
     assert "before the break" in capsys.readouterr().err
+
+
+def test_roll_calls_allow_for_the_donors_copy_and_the_newcomers_last_window(daemons, monkeypatch):
+    expected_s, tell_all = [], recovery._tell_all
+
+    def noting(local, note, work_s):
+        if local.rank == 0 and local.is_current:
+            expected_s.append(work_s)
+        return tell_all(local, note, work_s)
+
+    founder = Trainee(daemons, 0, sgd)
+    founder.await_windows(1)
+    monkeypatch.setattr(recovery, "_tell_all", noting)
+    finish(founder, Trainee(daemons, 1, sgd))
+    assert [seconds > 0 for seconds in expected_s[:3]] == [False, True, True]
+
+
+def test_a_newcomer_without_room_for_the_log_gets_in_as_all_wait(daemons, monkeypatch):
+    load = newcomer.Newcomer._load
+
+    def refuse(pieces):
+        refused.append(pieces)
+        raise flodl_py.ConfigError("No room.")
+
+    async def then_fill_the_disk(self, pair):
+        await load(self, pair)
+        self._log.append = refuse
+        founder.await_windows(2)
+
+    monkeypatch.setattr(newcomer.Newcomer, "_load", then_fill_the_disk)
+    founder, refused = Trainee(daemons, 0, sgd), []
+    founder.await_windows(1)
+    finish(founder, Trainee(daemons, 1, sgd))
+    assert refused
 
 
 def test_the_others_do_not_wait_for_the_optimizer_to_come_again(daemons, monkeypatch):
