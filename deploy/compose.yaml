@@ -38,7 +38,6 @@ x-rank: &rank
     FLODL_RUN: "${FLODL_RUN:-default}"
     OMP_NUM_THREADS: "${OMP_NUM_THREADS:-1}" # the ranks share this machine's cores
   init: true # as process 1, Python would ignore SIGTERM until it trains
-  tmpfs: ["/tmp:exec"] # torch.compile loads what it builds there
   shm_size: 1gb # for a DataLoader's workers
   stop_grace_period: 2m # to finish the window and upload a checkpoint
   restart: on-failure:3
@@ -65,6 +64,7 @@ services:
   north-rank:
     <<: *rank
     network_mode: service:north
+    volumes: ["north-tmp:/tmp"] # on a disk, since a checkpoint is copied there on its way
     depends_on: [north]
 
   south:
@@ -75,9 +75,12 @@ services:
   south-rank:
     <<: *rank
     network_mode: service:south
+    volumes: ["south-tmp:/tmp"]
     depends_on: [south]
 
 volumes:
   flodl-state:
   north-state:
   south-state:
+  north-tmp:
+  south-tmp:

@@ -293,6 +293,8 @@ class Follower(_Member):
 
     def _take_changes(self, directive: Directive) -> None:
         objects = self._objects
+        if directive.changes[1] and not objects.is_sharded:
+            objects.inner.clear_state()
         arrays = {name: np.empty(d.shape, BY_NAME[d.dtype]) for name, d in directive.arrays.items()}
         self._channel.share_arrays(arrays.values())
         if directive.writes.numbers:

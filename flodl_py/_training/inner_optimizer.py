@@ -83,10 +83,14 @@ class InnerOptimizer:
             if theirs.get(_GROUPS):
                 self._awaited[optimizer] = theirs
 
-    def load_stored(self, tree: Any, arrays: Mapping[str, Values]) -> None:
-        """From `flatten`. Its own state goes first, and each tensor straight to its device."""
+    def clear_state(self) -> None:
+        """To make room for another's."""
         for optimizer in self._given:
             optimizer.state.clear()
+
+    def load_stored(self, tree: Any, arrays: Mapping[str, Values]) -> None:
+        """From `flatten`. Its own state goes first, and each tensor straight to its device."""
+        self.clear_state()
         items = self._tensors.items.items()
         devices = {name: item.tensor.device for name, item in items if item.is_present}
         self.load(rebuild(tree, arrays, devices | {_FURTHER: [devices] * len(self._given)}))

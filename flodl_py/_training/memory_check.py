@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from flodl_py._base.limits import GIB, MIB
+from flodl_py._base.logs import get_logger
 from flodl_py._base.memory import available_bytes, spare_swap_bytes, total_bytes
 from flodl_py._base.text import figure
 from flodl_py._base.variables import variable
@@ -30,20 +31,24 @@ def needs(
         "the agreed weights": held,
         "their momentum": held * has_momentum,
         "a window's change": held * (1 + (options.policy == "async")),
-        "buffers": min(4 * wide, _FRAGMENT_BYTES),
+        "buffers": min(4 * wide, _FRAGMENT_BYTES) + wide // 2 * (options.wire != "f32"),
     }
 
 
 def check_memory(objects: UserObjects, options: TrainingOptions, shared: Collection[str]) -> None:
     parts = needs(objects, options, shared)
     need, swap = sum(parts.values()), spare_swap_bytes()
-    ranks = int(text) if (text := variable("LOCAL_WORLD_SIZE")).isdecimal() else 1
+    processes = int(text) if (text := variable("LOCAL_WORLD_SIZE")).isdecimal() else 1
+    ranks = max(processes // objects.members, 1)
     # The host's other ranks may have taken theirs already, so those count against all that it has.
     if need > (free := available_bytes() + swap):
         lack = f"only {_gib(free)} is free"
     elif need * ranks > (total := total_bytes() + swap):
         lack = f"this host has {_gib(total)} for {ranks} such ranks"
     else:
+        if need * ranks > free:
+            why = f"{ranks} ranks need {_gib(need)} more each, and {_gib(free)} is free"
+            get_logger("training").warning("this host may run out of memory", why=why)
         return
     listed = ", ".join(f"{_gib(nbytes)} for {what}" for what, nbytes in parts.items() if nbytes)
     raise ConfigError(

@@ -78,6 +78,11 @@ class UserObjects:
         tensors = TensorIndex(model, parameters_of(*self.optimizers))
         return tensors, InnerOptimizer(self.optimizers, tensors, self.extra), FlatModel(tensors)
 
+    @property
+    def members(self) -> int:
+        """Of its inner group, or 1."""
+        return self._place.members if self._place else 1
+
     def least_share(self, batch: int) -> int:
         return least_share(self._given, self._options, self.batches, batch, self._place)
 

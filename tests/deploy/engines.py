@@ -5,7 +5,7 @@ import subprocess
 from tests.deploy.containers import Container, hosts_file
 from tests.deploy.files import containers_of, default_stage
 
-_IMITATED = {"build", "command", "environment", "network_mode", "read_only", "tmpfs", "volumes"}
+_IMITATED = {"build", "command", "environment", "network_mode", "read_only", "volumes"}
 _LEFT_OUT = {"cap_drop", "depends_on", "init", "ports", "restart", "security_opt", "shm_size"}
 _LEFT_OUT |= {"stop_grace_period"}
 
@@ -31,7 +31,6 @@ def compose_up(services, builder, network, folder, stack):
             service["environment"],
             network=network.on(hosts.index(host)),
             binds=binds,
-            tmpfs=service.get("tmpfs", []),
             read_only=service["read_only"],
         )
         containers[name] = stack.enter_context(container)

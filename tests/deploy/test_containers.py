@@ -96,10 +96,13 @@ def test_the_default_image_has_no_torch_no_sources_and_is_not_root(daemon_image)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, to lend to the image")
-def test_a_rank_can_compile_in_its_read_only_container(builder):
+def test_a_rank_can_compile_in_its_read_only_container(builder, tmp_path):
     service = files.compose_services({"FLODL_SALT": SALT})["north-rank"]
     script = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
-    confined = {name: service[name] for name in ("tmpfs", "read_only")}
+    (volume := tmp_path / "volume").mkdir()
+    volume.chmod(0o1777)
+    binds = [(volume, each.split(":")[1], "rw") for each in service["volumes"]]
+    confined = {"binds": binds, "read_only": service["read_only"]}
     with Container(builder.build("rank"), ["python", "-c", script], **confined) as container:
         container.assert_exits_0(TRAINING_S)
     assert container.lines[-1] == "[3.0, 3.0]"

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader
 
 import flodl_py
 from flodl_py._training import memory_check
+from flodl_py._training.user_objects import UserObjects
 from tests.training.kit import fit, regression
 
 WEIGHT_BYTES = 4 * 1024 * 1024
-# A gradient, two moments, the anchor, its momentum, a change, and four for a round's buffers.
-COPIES = 10
+# A gradient, two moments, the anchor, its momentum, a change, four for a round's buffers, and half
+# of one for the relay's rounding errors.
+COPIES = 10.5
 
 
 @pytest.fixture
@@ -61,3 +63,17 @@ def test_the_ranks_of_a_host_must_all_fit(memory, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(flodl_py.ConfigError, match="for 3 such ranks"):
         train()
+
+
+def test_ranks_that_fit_only_if_some_have_started_already_are_warned(memory, monkeypatch, capsys):
+    memory(free=2 * COPIES)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    assert train()
+    assert "3 ranks need" in capsys.readouterr().err
+
+
+def test_an_inner_group_counts_as_one_rank(memory, monkeypatch):
+    memory(free=2 * COPIES, total=2.5 * COPIES)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(UserObjects, "members", 4)
+    assert train()
