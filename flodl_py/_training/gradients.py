@@ -1,6 +1,5 @@
 """The model's gradients, as the arrays of a round."""
 
-import gc
 from functools import cached_property
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from flodl_py._localsgd.flat_buffer import FRAGMENT_VALUES
 from flodl_py._localsgd.gradient_sync import Bucket
 from flodl_py._reduce.dtypes import Array
+from flodl_py._training.instances import instances_of
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.worker._gradients import GradientBuffer
 
@@ -56,5 +56,5 @@ class Gradients:
     @cached_property
     def _scalers(self) -> list[torch.amp.GradScaler]:
         """Nothing leads from a model or an optimizer to the scaler that a script uses on them."""
-        found = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
+        found = instances_of(torch.amp.GradScaler)
         return [scaler for scaler in found if scaler.is_enabled() and scaler._scale is not None]

@@ -1,6 +1,5 @@
 """The state of optimizers that `join` was not given."""
 
-import gc
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from flodl_py._base.logs import get_logger
 from flodl_py._training import state_codec
 from flodl_py._training.extra_state import parts_of
+from flodl_py._training.instances import instances_of
 from flodl_py._training.optimizer_settings import settings_of
 from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
@@ -65,8 +65,8 @@ class OtherOptimizers:
 
     def load(self, records: Mapping[str, Any]) -> None:
         self._held = {key: each for key, each in records.items() if key not in self._stepped_in}
-        if self._held:  # torch lists optimizers nowhere
-            self._older = WeakSet(x for x in gc.get_objects() if issubclass(type(x), Optimizer))
+        if self._held:
+            self._older = WeakSet(instances_of(Optimizer))
             for optimizer in self._older:
                 if optimizer not in self._keys and (key := self._key_of(optimizer)) in self._held:
                     self._load_state(optimizer, self._held[key])

@@ -1,6 +1,5 @@
 """All of a script's schedulers, each kept where one process would have it."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from flodl_py._localsgd.actions import Moment
 from flodl_py._localsgd.machine import TrainingMachine
+from flodl_py._training.instances import instances_of
 from flodl_py._training.schedule import Schedule, seek
 
 _FURTHER = "further"  # beside the first one's state
@@ -94,9 +94,7 @@ class Schedules:
 
 
 def schedulers_of(optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
-    """Which torch lists nowhere."""
-    everything = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
-    return [x for x in everything if getattr(x, "optimizer", None) in optimizers]
+    return [x for x in instances_of(LRScheduler) if getattr(x, "optimizer", None) in optimizers]
 
 
 def _beside(given: Sequence[Any], optimizers: Sequence[Optimizer]) -> list[LRScheduler]:
