@@ -91,7 +91,8 @@ def measure(device, seconds=None):
 
         def rate(policy):
             warm_s = seconds * (1.5 if policy in WITH_WINDOWS else 0.25)  # for windows to grow
-            return sum(pair.run("samples_per_s", policy=policy, warm_s=warm_s, seconds=seconds))
+            rates = pair.run("samples_per_s", policy=policy, warm_s=warm_s, seconds=seconds)
+            return sum(rates) * all(rates)  # a rank alone would have no sync to wait for
 
         plain = rate(None)
         for policy in (*WITH_WINDOWS, "sync", "exact"):

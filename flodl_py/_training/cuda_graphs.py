@@ -10,8 +10,10 @@ from collections.abc import Iterator
 
 import torch
 
+from flodl_py._base.logs import get_logger
 from flodl_py.errors import ConfigError
 
+_IDLE_STEPS = 8
 _INSTEAD = (
     'Use torch.compile(model, mode="reduce-overhead") or torch.cuda.make_graphed_callables, and '
     "call backward() and optimizer.step() outside any graph."
@@ -38,6 +40,27 @@ def refusing_replays() -> Iterator[None]:
         yield
     finally:
         torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign]
+
+
+class IdleSteps:
+    """Notices a replay that escapes the refusal, as through a method that was bound before it."""
+
+    def __init__(self) -> None:
+        self._left = _IDLE_STEPS
+
+    def note(self, optimizer: torch.optim.Optimizer) -> None:
+        """Before a step without a closure. Only torch's own are sure to need a gradient."""
+        if not (self._left and type(optimizer).__module__.startswith("torch.optim.")):
+            return
+        if any(w.grad is not None for group in optimizer.param_groups for w in group["params"]):
+            self._left = 0
+            return
+        self._left -= 1
+        if not self._left:
+            get_logger("training").error(
+                f"the first {_IDLE_STEPS} steps had no gradient, so nothing is being trained",
+                fix=f"A CUDA graph may write to gradients that join() has dropped. {_INSTEAD}",
+            )
 
 
 def refuse_a_captured_step() -> None:

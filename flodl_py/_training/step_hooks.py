@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.machine import TrainingMachine
+from flodl_py._training.cuda_graphs import IdleSteps
 from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.optimizer_hooks import around_steps
@@ -41,6 +42,7 @@ class StepHooks:
         self._gradients = gradients
         self._send = send
         self._scaling = StepScaling()
+        self._idle_steps = IdleSteps()
         self._batches = 0
         self._is_in_batch = False
         self._rate = 1.0  # of the step in hand
@@ -83,6 +85,8 @@ class StepHooks:
         self._watch_the_rate()
         if not self._scaling.is_active:  # else this one is inside a wrapper's step
             self._rate = self._replica.gauges.begin_step(optimizer, local.inner_scale)
+        if not closure_of((positional, keywords)):
+            self._idle_steps.note(optimizer)
         if self._machine.evaluator.is_step_void:
             drop_gradients(optimizer)
         check_gradients = partial(self._gradients.before_step, optimizer)

@@ -23,8 +23,9 @@ class GradientBuffer:
             starts.append(sizes[dtype])
             # A lossy wire scales each group as one, so no two tensors may share a group.
             sizes[dtype] += -(-weight.numel() // GROUP) * GROUP
-        staging = Staging() if any(weight.is_cuda for weight in weights) else None
-        self._flats = {dtype: _zeros(size, dtype, staging) for dtype, size in sizes.items()}
+        # Kept, since its buffers count as pinned only for as long as it lives.
+        self._staging = Staging() if any(weight.is_cuda for weight in weights) else None
+        self._flats = {dtype: _zeros(size, dtype, self._staging) for dtype, size in sizes.items()}
         self._places = [
             self._flats[dtype][start : start + weight.numel()].view(weight.shape)
             for weight, dtype, start in zip(weights, dtypes, starts, strict=True)

@@ -65,7 +65,8 @@ def train(device, policy=None, *, compiles=None, scales=False, fused=False, epoc
 def _compiled(device, compiles, model, optimizer, sample):
     """The forward, the step, and a count of the graphs that the compiler has made."""
     if compiles == "graphed callable":
-        return torch.cuda.make_graphed_callables(model, (sample,)), optimizer.step, lambda: 1
+        inputs = (sample.clone(),)  # which each call overwrites
+        return torch.cuda.make_graphed_callables(model, inputs), optimizer.step, lambda: 1
     if compiles is None:
         return model, optimizer.step, lambda: 0
     from torch._dynamo.utils import counters

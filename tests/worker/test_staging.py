@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 
 from flodl_py.worker import _staging
 from flodl_py.worker._capabilities import default_index
+from flodl_py.worker._gradients import GradientBuffer
 from flodl_py.worker._staging import Staging, pinning_is_affordable
 from tests.harness.cluster import each
 
@@ -64,6 +66,12 @@ def test_the_gate_counts_what_torch_rounds_up_and_all_of_a_process_s_staging(pin
     del first
     second.slot("b", 65)
     assert pins == [128, 128]
+
+
+def test_it_counts_the_buffers_of_gradients_too(pins):
+    weight = SimpleNamespace(is_cuda=True, dtype=torch.float32, shape=(256,), numel=lambda: 256)
+    _buffer = GradientBuffer([weight])
+    assert _staging._pinned_so_far() == sum(pins) == 1024
 
 
 class OnMps(torch.Tensor):
