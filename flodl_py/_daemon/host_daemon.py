@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from flodl_py._base.deadlines import Deadlines
+from flodl_py._base.deadlines import SAME_SIGNAL_S, Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_run_name
 from flodl_py._base.salt import Salt, require_salt
@@ -100,7 +100,7 @@ async def _until_relays_are_gone(port: int, crashed: asyncio.Future[None]) -> No
 async def _serve(spec: HostDaemonSpec, handles: HandleServer) -> None:
     salt, deadlines, log = require_salt(), Deadlines.from_environment(), get_logger("relay")
     # Slurm and systemd signal every process, but ranks need this one to finish their window.
-    stop_signal().add_done_callback(
+    stop_signal(same_signal_s=SAME_SIGNAL_S).add_done_callback(
         lambda _: log.warning("stopping after this host's ranks, or at a second signal")
     )
     controller, crashes = spec.controller, []

@@ -12,7 +12,7 @@ from tests.harness.processes import wait_until
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(400),
+    pytest.mark.timeout(500),
     pytest.mark.skipif(not slurm_works(), reason="needs root, Slurm and munge"),
 ]
 
@@ -109,6 +109,11 @@ def test_a_requeue_a_time_limit_and_a_cancel_lose_nothing_and_a_lost_node_its_wi
     # Within two minutes, so Slurm sends its warning at its next look at the clock.
     slurm.run("scontrol", "update", f"JobId={training.job}", "EndTime=now+100")
     training.wait_for_state("COMPLETED")
+    training.submit()
+    assert training.lost_windows(2) == {"n1": 0, "n2": 0}
+
+    slurm.run("scancel", training.job)
+    training.wait_for_state("CANCELLED")
     training.submit()
     assert training.lost_windows(2) == {"n1": 0, "n2": 0}
 

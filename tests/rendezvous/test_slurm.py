@@ -48,6 +48,7 @@ def test_a_step_on_one_node_needs_no_torch_and_connects_twice(launch):
 
     daemon.send_signal(signal.SIGTERM)  # as Slurm sends it to all, while ranks finish their window
     wait_until(lambda: any("stopping after" in x for r in ranks for x in r.lines), "it is heard")
+    daemon.send_signal(signal.SIGTERM)  # and it may send it twice
     everywhere(ranks, "g.close()")
     everywhere(ranks, "g = flodl_py.connect()")
     assert everywhere(ranks, SUM) == [[0, 6], [1, 6], [2, 6]] and launch.host_daemons() == [daemon]
