@@ -38,7 +38,7 @@ _PLOTS_FIT = """() => [...document.querySelectorAll("svg")]
 
 
 def assert_readable(page):
-    for width, scheme in ((390, "dark"), (390, "light"), (930, "dark"), (1280, "light")):
+    for width, scheme in ((390, "dark"), (390, "light"), (1110, "dark"), (1280, "light")):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme)
         wait_until(lambda: page.evaluate(_PLOTS_FIT), "the plots are drawn anew")

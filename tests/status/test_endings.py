@@ -159,3 +159,15 @@ def test_a_port_that_is_taken_gives_way_to_one_that_is_the_same_each_time(tmp_pa
     with socket.create_server(("127.0.0.1", usual := port())):
         assert port() == port() != usual
     assert port() == usual
+
+
+def test_under_sync_a_slow_rank_is_the_one_that_costs_time(cluster, tmp_path):
+    daemons = cluster([1, 1], flags=STATUS)
+    for rank, pause_s in enumerate((0.005, 0.1)):
+        start_trainee(daemons, rank, pause_s, tmp_path / "hold", "sync")
+
+    def blames_it_alone(overview):
+        return [(rank["holds_up"] or 0) > 0.5 for rank in overview["ranks"]] == [False, True]
+
+    overview_when(url_of(daemons.controller), blames_it_alone, "the slow rank holds the other up")
+    assert "1 h1 costs time" in shown(daemons)
