@@ -132,7 +132,7 @@ def _cluster(
     rate, trip = figure(link.bytes_per_s * 8e-6), duration(link.round_trip_s)
     text = f"{rate} Mbit/s to the controller, with a round trip of {trip}"
     if is_here(controller.host) and not any(host.link_mbit_per_s for host in overview.hosts):
-        advice = "That is this machine's own address, so run this on another to measure a network."
+        advice = "Unless that is a tunnel, run this on another machine to measure a network."
         yield Finding("note", "link", f"{text}. {advice}")
     else:
         yield Finding("ok", "link", text)

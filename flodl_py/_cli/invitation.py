@@ -13,7 +13,7 @@ from flodl_py._base.salt import Salt, find_salt
 from flodl_py._cli.own_addresses import candidates
 from flodl_py._cli.probes import locate
 from flodl_py._cli.requests import ask_for_code
-from flodl_py._net.address import Address
+from flodl_py._net.address import CONTROLLER_PORT, Address
 from flodl_py._net.blocking import BlockingSocket
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.invitation import parse_code, redeem
@@ -41,10 +41,13 @@ def advise(log: Logger, listening: Address, own_salt: Salt | None) -> None:
         command = f"flodl doctor --controller {_quoted(addresses)}"
         log.info("to see which address answers, run this there", command=command)
     first = _quoted(addresses[:1])
+    # Without a flag, the line that it prints has every address.
+    has_all = len(found) > 1 and listening.port == CONTROLLER_PORT
+    inviting = "flodl invite" if has_all else f"flodl invite --controller {first}"
     log.info(
         "run this on each machine",
         command=f"flodl run --controller {first} train.py",
-        after=f"pasting there what `flodl invite --controller {first}` prints here",
+        after=f"pasting there what `{inviting}` prints here",
     )
 
 

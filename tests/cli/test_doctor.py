@@ -75,7 +75,7 @@ def test_it_predicts_the_gain_from_a_step_time(cluster, examine):
 
     found = predicted()
     assert "--step-time" in found["gain"][1]
-    assert "this machine's own address" in found["link"][1]
+    assert "run this on another machine" in found["link"][1]
 
     found = predicted(60)  # for each of the controller's hosts
     gain = re.match(r"estimated for 2000 steps with batches of 64: ([\d.]+)x", found["gain"][1])
