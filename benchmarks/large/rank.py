@@ -114,10 +114,11 @@ def syncing(tensors: int, values: int, steps: int) -> None:
     for index in range(tensors):
         weight = torch.nn.Parameter(torch.zeros(values // tensors))
         layers[index // 2].register_parameter(f"weight{index % 2}", weight)
-        weight.grad = torch.rand_like(weight)
     model, seconds = torch.nn.ModuleList(layers), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     run = flodl_py.join(model, optimizer, DataLoader(range(2 * steps)), policy="sync")
+    for weight in model.parameters():  # only now, since `join` drops gradients
+        weight.grad = torch.rand_like(weight)
     for _ in run.epochs(1):
         stepped_at = None
         for _ in run.loader:
