@@ -25,6 +25,7 @@ _FAR_GRADIENT = 50.0  # times the others', and the run's largest
 _REACH, _ERASED = 0.8, 0.1  # of the weights, past which a change need only be...
 _FAR_SUDDEN = 4.0  # ...so many times the others' and the last windows'
 _ERASED_ALONE = 0.5
+_CHANCE = 3.0  # standard deviations: among few weights, a sound change may well point at zero
 _RATE_RISE = 4.0  # that a schedule may give, over the full rate or the others'
 
 _RECENT = 3  # windows
@@ -164,7 +165,8 @@ class Guard(Struct, frozen=True):
         # The least of its past, since a short window says little of a far longer one.
         usual = min(map(move.may_erase, recent))
         usual = max(usual, median_high(map(move.may_erase, peers))) if peers else usual
-        if move.erased > max(_ERASED if peers else _ERASED_ALONE, _FAR_SUDDEN * usual):
+        by_chance = _CHANCE / math.sqrt(move.values or math.inf)
+        if move.erased > max(_ERASED if peers else _ERASED_ALONE, _FAR_SUDDEN * usual, by_chance):
             return "its weights were overwritten"
         # Not while the weights grow from nothing, when any window may double them.
         if peers and move.reach > _REACH > max(each.reach for each in (*recent, *peers)):

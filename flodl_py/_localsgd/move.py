@@ -33,6 +33,7 @@ class Move(Struct, frozen=True, array_like=True):
     is_written: bool = False  # the script writes to weights
     is_loaded: bool = False  # and did so between epochs
     retained: float = 0.0  # the most of its length that an earlier window can have left it
+    values: int = 0  # that the window carried, if known
 
     @property
     def pace(self) -> float:

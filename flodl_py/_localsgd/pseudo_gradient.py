@@ -68,6 +68,7 @@ class Squares:
     written: float = 0.0
     anchors: float = 0.0  # of both, by a sample
     along: float = 0.0  # the product of the change and the anchors, by the same
+    values: int = 0
 
 
 @dataclass(frozen=True)

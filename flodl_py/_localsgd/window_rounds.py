@@ -106,7 +106,8 @@ def _measured(report: WindowReport, squares: Squares) -> WindowReport:
         square = squares.trained + squares.written
         move = replace(move, length=math.sqrt(square / report.turn.part), part=report.turn.part)
         if 0 < (size := squares.anchors) < math.inf:
-            move = replace(move, reach=math.sqrt(square / size), erased=-squares.along / size)
+            reach, erased = math.sqrt(square / size), -squares.along / size
+            move = replace(move, reach=reach, erased=erased, values=squares.values)
     return replace(report, moved=squares.trained, move=move)
 
 

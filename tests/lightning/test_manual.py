@@ -20,5 +20,6 @@ def test_the_example_runs_on_two_ranks(start, pair, example):
 def test_the_example_runs_under_flodl_run(example, tmp_path):
     result = flodl("run", "-n", 2, example, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert len(list(tmp_path.glob("lightning_logs/*/metrics.csv"))) == 1
+    may_have_rested = "rank 1 alone" in result.stderr  # rank 0, whose values the loggers write
+    assert len(list(tmp_path.glob("lightning_logs/*/metrics.csv"))) in {1, 1 - may_have_rested}
     assert len(list(tmp_path.rglob("epoch=4-step=320.ckpt"))) == 2

@@ -61,6 +61,7 @@ def test_two_of_four_can_be_wrong_at_once():
         [like_usual(14.0, erased=1.0), like_usual(14.0, erased=1.0, steps=1)],  # all write
         [like_usual(gradients=GradientSizes(1e4, 1e4, 1e4))] * 2,
         [like_usual(20.0), Move(steps=0)],  # alone
+        [like_usual(2.0, erased=0.15, values=9), USUAL],  # a tiny model's happens to point at zero
         [like_usual(5.0, reach=4.5), like_usual(reach=0.9)],  # the weights are still all but 0
     ],
 )
