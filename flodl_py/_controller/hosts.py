@@ -1,5 +1,6 @@
 """The relays that the controller knows, and how long each may stay silent."""
 
+import math
 from dataclasses import dataclass, field
 
 from flodl_py._base.deadlines import Deadlines
@@ -18,7 +19,7 @@ class Host:
     lost_at: float
     reason: str  # what its loss would be put down to
     peer: Peer | None = None
-    heard_at: float = float("-inf")
+    heard_at: float = -math.inf
     was_reset: bool = False
     dial: int = -1
     round_trip_s: float = 0.0
@@ -29,7 +30,8 @@ class Host:
 
 
 class Hosts:
-    def __init__(self, outbox: Outbox, deadlines: Deadlines) -> None:
+    def __init__(self, outbox: Outbox, deadlines: Deadlines, absent_s: float) -> None:
+        """An earlier controller's hosts have `absent_s` to come, once one of them has."""
         self.by_id: dict[str, Host] = {}
         self.by_peer: dict[Peer, Host] = {}
         self.detached: set[str] = set()  # without a connection, but not yet lost
@@ -39,6 +41,7 @@ class Hosts:
         self.version = 0  # of all that a route depends on
         self._outbox = outbox
         self._deadlines = deadlines
+        self._absent_s = absent_s
         self._silent = f"was silent for {deadlines.silence_s:g} s"
 
     def expect(self, host_id: str, name: str, until: float) -> Host:
@@ -87,10 +90,11 @@ class Hosts:
         else:
             self.alone_since = now if self.alone_since is None else self.alone_since
             for host in self.by_id.values():
+                silence_s = deadlines.silence_s if host.heard_at > -math.inf else self._absent_s
                 limit_s, grace_s = (
                     (deadlines.silence_s, deadlines.redial_s)
                     if host.was_reset
-                    else (deadlines.patience_s, deadlines.silence_s)
+                    else (deadlines.patience_s, silence_s)
                 )
                 if now - self.alone_since < limit_s:
                     host.lost_at = max(host.lost_at, now + grace_s)

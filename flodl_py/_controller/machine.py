@@ -69,7 +69,8 @@ class Controller:
         absent_s: float | None = None,
     ) -> None:
         """The hosts that `stored` names have `absent_s` to come, by default that of any silence."""
-        absent_at = now + (absent_s or config.deadlines.silence_s)
+        absent_s = absent_s or config.deadlines.silence_s
+        absent_at = now + absent_s
         self.replication = Replication(stored, config.settings(), config.deadlines, absent_at)
         self.outbox: Outbox = self.replication.outbox
         self.deposits = 0  # of checkpoints, so that the standbys know when to copy one
@@ -78,7 +79,7 @@ class Controller:
         self._new_run_id = new_run_id
         self._locate = locate
         self.roster = Roster(config.world_size, dict(stored.members), dict(stored.departed))
-        self.hosts = Hosts(self.outbox, config.deadlines)
+        self.hosts = Hosts(self.outbox, config.deadlines, absent_s)
         router = Router(self.hosts, config.route, config.sizing.brief_bytes)
         self._probes = ProbeScheduler(
             self.hosts, self.outbox, config.deadlines, config.sizing, router

@@ -58,3 +58,17 @@ def test_only_a_host_behind_a_tunnel_outlasts_a_reset_and_not_once_its_relay_has
     assert members_a_second_after_a_reset("a") == [1]
     assert members_a_second_after_a_reset("b") == [0, 1]
     assert members_a_second_after_a_reset("b", restarts=True) == [0]
+
+
+def test_after_a_take_over_a_host_that_is_gone_has_only_the_rest_of_its_time():
+    first = controller_with_two_hosts(Snapshot())
+    *_, saved = (action for action in first.outbox if isinstance(action, SaveSnapshot))
+    arrival = Arrival(0.0, True, PORT)
+    second = Controller(ControllerConfig(2), saved.snapshot, 0.0, str, lambda _: arrival, 2.5)
+    second.tick(0.0)  # with no host in contact yet
+    sessions = {1: m.SessionReport(JoinRequest(0, trains=True), True)}
+    second.receive("a", m.HostHello("a", "a", 1, sessions, (), (), (), port=PORT), None, 0.0)
+    while len(second.roster.members) == 2:
+        second.heard("a", now := second.deadline)
+        second.tick(now)
+    assert 2.5 <= now < 3

@@ -15,7 +15,7 @@ from flodl_py._protocol.records import CONTROLLER, Bandwidth
 
 
 def route(mbit, controller=200, unlinked=(), choice="auto", nbytes=16 * MIB, **options):
-    hosts, names = Hosts(Outbox(), Deadlines()), tuple("abcdefgh"[: len(mbit)])
+    hosts, names = Hosts(Outbox(), Deadlines(), 5.0), tuple("abcdefgh"[: len(mbit)])
     for name, speed in zip((CONTROLLER, *names), (controller, *mbit), strict=True):
         hosts.bandwidths[name] = Bandwidth(speed / 8e-6, 0.001)
         if name:
