@@ -17,7 +17,7 @@ from flodl_py._reduce.wires import GROUP
 # Windows send all but the "watched", which a script could change: they are compared instead.
 Role: TypeAlias = Literal["trained", "written", "statistics", "buffers", "watched"]
 
-FRAGMENT_VALUES = 1 << 23  # in a round. Fewer would spend a distant link on round trips.
+FRAGMENT_VALUES = 1 << 22  # in a round. Fewer would spend a distant link on round trips.
 _HASHED_VALUES = 1 << 18
 _FREE_PADDING = 1 << 16  # values; past this and a quarter of the model, tensors share groups
 

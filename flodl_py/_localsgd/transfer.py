@@ -23,7 +23,7 @@ from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Bytes
 Run: TypeAlias = Callable[[RunRound], Awaitable[Outcome]]
 
 # In one round. They grow from the first, so that a slow link shows soon and a break costs little.
-FIRST_PIECE_BYTES, PIECE_BYTES = 256 * KIB, 16 * MIB
+FIRST_PIECE_BYTES, PIECE_BYTES = 256 * KIB, 4 * MIB
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
