@@ -165,11 +165,12 @@ class Guard(Struct, frozen=True):
         # The least of its past, since a short window says little of a far longer one.
         usual = min(map(move.may_erase, recent))
         usual = max(usual, median_high(map(move.may_erase, peers))) if peers else usual
-        by_chance = _CHANCE / math.sqrt(move.values or math.inf)
+        by_chance = _CHANCE * max(move.reach, 1.0) / math.sqrt(move.values or math.inf)
         if move.erased > max(_ERASED if peers else _ERASED_ALONE, _FAR_SUDDEN * usual, by_chance):
             return "its weights were overwritten"
         # Not while the weights grow from nothing, when any window may double them.
-        if peers and move.reach > _REACH > max(each.reach for each in (*recent, *peers)):
+        is_telling = max(each.reach for each in (*recent, *peers)) < _REACH
+        if peers and is_telling and move.reach > max(_REACH, by_chance):
             sudden = median_low(_since(move, each) for each in recent)
             if min(sudden, median_low(move.over(each, power=0) for each in peers)) > _FAR_SUDDEN:
                 return f"it changed its weights by {move.reach:.0%} at once"

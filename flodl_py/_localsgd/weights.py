@@ -43,9 +43,9 @@ def _add_squares(squares: Squares, role: Role, anchor: Array, change: Array) -> 
         squares.trained += _square([change])
     else:
         squares.written += _square([change])
-    squares.values += len(anchor)
     stride = len(anchor) // _SAMPLED | 1
     anchor, change = (each[::stride].real.astype(np.float64) for each in (anchor, change))
+    squares.values += stride * int(np.count_nonzero(anchor))  # so not the padding
     squares.anchors += stride * _square([anchor])
     squares.along += stride * float(np.einsum("i,i", anchor, change))
 

@@ -3,7 +3,11 @@
 import re
 
 import pytest
+import torch
 
+import flodl_py
+from benchmarks.speedup.trials import rejections_in
+from benchmarks.speedup.virtual import VirtualCluster
 from flodl_py._localsgd.verdicts import REJECTED
 from tests.harness.remote import everywhere
 from tests.status.kit import STATUS, get, url_of
@@ -64,3 +68,18 @@ def test_it_can_be_switched_off(world, capsys, monkeypatch):
     results = on_two(lambda _: train("cadence", wrong_rank.force_the_rate))
     assert results[0]["loss"] > GOOD_LOSS
     assert REJECTED not in capsys.readouterr().err
+
+
+def test_a_tiny_model_whose_weights_are_only_noise_has_no_wrong_rank():
+    def train():
+        model = torch.nn.Linear(4, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in flodl_py.join(model, optimizer).steps(4000):
+            optimizer.zero_grad()
+            (model(torch.randn(8, 4)) - torch.randn(8, 1)).square().mean().backward()
+            optimizer.step()
+            virtual.spend(1)
+
+    torch.manual_seed(0)
+    (virtual := VirtualCluster(2, 0.1, 4)).run([train] * 2)
+    assert rejections_in(virtual) == []
