@@ -72,7 +72,6 @@ class Dialer:
         settled = asyncio.Event()
 
         def parse(connection: Connection) -> Parser[None]:
-            connection.on_closed.append(lambda _: settled.set())
             connection.framing = yield from handshake.dial(
                 connection.write, self.salt, service, loopback=connection.loopback
             )
@@ -80,6 +79,7 @@ class Dialer:
             yield from serve(connection)
 
         connection = Connection(parse, self.log, deadlines.handshake_s)
+        connection.on_closed.append(lambda _: settled.set())  # which may be before `parse` starts
         try:
             if service is Service.CONTROLLER:
                 sock = await _connect_eagerly(address, deadlines)
