@@ -73,7 +73,7 @@ def test_it_can_be_switched_off(world, capsys, monkeypatch):
 def test_a_tiny_model_whose_weights_are_only_noise_has_no_wrong_rank():
     def train():
         model = torch.nn.Linear(4, 1, bias=False)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
         for _ in flodl_py.join(model, optimizer).steps(4000):
             optimizer.zero_grad()
             (model(torch.randn(8, 4)) - torch.randn(8, 1)).square().mean().backward()
