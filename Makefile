@@ -35,7 +35,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	if command -v mpirun; then $(BIN)/pip install --quiet mpi4py; fi  # without MPI, it breaks Lightning
-	@status=0; for name in averaging hosts controller ddp speedup large checks memory recovery ternary placement; do \
+	@status=0; for name in averaging hosts controller ddp speedup large sharded checks memory recovery ternary placement; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 soak: $(INSTALLED)
