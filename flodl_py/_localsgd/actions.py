@@ -24,7 +24,7 @@ from flodl_py._protocol.actions import Level
 from flodl_py._protocol.overview import Logged
 from flodl_py._protocol.records import Contribution, Outcome
 from flodl_py._reduce.dtypes import Array
-from flodl_py._reduce.error_feedback import is_rounded
+from flodl_py._reduce.fold import is_rounded
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.wires import Wire
 

@@ -13,15 +13,11 @@ import numpy as np
 
 from flodl_py._base.limits import MAX_FEEDBACK_BYTES, MAX_FEEDBACK_KEYS
 from flodl_py._reduce.codecs import convert
-from flodl_py._reduce.dtypes import BF16, F32, NARROW_FLOATS, Array, DType
+from flodl_py._reduce.dtypes import BF16, F32, Array
+from flodl_py._reduce.fold import is_rounded
 from flodl_py._reduce.layout import Chunk
 
 _GOLDEN = 40503  # 2**16 over the golden ratio: its multiples cover 16 bits evenly from the start
-
-
-def is_rounded(dtype: DType) -> bool:
-    """By a lossy wire."""
-    return dtype == F32 or dtype in NARROW_FLOATS
 
 
 class Residual:

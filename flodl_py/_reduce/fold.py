@@ -26,6 +26,11 @@ def all_finite(values: Array) -> bool:
     return bool(np.isfinite(values).all())
 
 
+def is_rounded(dtype: DType) -> bool:
+    """By a lossy wire."""
+    return dtype == F32 or dtype in NARROW_FLOATS
+
+
 @dataclass(frozen=True)
 class Fold:
     op: Op
@@ -48,7 +53,7 @@ class Fold:
 
     def part_codec(self, dtype: DType) -> Codec | None:
         """What rounds a host's part on its way, if anything does."""
-        return LOSSY.get(self.wire) if self.sum_dtype(dtype) == F32 else None
+        return LOSSY.get(self.wire) if is_rounded(self.input_dtype(dtype)) else None
 
     def result_codec(self, dtype: DType) -> Codec | None:
         """The same for the result. A narrow tensor's own type is as small as bf16, and closer."""

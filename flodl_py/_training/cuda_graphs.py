@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from flodl_py._base.logs import get_logger
+from flodl_py._training.optimizer_settings import parameters_of
 from flodl_py.errors import ConfigError
 
 _IDLE_STEPS = 8
@@ -52,7 +53,7 @@ class IdleSteps:
         """Before a step without a closure. Only torch's own are sure to need a gradient."""
         if not (self._left and type(optimizer).__module__.startswith("torch.optim.")):
             return
-        if any(w.grad is not None for group in optimizer.param_groups for w in group["params"]):
+        if any(weight.grad is not None for weight in parameters_of(optimizer)):
             self._left = 0
             return
         self._left -= 1

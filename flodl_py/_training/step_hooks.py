@@ -85,12 +85,12 @@ class StepHooks:
         self._watch_the_rate()
         if not self._scaling.is_active:  # else this one is inside a wrapper's step
             self._rate = self._replica.gauges.begin_step(optimizer, local.inner_scale)
-        if not closure_of((positional, keywords)):
+        if not (closure := closure_of((positional, keywords))):
             self._idle_steps.note(optimizer)
         if self._machine.evaluator.is_step_void:
             drop_gradients(optimizer)
         check_gradients = partial(self._gradients.before_step, optimizer)
-        if closure_of((positional, keywords)):
+        if closure:
             self._machine.gradients.expect_step()
         else:
             check_gradients()
