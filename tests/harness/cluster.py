@@ -10,6 +10,10 @@ from tests.harness.processes import FLODL, PATIENCE_S, Process
 from tests.harness.proxy import Proxy
 from tests.harness.remote import Remote, everywhere
 
+# A `scale` for tests that count a link's bytes. Measuring the link sends megabytes over it, and
+# begins at the controller's second heartbeat, which this puts off past any test's patience.
+UNMEASURED = 4 * PATIENCE_S
+
 
 def in_background(call, *arguments, **options):
     future = Future()

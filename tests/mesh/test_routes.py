@@ -8,7 +8,7 @@ import pytest
 
 from flodl_py import ConfigError, ConnectionLostError
 from flodl_py._cli.settings import controller_settings, relay_settings
-from tests.harness.cluster import each, in_background
+from tests.harness.cluster import UNMEASURED, each, in_background
 from tests.harness.processes import flodl
 from tests.harness.proxy import split_address
 from tests.mesh.kit import average, await_route, inputs
@@ -44,7 +44,7 @@ def test_every_collective_gives_the_same_bits_on_every_route(cluster):
 
 
 def test_on_the_mesh_no_payload_passes_the_controller_and_none_is_readable(cluster):
-    hosts = cluster([1, 1], proxied=True, reach=["proxy", "dial-only"])
+    hosts = cluster([1, 1], proxied=True, reach=["proxy", "dial-only"], scale=UNMEASURED)
     groups = hosts.connect_all()
     await_route(hosts, groups, [0, 1])
     ways = [way for proxy in hosts.proxies for way in (proxy.up, proxy.down)]

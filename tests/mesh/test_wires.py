@@ -8,7 +8,7 @@ import pytest
 from flodl_py import ConfigError, EvictedError, SchemaMismatchError
 from flodl_py._protocol.records import Contribution
 from flodl_py._reduce.wires import LOSSY
-from tests.harness.cluster import each, errors_of
+from tests.harness.cluster import UNMEASURED, each, errors_of
 from tests.mesh.kit import average, await_route, inputs
 
 
@@ -34,7 +34,7 @@ def test_with_feedback_the_errors_do_not_add_up_however_the_weights_change(clust
     ("wire", "share"), [("int8", 0.27), ("ternary", 0.08), ("sparse", 0.4 / 32)]
 )
 def test_fewer_bytes_go_both_ways_and_wide_or_odd_tensors_are_safe(cluster, wire, share):
-    hosts = cluster([1, 1], proxied=True)
+    hosts = cluster([1, 1], proxied=True, scale=UNMEASURED)
     groups, proxy = hosts.connect_all(), hosts.proxies[0]
     average(inputs(groups, 1_000_000), wire=wire)
     assert max(len(proxy.up.seen), len(proxy.down.seen)) < share * 4_000_000

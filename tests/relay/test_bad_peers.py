@@ -17,7 +17,7 @@ from flodl_py._net.address import parse_address
 from flodl_py._net.blocking import BlockingChannel
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.records import WORLD, Call, Contribution, JoinRequest
-from tests.harness.cluster import Cluster, each, in_background
+from tests.harness.cluster import UNMEASURED, Cluster, each, in_background
 from tests.harness.processes import flodl, wait_until
 from tests.harness.proxy import Proxy, split_address
 
@@ -159,7 +159,7 @@ def test_a_ranks_forged_frame_never_enters_a_result(cluster, monkeypatch, fault)
 
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_a_frame_altered_between_hosts_costs_one_retry(cluster, direction):
-    started = cluster([1, 1], proxied=True, scale=20)
+    started = cluster([1, 1], proxied=True, scale=UNMEASURED)
     groups = started.connect_all()
     values = [np.full(1_000_000, 2.0 * rank) for rank in range(2)]
     getattr(started.proxies[1], direction).flip_a_bit_after(3_000_000)
@@ -169,7 +169,7 @@ def test_a_frame_altered_between_hosts_costs_one_retry(cluster, direction):
 
 
 def test_what_crosses_between_hosts_is_private_and_no_more_than_needed(cluster):
-    started = cluster([2, 1], proxied=True, scale=4)
+    started = cluster([2, 1], proxied=True, scale=UNMEASURED)
     groups, size = started.connect_all(), 1 << 20
 
     def bytes_up(call):
