@@ -90,6 +90,7 @@ class Schedule:
         self._gap = 0
         self._doubts_gap = False
         self._seen = 0
+        self._may_have_redone = False  # a batch, which shifts a script's own count towards a step
         self._is_stepped = False  # in the batch in hand
         self._epoch_began = (0, 0)  # which, and at what position
         self._start = self.snapshot()
@@ -200,7 +201,8 @@ class Schedule:
             limit = min(self._last_in_epoch(ledger, period), total - 1)
             self._go_back_to(limit)
             self._advance(min(self._target(ledger, period, int(ahead)), limit))
-        elif period and self.moves and self.position >= total:  # an estimate has left it ahead
+        elif period and (self.moves or self._may_have_redone) and self.position >= total:
+            # It is ahead through no fault of the script's.
             self._go_back_to(total - 1)
             self._advance(total - 1)
         self._seen = self.position
@@ -243,6 +245,7 @@ class Schedule:
 
     def drop_work(self, period: int) -> None:
         self._captured = None
+        self._may_have_redone |= bool(self.position or self._gap)
         if self._takes_every_step and self._given_or(self.period or period):
             self._go_back_to(self._marked)
 
