@@ -5,11 +5,13 @@ not counted.
 """
 
 import statistics
+import sys
 import time
 
 from benchmarks.report import Table, ms
 from benchmarks.stage import MIB
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Send
@@ -56,8 +58,11 @@ def round_cost(count: int) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    table = Table("Hosts", "CPU a round", "For each host", "Sent a round", "To each host")
+    table = Table("Hosts", "CPU a round", "For each host", "Sent a round", "For each", "Target")
     for size in (4, 16, 64, 256, 1024):
         seconds, nbytes = round_cost(size)
         sent = (f"{nbytes / MIB:.2f} MiB", f"{nbytes / size / 1024:.1f} KiB")
-        table.row(str(size), ms(seconds), ms(seconds / size), *sent)
+        met = seconds <= 0.15 and nbytes <= 8 * MIB if size == 1024 else None
+        target = "" if met is None else "0.15 s and 8 MiB"
+        table.row(str(size), ms(seconds), ms(seconds / size), *sent, target, met=met)
+    sys.exit(table.missed)

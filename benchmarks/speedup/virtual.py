@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from flodl_py._localsgd import actions as a
 from flodl_py._localsgd import checkpoint_actions as c
 from flodl_py._localsgd.procedure import Action, Done, resume
-from flodl_py._protocol.messages import CheckpointInfo
+from flodl_py._protocol.control_messages import CheckpointInfo
 from flodl_py._protocol.records import Outcome
 from flodl_py._reduce.dtypes import F32, Array
 from flodl_py._reduce.wires import LOSSY

@@ -27,6 +27,11 @@ class Deadlines:
     late_notice_s: float = 10.0
     grace_s: float = 3.0  # the least for which a training window waits for a late rank
 
+    @property
+    def lease_s(self) -> float:
+        """For which a relay decides rounds alone. It ends before a new run can form."""
+        return self.redial_s
+
     def scaled(self, scale: float) -> "Deadlines":
         return Deadlines(*(min(seconds * scale, _MAX_SECONDS) for seconds in astuple(self)))
 

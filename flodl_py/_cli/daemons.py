@@ -12,7 +12,7 @@ from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt, find_salt, read_or_create_salt, read_salt
 from flodl_py._cli.invitation import advise
 from flodl_py._cli.settings import ControllerSettings, RelaySettings
-from flodl_py._controller.machine import ControllerConfig
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import first_of, input_closed, run_daemon, stop_signal

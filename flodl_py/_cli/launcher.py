@@ -19,7 +19,7 @@ from flodl_py._cli.lease import RankLease
 from flodl_py._cli.rank_ending import RankEnding
 from flodl_py._cli.settings import LaunchSettings
 from flodl_py._controller.checkpoints import CheckpointStore
-from flodl_py._controller.machine import ControllerConfig
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.process import stop_signal

@@ -14,6 +14,7 @@ from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
 from flodl_py._net.dialing import Dialer
 from flodl_py._net.locating import find_controller, known_standbys
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
@@ -26,7 +27,7 @@ _NOTICE_S = 8.0
 _ON_A_RANK = "If they were training, a rank's log says where it has saved the model."
 
 
-def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: str) -> _Answer:
+def _ask(controller: Address, request: c.Request, kind: type[_Answer], if_slow: str) -> _Answer:
     deadlines = Deadlines.from_environment()
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
     notice = threading.Timer(_NOTICE_S, partial(print, if_slow, file=sys.stderr))
@@ -43,22 +44,22 @@ def _ask(controller: Address, request: m.Request, kind: type[_Answer], if_slow: 
 
 
 def ask_for_status(controller: Address) -> Overview:
-    return _ask(controller, m.AskStatus(), m.Status, "Waiting for the controller.").overview
+    return _ask(controller, c.AskStatus(), c.Status, "Waiting for the controller.").overview
 
 
 def ask_for_code(controller: Address) -> str:
-    return _ask(controller, m.AskInvitation(), m.Invited, "Waiting for the controller.").code
+    return _ask(controller, c.AskInvitation(), c.Invited, "Waiting for the controller.").code
 
 
 def ask_for_checkpoint(controller: Address) -> str:
     text = "Waiting for the training's next window. A run that did not call join() has none."
-    return _ask(controller, m.AskCheckpoint(), m.Receipt, text).path
+    return _ask(controller, c.AskCheckpoint(), c.Receipt, text).path
 
 
 def ask_to_drain(controller: Address, host: str | None) -> str:
     """With no `host`, all of them. Returns what to tell the user."""
     text = "Waiting for the ranks to finish their window. They still leave if you interrupt this."
-    done = _ask(controller, m.AskDrain(host), m.Drained, text)
+    done = _ask(controller, c.AskDrain(host), c.Drained, text)
     sentences = [_what_became_of_the_run(done)] if done.count else []
     if done.turned_away:
         sentences.append(
@@ -68,7 +69,7 @@ def ask_to_drain(controller: Address, host: str | None) -> str:
     return " ".join(sentences) or nobody
 
 
-def _what_became_of_the_run(done: m.Drained) -> str:
+def _what_became_of_the_run(done: c.Drained) -> str:
     left = f"{counted(done.count, 'rank')} left"
     if done.remaining:
         return f"{left}. The run goes on with {counted(done.remaining, 'rank')}."

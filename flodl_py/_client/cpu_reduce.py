@@ -22,7 +22,7 @@ from flodl_py._net.address import Address, parse_address
 from flodl_py._protocol.flodl_frames import FrameBody, FrameHead, RoundKind, TensorHead, check_rank
 from flodl_py._protocol.parsing import Buffer, Parser
 from flodl_py._reduce.dtypes import BF16, F32, U8, Array, Bytes
-from flodl_py.errors import ConfigError, ProtocolError
+from flodl_py.errors import ConfigError, PeerFailedError, ProtocolError
 
 
 def _checked_kind(kind: RoundKind | int | str) -> RoundKind:
@@ -120,12 +120,19 @@ class CpuReduceClient:
     def broadcast_from_root(self, tensors: Iterable[Tensor], root: int) -> list[Tensor]:
         """The root's tensors, as an f32 sum to which the other ranks stream zeros.
 
-        If the root has left the run, the result is zeros: the protocol has no way to say so.
+        Raises `PeerFailedError` if the root was not in the round.
         """
         if checked_rank(root, "root") >= self._world_size:
             raise ConfigError(f"root must be below the world size {self._world_size}, not {root}.")
         scale = 1.0 if root == self._rank else None
-        return self._reduce(as_list(tensors), scale, RoundKind.CONTROL, 0.0)[0]
+        results = self._reduce(as_list(tensors), scale, RoundKind.CONTROL, 0.0)[0]
+        is_in_doubt = root != self._rank and not any(result.any() for result in results)
+        if is_in_doubt and root not in self._link.last_round(self._rank):
+            raise PeerFailedError(
+                f"The broadcast's root, rank {root}, has left the run. Broadcast from another.",
+                root,
+            )
+        return results
 
     def all_reduce_per_rank_f64(self, local: MutableSequence[float] | Array) -> None:
         """Sum `local` over the ranks, in place and at f32 precision.

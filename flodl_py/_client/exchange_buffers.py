@@ -2,19 +2,21 @@
 
 import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from flodl_py._base.arguments import checked_rank
-from flodl_py._base.limits import GIB, MAX_ROUND_BYTES, MIB
+from flodl_py._base.limits import GIB, KIB, MAX_ROUND_BYTES, MIB
 from flodl_py._base.memory import available_bytes
 from flodl_py._client.tensors import Stager, Tensor, as_torch, is_torch
 from flodl_py._reduce.dtypes import BY_NAME, NAMES, U8, Array, Bytes
 from flodl_py.errors import ConfigError, FlodlError
 
 _UNCHECKED_BYTES = 64 * MIB  # below this, asking for the free memory would slow the exchange
+_HEADROOM = 2  # times what a rank sends, or got last time, for which it has room at once
+_SMALL_BYTES = 512 * KIB
 
 
 class NoRoomError(FlodlError, MemoryError):
@@ -57,23 +59,35 @@ class ExchangeBuffers:
         self.is_on_device = self.is_torch and not cast(Tensor, self._model).is_cpu
         self.sources: dict[int, Bytes] = {}
         self.targets: dict[int, Bytes] = {}
+        self._checked_bytes = 0
         self._room: Array | None = None
         self._incoming: dict[int, Array] = {}
         self._results: dict[int, Tensor] = {}
 
+    def likely_room(self, rank: int, last_bytes: int, cap_bytes: int | None) -> int | None:
+        """For the others' rows, before their sizes are known. None if that much is not free."""
+        sent_bytes = sum([array.nbytes for array in self.outgoing.values()])
+        room_bytes = _HEADROOM * max(sent_bytes, last_bytes, _SMALL_BYTES)
+        room_bytes = min(room_bytes, cap_bytes or MAX_ROUND_BYTES, MAX_ROUND_BYTES)
+        needed = room_bytes + (self.outgoing[rank].nbytes if rank in self.outgoing else 0)
+        try:
+            _check_room(needed)
+            np.empty(needed, U8)  # which a limit on the address space would refuse
+        except MemoryError:
+            return None
+        self._checked_bytes = needed
+        return room_bytes
+
     def reserve(
-        self, rank: int, row: RowType, rows: Mapping[int, int], peers_use_torch: bool
+        self, rank: int, row: RowType | None, rows: Mapping[int, int], peers_use_torch: bool
     ) -> None:
-        """Allocate all that the exchange needs, so that none of it can fail after the vote."""
-        dtype = BY_NAME[row.dtype]
-        leaving = {target: array for target, array in self.outgoing.items() if target != rank}
-        strided = [a for a in leaving.values() if not a.flags.c_contiguous or a.dtype != dtype]
-        _check_room(sum(rows.values()) * row.nbytes, strided)
-        for target, array in leaving.items():
-            self.sources[target] = _bytes_of(np.ascontiguousarray(array, dtype))
+        """Allocate the result, and put this rank's own rows there."""
+        if row is None:
+            return
+        if (nbytes := sum(rows.values()) * row.nbytes) > self._checked_bytes:
+            _check_room(nbytes)  # else the peers count on this rank already
         # One allocation takes far fewer page faults than several, and malloc reuses it sooner.
-        self._room = np.empty((sum(rows.values()), *row.shape), dtype)
-        stop = 0
+        self._room, stop = np.empty((sum(rows.values()), *row.shape), BY_NAME[row.dtype]), 0
         for source in sorted(rows):
             start, stop = stop, stop + rows[source]
             self._incoming[source] = self._room[start:stop]
@@ -85,11 +99,21 @@ class ExchangeBuffers:
         if not self.is_on_device:
             wrap = as_torch if self.is_torch else np.asarray
             self._results = {source: wrap(array) for source, array in self._incoming.items()}
-
-    def deliver(self, rank: int) -> dict[int, Tensor]:
-        """The result, once `targets` are filled."""
         if rank in self.outgoing:
             np.copyto(self._incoming[rank], self.outgoing[rank])
+
+    def flatten(self, rank: int) -> None:
+        """For chunks, which cut the rows anywhere. So nothing is left to allocate after a vote."""
+        leaving = {target: array for target, array in self.outgoing.items() if target != rank}
+        copies = [a for a in leaving.values() if not (a.flags.c_contiguous and a.dtype.isnative)]
+        if copies:
+            _check_room(sum(array.nbytes for array in (*copies, *self._incoming.values())))
+        for target, array in leaving.items():
+            native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            self.sources[target] = _bytes_of(native)
+
+    def deliver(self) -> dict[int, Tensor]:
+        """The result, once `targets` are filled."""
         if self.is_on_device:
             for source, array in self._incoming.items():
                 self._results[source].copy_(as_torch(array))
@@ -135,9 +159,8 @@ def _common_row(arrays: Mapping[int, Array]) -> RowType | None:
     return next(iter(ranks), None)
 
 
-def _check_room(incoming_bytes: int, to_copy: Collection[Array]) -> None:
+def _check_room(needed: int) -> None:
     """The kernel grants more than it has, and kills the process that then uses it."""
-    needed = incoming_bytes + sum(array.nbytes for array in to_copy)
     if needed > _UNCHECKED_BYTES and needed > (available := available_bytes()):
         raise NoRoomError(
             f"This rank needs {needed} bytes for the exchange, but has {available} free. "

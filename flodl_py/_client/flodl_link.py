@@ -7,7 +7,9 @@ from flodl_py._base.forks import disown_in_children
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.blocking import BlockingSocket
+from flodl_py._net.control_client import ControlClient
 from flodl_py._protocol import flodl_frames as frames
+from flodl_py._protocol.messages import AskLastRound, LastRound
 from flodl_py._protocol.parsing import Buffer, Parser, T, read
 from flodl_py._reduce.dtypes import Array
 from flodl_py.errors import ConnectionLostError, ProtocolError
@@ -36,6 +38,12 @@ class FlodlLink:
         except BaseException as error:
             self._fail(error, "a wrong world size, a rank that is taken, or not a relay")
             raise
+
+    def last_round(self, rank: int) -> tuple[int, ...]:
+        """The ranks that took part, which only flodl-py's own protocol can tell."""
+        deadlines = Deadlines.from_environment()
+        with ControlClient(self._socket.address, self._salt, deadlines) as client:
+            return client.ask(AskLastRound(rank), LastRound).ranks
 
     def exchange(
         self,
@@ -67,10 +75,12 @@ class FlodlLink:
 
     def _parse(self, parser: Parser[T]) -> T:
         try:
+            wanted = next(parser)
             while True:
-                wanted = next(parser)
-                while wanted:
-                    wanted = wanted[self._socket.read_into(wanted) :]
+                rest = whole = memoryview(bytearray(wanted)) if isinstance(wanted, int) else wanted
+                while rest:
+                    rest = rest[self._socket.read_into(rest) :]
+                wanted = parser.send(whole)
         except StopIteration as stop:
             result: T = stop.value
             return result

@@ -5,24 +5,26 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self, get_args
 
-import numpy as np
-
 from flodl_py._base import arguments
 from flodl_py._base.limits import MAX_NOTE_BYTES
-from flodl_py._client.exchange import Exchange
-from flodl_py._client.runner import PLAIN, RoundRunner
+from flodl_py._client.exchange import Exchange, exchange_with_room
+from flodl_py._client.runner import NO_PAYLOAD, PLAIN, RoundRunner
 from flodl_py._client.session import Session, group_number
-from flodl_py._client.tensors import Tensor, as_list, like
+from flodl_py._client.tensors import Tensor, as_list
 from flodl_py._client.votes import FirstError
 from flodl_py._protocol.records import Call, Contribution
-from flodl_py._reduce.dtypes import U8
+from flodl_py._reduce.dtypes import Array
+from flodl_py._reduce.layout import encode_schema
 from flodl_py._reduce.ops import Op, ReduceOp
 from flodl_py._reduce.wires import Wire
 from flodl_py.errors import ConfigError
+
+_WIRES, _OPS = get_args(Wire), get_args(ReduceOp)
+_BARRIER = Call("barrier", encode_schema([]))
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Group:
 
     def all_reduce(self, tensors: Iterable[Tensor], op: ReduceOp = "sum") -> Round:
         """Replace `tensors` by their sum, min, max, prod, and, or or xor over the ranks."""
-        arguments.check_choice("op", op, get_args(ReduceOp))
+        arguments.check_choice("op", op, _OPS)
         return self._in_place(op, tensors, PLAIN)
 
     def broadcast(self, tensors: Iterable[Tensor], root: int = 0) -> Round:
@@ -115,14 +117,9 @@ class Group:
 
     def reduce_scatter(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """A new tensor: this member's equal slice of axis 0 of what `all_reduce` would give."""
-        arguments.check_choice("op", op, get_args(ReduceOp))
+        arguments.check_choice("op", op, _OPS)
         with self._lock:
-            schema, source = self._runner.stager.pack([tensor], fetch=True, in_place=False)
-            reply = self._runner.run(Call(op, schema, scatters=True), PLAIN, source)
-            (dtype, shape), ranks = source.layout.specs[0], reply.outcome.ranks
-            whole = np.empty(0, U8) if reply.result is None else reply.result
-            own = np.split(whole, len(ranks))[ranks.index(self.rank)].copy()
-            return like(own.view(dtype).reshape(shape[0] // len(ranks), *shape[1:]), tensor)
+            return self._runner.scatter(tensor, op)
 
     def exchange(
         self, tensors: Mapping[int, Tensor], max_chunk_bytes: int | None = None
@@ -146,7 +143,8 @@ class Group:
 
     def barrier(self) -> None:
         """Return once every live rank has called this."""
-        self._in_place("barrier", [], PLAIN)
+        with self._lock:
+            self._runner.run(_BARRIER, PLAIN, NO_PAYLOAD)
 
     def admit(self) -> Round:
         """Let in the ranks that wait in `connect()`. `ranks` and `members` then include them."""
@@ -181,13 +179,19 @@ class Group:
         grace_s: float | None = None,
     ) -> Round:
         """`note` reaches every rank with the commit. After `grace_s` the late are left out."""
-        arguments.check_choice("wire", wire, get_args(Wire))
+        arguments.check_choice("wire", wire, _WIRES)
         arguments.check_key(feedback)
         weight = arguments.checked_weight(weight)
         if len(note) > MAX_NOTE_BYTES:
             raise ConfigError(f"A note holds {MAX_NOTE_BYTES} bytes, but this has {len(note)}.")
         contribution = Contribution(0, weight, weight > 0, note=note, grace_s=grace_s)
         return self._in_place("average", tensors, contribution, wire, feedback=feedback)
+
+    def _all_to_all(
+        self, tensors: Mapping[int, Tensor], deliver: Callable[[dict[int, Array]], None]
+    ) -> None:
+        with self._lock:
+            exchange_with_room(self._runner, tensors, deliver)
 
     @contextlib.contextmanager
     def _leaving_if_interrupted(self) -> Iterator[None]:

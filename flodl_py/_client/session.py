@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
+import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.forks import disown_in_children
@@ -22,7 +23,7 @@ from flodl_py._protocol import messages as m
 from flodl_py._protocol import records
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.rank_round import RankRound, ResultBuffer
-from flodl_py._reduce.dtypes import Bytes
+from flodl_py._reduce.dtypes import U8, Bytes
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConnectionLostError, FlodlError, ProtocolError
 
@@ -32,7 +33,7 @@ class Reply:
     outcome: records.Outcome
     result: Bytes | None = None  # good until the next call; None leaves the tensors alone
     order: tuple[int, ...] = ()  # whose payloads a gathered result holds
-    sizes: tuple[int, ...] = ()  # of those payloads, in an all-to-all
+    spans: tuple[tuple[int, int, int], ...] | None = None  # who sent what, in an all-to-all
 
 
 class Session(Protocol):
@@ -81,7 +82,8 @@ class RelaySession:
         self._sizing = Sizing()
         self._result_buffer = ResultBuffer()
         self._fd_receiver: FdReceiver | None = None
-        self._mapped: dict[bool, Segment] = {}  # the ring, which is writable, and the result
+        self._mapped: dict[bool, Segment] = {}  # the ring, and the result
+        self._sent = 0  # direct messages
         self._proxy: subprocess.Popen[bytes] | None = None
         self._ended: records.Failure | None = None
         self._pid = os.getpid()
@@ -131,12 +133,15 @@ class RelaySession:
 
             self._proxy = start_heartbeat_proxy(self._relay, self._salt, attached.session)
 
-    def _map(self, key: int, *, writable: bool = True) -> Bytes:
+    def _map(self, key: int, *, is_ring: bool) -> Bytes:
         if self._fd_receiver is None:
             raise ProtocolError("The relay named shared memory, but none was asked for.")
-        if writable not in self._mapped or self._mapped[writable].key != key:
-            self._mapped[writable] = self._fd_receiver.receive(key, writable=writable)
-        return self._mapped[writable].array
+        if is_ring not in self._mapped or self._mapped[is_ring].key != key:
+            self._mapped[is_ring] = self._fd_receiver.receive(key)
+        return self._mapped[is_ring].array
+
+    def _map_fold(self, add: m.Add) -> Bytes:
+        return self._map(add.segment, is_ring=bool(add.turn.slot_bytes))
 
     def run(self, call: records.Call, contribution: records.Contribution, source: Packed) -> Reply:
         if self._ended:
@@ -144,7 +149,7 @@ class RelaySession:
         channel = self._channel
         eager = self._fd_receiver is None or source.layout.nbytes <= self._sizing.eager_bytes
         offer = m.Offer(self.last.group, call, contribution, eager)
-        rank_round = RankRound(offer, source, self._result_buffer, self._sizing, self._map)
+        rank_round = RankRound(offer, source, self._result_buffer, self._sizing, self._map_fold)
         try:
             while rank_round.end is None:
                 for message, payload in rank_round.outgoing():
@@ -152,7 +157,7 @@ class RelaySession:
                 rank_round.receive(*channel.receive())
             if isinstance(end := rank_round.end, m.Done):
                 self.last = end.outcome
-                return Reply(self.last, self._result(end), end.order, end.sizes)
+                return Reply(self.last, self._result(end), end.order, end.spans)
         except BaseException as error:  # KeyboardInterrupt too: a frame may be half sent
             self._end(error)
             raise
@@ -166,7 +171,34 @@ class RelaySession:
             return None
         if done.segment is None:
             return self._result_buffer.array[: done.nbytes]
-        return self._map(done.segment, writable=False)[done.offset : done.offset + done.nbytes]
+        return self._map(done.segment, is_ring=False)[done.offset : done.offset + done.nbytes]
+
+    def send_direct(self, payload: Bytes) -> None:
+        """To the other rank of a subgroup of two. Returns once that has it."""
+        assert self._subgroup
+        self._sent += 1
+        message = m.Direct(self.last.group, self._sent, sum(self._subgroup.ranks) - self.rank)
+        self._ask(message, payload, m.Taken)
+
+    def receive_direct(self) -> Bytes:
+        payload = self._ask(m.Listen(), None, m.Direct)
+        return np.empty(0, U8) if payload is None else payload
+
+    def _ask(self, message: m.Message, payload: Bytes | None, kind: type) -> Bytes | None:
+        if self._ended:
+            raise self._ended.error()
+        try:
+            self._channel.send(message, payload)
+            while isinstance((answer := self._channel.receive())[0], m.Heartbeat):
+                pass
+            if isinstance(answer[0], kind):
+                return answer[1]
+            if not isinstance(answer[0], m.PeerGone):
+                raise unexpected(answer[0])
+        except BaseException as error:
+            self._end(error)
+            raise
+        raise answer[0].failure.error()
 
     def sit_out(self, away: bool) -> None:
         if self._ended:

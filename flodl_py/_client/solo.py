@@ -2,6 +2,7 @@
 
 from flodl_py._client.session import Reply, closed_error
 from flodl_py._protocol.records import WORLD, Call, Contribution, Outcome
+from flodl_py._reduce.layout import layout_of
 from flodl_py._reduce.ops import check_domain, check_slices
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConfigError
@@ -19,9 +20,9 @@ class SoloSession:
     def run(self, call: Call, contribution: Contribution, source: Packed) -> Reply:
         if self._closed:
             raise closed_error()
-        check_domain(call.op, source.layout)
-        if call.scatters:
-            check_slices(source.layout.specs[0].shape, 1)
+        check_domain(call.op, layout_of(call.schema))
+        if call.slices:
+            check_slices(layout_of(call.schema).specs[0].shape, 1)
         if call.root != self.rank:
             raise ConfigError(f"The root must be rank 0 in a world of one, but is {call.root}.")
         rejected = call.op == "average" and contribution.contributes and not source.is_finite()
@@ -35,10 +36,8 @@ class SoloSession:
             rejected=(0,) if rejected else (),
             notes={0: contribution.note} if contribution.note else {},
         )
-        whole = source.layout.nbytes if call.op == "all_gather" or call.scatters else 0
-        if nbytes := whole or sum(size for _, size in contribution.sends):
-            return Reply(self.last, source.read(0, nbytes), (0,), (nbytes,))
-        return Reply(self.last)
+        whole = source.layout.nbytes if call.op == "all_gather" or call.slices else 0
+        return Reply(self.last, source.read(0, whole), (0,)) if whole else Reply(self.last)
 
     def subgroup(self, group_id: int, ranks: tuple[int, ...]) -> "SoloSession":
         if self._closed:

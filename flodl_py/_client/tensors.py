@@ -24,6 +24,8 @@ def is_torch(value: object) -> bool:
 
 
 def as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, list):
+        return list(tensors)
     if isinstance(tensors, np.ndarray) or is_torch(tensors):
         return [tensors]  # iterating would give its rows
     if isinstance(tensors, Mapping):
@@ -61,28 +63,27 @@ class Stager:
 
     def arrays(self, tensors: list[Tensor], *, fetch: bool, in_place: bool) -> list[Array]:
         """Each tensor in host memory. A device's values are fetched only if they will be sent."""
-        theirs = {index: tensor for index, tensor in enumerate(tensors) if is_torch(tensor)}
+        arrays, theirs = list(tensors), {}
+        for index, tensor in enumerate(tensors):
+            if is_torch(tensor):
+                theirs[index] = tensor
+            else:
+                arrays[index] = _checked_array(index, tensor, in_place)
         if theirs:
-            from flodl_py.worker._staging import check_tensor
-
-            for index, tensor in theirs.items():
-                check_tensor(index, tensor, in_place=in_place)
-            staged = self.staging.arrays(list(theirs.values()), fetch=fetch)
-            theirs = dict(zip(theirs, staged, strict=True))
-        return [
-            theirs[index] if index in theirs else _checked_array(index, tensor, in_place)
-            for index, tensor in enumerate(tensors)
-        ]
+            staged = self.staging.checked_arrays(theirs, fetch=fetch, in_place=in_place)
+            for index, array in zip(theirs, staged, strict=True):
+                arrays[index] = array
+        return arrays
 
     def pack(self, tensors: list[Tensor], *, fetch: bool, in_place: bool) -> tuple[bytes, Packed]:
         arrays = self.arrays(tensors, fetch=fetch, in_place=in_place)
         schema = encode_schema(
-            (_dtype_name(i, array), array.shape) for i, array in enumerate(arrays)
+            [(_dtype_name(i, array), array.shape) for i, array in enumerate(arrays)]
         )
         return schema, Packed(arrays, layout_of(schema))
 
     def write_back(self, tensors: list[Tensor]) -> None:
-        if theirs := [tensor for tensor in tensors if is_torch(tensor)]:
+        if theirs := list(filter(is_torch, tensors)):
             self.staging.write_back(theirs)
 
 

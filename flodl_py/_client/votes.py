@@ -4,6 +4,7 @@ Ranks vote in a round whose notes are their votes. So a vote of any kind pairs w
 a rank that has failed can answer its peers without knowing how far they have come.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,13 +13,12 @@ from msgspec import Struct
 
 from flodl_py._client.runner import RoundRunner
 from flodl_py._protocol.records import Call, Contribution, Outcome
-from flodl_py._reduce.layout import Layout, encode_schema
-from flodl_py._reduce.packing import Packed
+from flodl_py._reduce.dtypes import Array, Bytes
+from flodl_py._reduce.layout import encode_schema
 from flodl_py.errors import FlodlError, PeerFailedError, SchemaMismatchError
 
 _LONGEST_TEXT_BYTES = 600  # leaves room in a note for a shape of 64 axes
 _VOTE = Call("vote", encode_schema([]))
-_NO_PAYLOAD = Packed([], Layout([]))
 
 # All ranks of a round raise these alike, so they are more often a symptom than a cause.
 SHARED_ERRORS = (PeerFailedError, SchemaMismatchError)
@@ -47,13 +47,13 @@ class Sizes(Vote, frozen=True):
     row_shape: tuple[int, ...] = ()
     is_torch: bool = False
     rows: dict[int, int] | None = {}  # by destination; None if they do not fit a note
+    may_fail: bool = False  # even once its rows have arrived
 
 
 class Ready(Vote, frozen=True):
-    """The vote of an exchange."""
+    """The vote of an exchange whose rows did not go with its sizes."""
 
     halvings: int = 0  # this rank needs 2 ** halvings chunks
-    may_fail: bool = False  # even after the vote
 
 
 class Beginning(Vote, frozen=True):
@@ -133,11 +133,25 @@ def collect_votes(
     runner: RoundRunner, first_error: FirstError, vote: B, purpose: str
 ) -> dict[int, B]:
     """Every member's vote, if all say yes. The caller holds the group's lock."""
+    return collect_votes_and_blocks(runner, first_error, vote, purpose, {}, None)[0]
+
+
+def collect_votes_and_blocks(
+    runner: RoundRunner,
+    first_error: FirstError,
+    vote: B,
+    purpose: str,
+    blocks: Mapping[int, Array],
+    room_bytes: int | None,
+) -> tuple[dict[int, B], dict[int, Bytes] | None]:
+    """The blocks go with the votes, if every rank has named room for all that it is sent."""
     members = runner.session.last.members
     try:
-        outcome = _post(runner, encode(vote))
+        own = Contribution(0, 1.0, note=encode(vote), room=room_bytes)
+        arrived = runner.all_to_all(blocks, _VOTE, own)
     except FlodlError as error:
         raise first_error.fail(error) from None
+    outcome = runner.session.last
     votes = votes_of(outcome)
     if verdict := first_error.verdict(votes, set(members).difference(outcome.ranks)):
         first_error.fail(verdict)
@@ -150,7 +164,7 @@ def collect_votes(
                 "Make every rank make the same calls in the same order."
             )
         )
-    return alike
+    return alike, arrived
 
 
 def settle(runner: RoundRunner, first_error: FirstError, members: tuple[int, ...]) -> None:
@@ -159,14 +173,15 @@ def settle(runner: RoundRunner, first_error: FirstError, members: tuple[int, ...
     Until then this rank answers every round, which fails whatever collective its peers are in.
     The caller holds the group's lock.
     """
-    note = encode(Ending(first_error.complaint))
+    own = Contribution(0, 1.0, note=encode(Ending(first_error.complaint)))
     while True:
         try:
-            outcome = _post(runner, note)
+            runner.all_to_all({}, _VOTE, own)
         except SHARED_ERRORS:
-            outcome = runner.session.last  # a round that failed still delivers its notes
+            pass  # a round that failed still delivers its notes
         except FlodlError as error:
             raise first_error.fail(error) from None
+        outcome = runner.session.last
         votes = votes_of(outcome)
         present = set(members).intersection(outcome.ranks)
         if all(isinstance(votes.get(rank), Ending) for rank in present):
@@ -177,10 +192,6 @@ def settle(runner: RoundRunner, first_error: FirstError, members: tuple[int, ...
     if verdict:
         first_error.fail(verdict)
         raise verdict
-
-
-def _post(runner: RoundRunner, note: bytes) -> Outcome:
-    return runner.run(_VOTE, Contribution(0, 1.0, note=note), _NO_PAYLOAD).outcome
 
 
 def _in(step: int | None) -> str:

@@ -21,6 +21,7 @@ from flodl_py._controller.standby_offers import StandbyOffers
 from flodl_py._controller.status_keeper import StatusKeeper
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.histories import History
@@ -102,7 +103,7 @@ class ControlService:
     def has_clients(self) -> bool:
         return bool(self._clients)
 
-    def serve(self, connection: Connection, first: m.Request) -> Parser[None]:
+    def serve(self, connection: Connection, first: c.Request) -> Parser[None]:
         client = _Client(connection, self._deadlines)
         task = asyncio.create_task(self._serve_client(client))
         self._clients.add(task)
@@ -132,7 +133,7 @@ class ControlService:
                 request, _ = await client.next()
                 client.connection.send(*await self._answer(client, request))
         except Exception as error:
-            if isinstance(error, ConfigError) and isinstance(request, m.Inquire | m.Deposit):
+            if isinstance(error, ConfigError) and isinstance(request, c.Inquire | c.Deposit):
                 self._deposited = _Deposited(failure=str(error))
             client.connection.refuse(error)
         finally:
@@ -152,44 +153,44 @@ class ControlService:
 
     async def _answer(self, client: _Client, request: m.Message) -> _Frame:
         match request:
-            case m.Inquire(run, lineage):
+            case c.Inquire(run, lineage):
                 return await self._inquire(client, run, lineage), None
-            case m.Fetch(name, offset) if client.checkpoint:
-                return m.Piece(), await self._fetch(client, client.checkpoint, name, offset)
-            case m.Deposit(manifest) if self._store:
+            case c.Fetch(name, offset) if client.checkpoint:
+                return c.Piece(), await self._fetch(client, client.checkpoint, name, offset)
+            case c.Deposit(manifest) if self._store:
                 return await self._deposit(client, self._store, manifest), None
-            case m.Finish(lineage):
+            case c.Finish(lineage):
                 self._finished.append(lineage)
                 self._status.note_finish(lineage)
-                return m.Receipt(), None
-            case m.RankFailed(rank, line, age_s):
+                return c.Receipt(), None
+            case c.RankFailed(rank, line, age_s):
                 self._status.note_failure(rank, line, age_s)
-                return m.Receipt(), None
-            case m.Rescued(advice):
+                return c.Receipt(), None
+            case c.Rescued(advice):
                 self._deposited = _Deposited(rescue=advice)
-                return m.Receipt(), None
-            case m.AskCheckpoint():
-                return m.Receipt(await self._ask()), None
-            case m.AskRuns(host, held):
+                return c.Receipt(), None
+            case c.AskCheckpoint():
+                return c.Receipt(await self._ask()), None
+            case c.AskRuns(host, held):
                 client.held = held
                 self._offers.note(host, held)
                 names = await self._on_disk(self._store.names) if self._store else None
-                return m.Runs(None if names is None else tuple(map(_text, names))), None
-            case m.AskStatus():
-                return m.Status(self._status.overview()), None
-            case m.AskHistory():
-                return m.HistoryCopy(self._status.history_for_a_standby()), None
-            case m.AskDrain(host):
+                return c.Runs(None if names is None else tuple(map(_text, names))), None
+            case c.AskStatus():
+                return c.Status(self._status.overview()), None
+            case c.AskHistory():
+                return c.HistoryCopy(self._status.history_for_a_standby()), None
+            case c.AskDrain(host):
                 return await self._drain(host), None
         raise unexpected(request)
 
-    async def _drain(self, host: str | None) -> m.Drained:
+    async def _drain(self, host: str | None) -> c.Drained:
         task, before = cast(asyncio.Task[Any], asyncio.current_task()), self._deposited
         self._drains.add(task)
         task.add_done_callback(self._drains.discard)
         counts = await self._have_ranks_leave(host)
         deposited = _Deposited() if self._deposited is before else self._deposited
-        return m.Drained(*counts, self._store is not None, **deposited._asdict())
+        return c.Drained(*counts, self._store is not None, **deposited._asdict())
 
     async def _have_ranks_leave(self, name: str | None) -> tuple[int, int, int]:
         """How many ranks left, remain, and are turned away. Cancelling calls none back."""
@@ -211,7 +212,7 @@ class ControlService:
     async def _on_disk(self, work: Callable[[], T]) -> T:
         return await self._loop.run_in_executor(self._disk, work)
 
-    async def _inquire(self, client: _Client, run: str, lineage: str) -> m.CheckpointInfo:
+    async def _inquire(self, client: _Client, run: str, lineage: str) -> c.CheckpointInfo:
         if (store := self._store) and lineage:  # a rank's, which acts on the answer
             await self._wait_for_standbys(store, run)
         finished = lineage in self._finished
@@ -219,13 +220,13 @@ class ControlService:
         newest = client.checkpoint = await self._on_disk(lambda: store.find(run)) if store else None
         if store is None or newest is None:
             others = await self._on_disk(store.names) if store else []
-            return m.CheckpointInfo(store is not None, finished, others=tuple(map(_text, others)))
+            return c.CheckpointInfo(store is not None, finished, others=tuple(map(_text, others)))
         manifest = newest.manifest
         if lineage:
             self._status.note_newest(manifest)
         displaced = await self._on_disk(lambda: store.later_displaced(newest.path.parent.name))
         finished |= manifest.finished
-        return m.CheckpointInfo(True, finished, manifest, _text(newest.path), displaced=displaced)
+        return c.CheckpointInfo(True, finished, manifest, _text(newest.path), displaced=displaced)
 
     async def _wait_for_standbys(self, store: CheckpointStore, run: str) -> None:
         began, told = self._loop.time(), False
@@ -255,10 +256,10 @@ class ControlService:
 
     async def _deposit(
         self, client: _Client, store: CheckpointStore, manifest: Manifest
-    ) -> m.Receipt:
+    ) -> c.Receipt:
         askers, self._askers = self._askers, []
         began = self._loop.time()
-        self._machine.ask_for_checkpoint(False)
+        self._ask_for_checkpoint(False)
         if manifest.finished:
             self._finished.append(manifest.lineage)
         try:
@@ -271,7 +272,7 @@ class ControlService:
             raise
         except (FlodlError, asyncio.CancelledError):  # the sender is gone, so another must do it
             self._askers += askers
-            self._machine.ask_for_checkpoint(True)
+            self._ask_for_checkpoint(True)
             raise
         finally:
             self._schedule(self._loop.time() - began)
@@ -285,7 +286,7 @@ class ControlService:
         for asker in askers:
             if not asker.done():
                 asker.set_result(path)
-        return m.Receipt(path, warning=warning)
+        return c.Receipt(path, warning=warning)
 
     async def _take_in(
         self, client: _Client, store: CheckpointStore, manifest: Manifest
@@ -295,9 +296,9 @@ class ControlService:
             draft = await self._on_disk(lambda: Draft(store, manifest))
             try:
                 while draft.wanted:
-                    client.connection.send(m.Receipt(wanted=draft.wanted))
+                    client.connection.send(c.Receipt(wanted=draft.wanted))
                     message, payload = await client.next()
-                    if not isinstance(message, m.Piece) or payload is None:
+                    if not isinstance(message, c.Piece) or payload is None:
                         raise unexpected(message)
                     await self._loop.run_in_executor(self._disk, draft.write, payload.data)
                 return await self._on_disk(lambda: StoredCheckpoint.at(draft.commit()))
@@ -318,7 +319,7 @@ class ControlService:
         stored: asyncio.Future[str] = self._loop.create_future()
         self._askers.append(stored)
         if self._machine.has_run:
-            self._machine.ask_for_checkpoint(True)
+            self._ask_for_checkpoint(True)
         try:
             while self._machine.has_run and not stored.done():
                 await asyncio.wait([stored], timeout=self._deadlines.heartbeat_s)
@@ -334,7 +335,11 @@ class ControlService:
         if self._timer:
             self._timer.cancel()
         wait_s = self._interval_s or max(_SHORTEST_INTERVAL_S, _INTERVAL_PER_COST * cost_s)
-        self._timer = self._loop.call_later(wait_s, self._machine.ask_for_checkpoint, True)
+        self._timer = self._loop.call_later(wait_s, self._ask_for_checkpoint, True)
+
+    def _ask_for_checkpoint(self, due: bool) -> None:
+        self._machine.ask_for_checkpoint(due)
+        self._driver.flush()
 
 
 def _why_set_aside(manifest: Manifest, newest: StoredCheckpoint) -> str:

@@ -10,10 +10,11 @@ from typing import NamedTuple, cast
 from flodl_py._base.logs import Logger, get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.control_service import ControlService
 from flodl_py._controller.guests import GuestService
 from flodl_py._controller.history import History
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.replication import StartAfresh, StepDown
 from flodl_py._controller.rounds import Committed
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
@@ -26,7 +27,8 @@ from flodl_py._net.handshake_limiter import HandshakeLimiter
 from flodl_py._net.listener import accepting
 from flodl_py._protocol import handshake, invitation
 from flodl_py._protocol.actions import Action, Peer
-from flodl_py._protocol.messages import AskInvitation, Message, Request
+from flodl_py._protocol.control_messages import AskInvitation, Request
+from flodl_py._protocol.messages import Message
 from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py._reduce.dtypes import Bytes
@@ -161,7 +163,7 @@ async def serving_as_controller(
 
     def perform(action: Action) -> None:
         if isinstance(action, Committed):
-            keeper.add_round(action)
+            keeper.add_round(action.summary)
         elif isinstance(action, StepDown | StartAfresh):
             if not ended.done():
                 ended.set_result(action)

@@ -5,8 +5,8 @@ import time
 from flodl_py._base.logs import Logger
 from flodl_py._base.salt import Salt
 from flodl_py._net.connection import Connection
+from flodl_py._protocol.control_messages import Invited
 from flodl_py._protocol.invitation import Invitations, Verdict
-from flodl_py._protocol.messages import Invited
 from flodl_py._protocol.parsing import Parser, read
 
 

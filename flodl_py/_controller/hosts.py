@@ -27,6 +27,9 @@ class Host:
     is_indirect: bool = False  # behind a tunnel or a proxy, or a NAT that changes ports
     address: str | None = None  # for other relays
     links: set[str] = field(default_factory=set)  # as it has reported them
+    clock: float = 0.0  # the last time that it has given
+    leased: tuple[int, ...] = ()  # the groups whose rounds it decides
+    runs_alone_until: float = -math.inf  # under a lease on the whole run
 
 
 class Hosts:
@@ -71,10 +74,15 @@ class Hosts:
         host.peer, host.reason, host.was_reset = None, f"was lost ({reason})", True
         redial_s = self._deadlines.reset_s + _ROUND_TRIPS_TO_REDIAL * host.round_trip_s
         host.lost_at = now + (self._deadlines.silence_s if host.is_indirect else redial_s)
+        # It may not have seen the reset, and no new run may form while it still commits.
+        host.lost_at = max(host.lost_at, host.runs_alone_until)
         self.detached.add(host.id)
 
     def note_restart(self, name: str, now: float) -> None:
-        """A new relay of this name shows that the one whose connection closed has died."""
+        """A new relay of this name shows that the one whose connection closed has died.
+
+        So its lease is not waited out.
+        """
         for host in map(self.by_id.__getitem__, self.detached):
             if host.was_reset and host.name == name:
                 host.lost_at = min(host.lost_at, now + self._deadlines.reset_s)

@@ -11,9 +11,8 @@ import msgspec
 from flodl_py._controller.event_text import in_words
 from flodl_py._controller.history import Exit, History, Run, Training
 from flodl_py._controller.pace import Delays, Forecast
-from flodl_py._controller.rounds import Committed
 from flodl_py._protocol.overview import EventView, LostHost, RoundView, Telemetry, Totals
-from flodl_py._protocol.records import WORLD, Manifest
+from flodl_py._protocol.records import WORLD, Manifest, RoundSummary
 
 _ROUNDS = 120
 _EVENTS = 100
@@ -75,7 +74,7 @@ class Journal:
         run = self.history.run
         return run if run and run.ended_at is None else None
 
-    def add_round(self, done: Committed, *, trains: bool) -> list[int]:
+    def add_round(self, done: RoundSummary, *, trains: bool) -> list[int]:
         """Returns the ranks that tell of a rejected window."""
         outcome, totals = done.outcome, self.totals
         totals.rounds += 1

@@ -1,22 +1,23 @@
 """The controller without I/O: hosts come and go, runs form and end, and groups run rounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from flodl_py._base.deadlines import Deadlines
-from flodl_py._base.limits import Sizing
 from flodl_py._base.log_backoff import LogBackoff
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.context import Context
 from flodl_py._controller.hosts import Host, Hosts
+from flodl_py._controller.leases import Leases
 from flodl_py._controller.probe_scheduler import ProbeScheduler
 from flodl_py._controller.replication import Replication, StartAfresh
 from flodl_py._controller.roster import Departure, Roster, SessionId
-from flodl_py._controller.rounds import Context, Rounds
-from flodl_py._controller.routing import RouteChoice, Router
-from flodl_py._controller.snapshot import Settings, Snapshot
+from flodl_py._controller.rounds import Rounds
+from flodl_py._controller.routing import Router
+from flodl_py._controller.snapshot import Snapshot
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
+from flodl_py._controller.validation import missing_rank
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
 from flodl_py._protocol.records import (
@@ -31,23 +32,6 @@ from flodl_py._protocol.records import (
 from flodl_py._reduce.dtypes import Bytes
 
 _DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
-
-
-@dataclass(frozen=True)
-class ControllerConfig:
-    world_size: int
-    max_wait_s: float | None = None  # for a live rank that is late
-    deadlines: Deadlines = field(default_factory=Deadlines)
-    sizing: Sizing = field(default_factory=Sizing)
-    route: RouteChoice = "auto"
-    checkpoint_every_s: float | None = None
-
-    def settings(self) -> Settings:
-        return Settings(self.world_size, self.max_wait_s, self.route, self.checkpoint_every_s)
-
-    @staticmethod
-    def inherited(settings: Settings, deadlines: Deadlines, sizing: Sizing) -> "ControllerConfig":
-        return ControllerConfig(**asdict(settings), deadlines=deadlines, sizing=sizing)
 
 
 class Arrival(NamedTuple):
@@ -98,6 +82,7 @@ class Controller:
             last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
             for last in stored.outcomes
         }
+        self._leases = Leases(self.groups, self._context, config.deadlines)
         self._arrivals: dict[SessionId, JoinRequest] = {}
         self._unstored = False
         self._log_backoff = LogBackoff(config.deadlines.late_notice_s)
@@ -115,6 +100,11 @@ class Controller:
         host = self.hosts.by_peer.get(peer)
         match message:
             case m.Heartbeat():
+                if host and not self.replication.is_waiting:
+                    self._leases.renew(host, message.clock)
+                return
+            case m.Direct() | m.Taken() if host:
+                self._pass_on(message, payload)
                 return
             case m.Seek():
                 self.replication.answer(peer, message, has_run=self.has_run)
@@ -156,6 +146,7 @@ class Controller:
     def ask_for_checkpoint(self, due: bool) -> None:
         """The outcomes of the rounds that start from now on say so."""
         self._context.checkpoint_due = due
+        self._leases.update()
 
     def drain(self, name: str | None, now: float) -> list[SessionId]:
         """Have the ranks leave the hosts of this name, or all. Returns those that were there."""
@@ -196,7 +187,7 @@ class Controller:
         if (paused_s := now - self.deadline) > beat_s:
             self.hosts.excuse(paused_s, now)
             for group in self.groups.values():
-                group.excuse(paused_s, now)
+                group.offers.excuse(paused_s, now)
         for launcher in self.roster.expire_leases(now - self._config.deadlines.silence_s):
             self.outbox.append(Close(launcher))
         for host in self.hosts.overdue(now):
@@ -230,11 +221,21 @@ class Controller:
 
     def _from_host(self, host: Host, message: m.Message) -> None:
         match message:
-            case m.Offers(group_id, call, contributions):
-                for number, contribution in contributions.items():
-                    rank = self.roster.rank_of(SessionId(host.id, number))
-                    if (group := self.groups.get(group_id)) and rank in group.membership.members:
-                        group.offer(rank, call, contribution)
+            case m.Offers(group_id, call, contributions, basis):
+                if group := self.groups.get(group_id):
+                    for number, contribution in contributions.items():
+                        rank = self.roster.rank_of(SessionId(host.id, number))
+                        if rank in group.membership.members:
+                            group.offers.add(rank, call, contribution)
+                    if basis:
+                        group.note_begun(basis, call)
+            case m.LeasedRounds(summaries):
+                for summary in summaries:
+                    if group := self.groups.get(summary.outcome.group):
+                        group.take_leased(summary)
+            case m.AskPlan(attempt):
+                if group := self.groups.get(attempt.group):
+                    group.send_plan(host.id, attempt)
             case m.Held(attempt):
                 if group := self.groups.get(attempt.group):
                     group.held(host.id, attempt)
@@ -257,6 +258,7 @@ class Controller:
             case m.Enter(ref):
                 if self.roster.rank_of(SessionId(host.id, ref.session)) is not None:
                     self._open_subgroup(ref)
+                    self._tell_the_last_of_a_pair(ref.group)
             case m.Quit(group_id, number, clean):
                 if (rank := self.roster.rank_of(SessionId(host.id, number))) is not None:
                     reason = "it left the subgroup" + ("" if clean else " with an error")
@@ -304,6 +306,8 @@ class Controller:
         for outcome in hello.outcomes:
             if group := self.groups.get(outcome.group):
                 group.learn(outcome)
+        for taken in hello.taken:
+            self._pass_on(taken, None)
         self._reconcile_sessions(host, hello)
         for news in hello.subgroups:
             self._from_host(host, news)
@@ -312,6 +316,7 @@ class Controller:
             if host.id in group.membership.hosts():
                 self.outbox.send(peer, m.Decided(group.last))
                 group.resume(host.id, held.get(group_id))
+        self._leases.renew(host, hello.clock)
 
     def _reconcile_sessions(self, host: Host, hello: m.HostHello) -> None:
         for session in self._sessions_on(host):
@@ -373,8 +378,23 @@ class Controller:
         if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
             self._unstored = True
             self.groups[group_id].lose(rank)
+            self._tell_the_last_of_a_pair(group_id)
             if not subgroup.members:
                 del self._subgroups[group_id], self.groups[group_id]
+
+    def _pass_on(self, message: m.Direct | m.Taken, payload: Bytes | None) -> None:
+        if (pair := self._subgroups.get(message.group)) and message.to in pair.members:
+            pair.last_taken = message if isinstance(message, m.Taken) else pair.last_taken
+            self.hosts.send(pair.members[message.to].session.host, message, payload)
+
+    def _tell_the_last_of_a_pair(self, group_id: int) -> None:
+        """It may wait for a direct message, which is no round and so fails none."""
+        pair = self._subgroups[group_id]
+        if len(pair.members) == len(pair.departed) == 1:
+            host, failure = pair.hosts().pop(), missing_rank("A message", min(pair.departed), pair)
+            if pair.last_taken:  # or a send that has succeeded could fail
+                self.hosts.send(host, pair.last_taken)
+            self.hosts.send(host, m.PeerGone(group_id, failure))
 
     def _evict(self, session: SessionId, reason: str) -> None:
         self._dismiss(session, Departure(False, reason), Failure.evicted(reason))
@@ -413,14 +433,16 @@ class Controller:
             self._try_to_form()
         groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
-            self._probes.start_jobs(now, round_waits=any(group.has_offers for group in groups))
+            self._probes.start_jobs(now, round_waits=any(g.offers.by_rank for g in groups))
         self._context.is_probing = now < self._probes.holds_rounds_until
         if self._context.is_probing:
             self.deadline = min(self.deadline, self._probes.holds_rounds_until)
+        self._leases.update()
         for group in groups:
             group.advance(now)
             self.deadline = min(self.deadline, group.grace_ends_at())
-        if not any(group.is_under_way or group.has_offers for group in groups):
+        self._leases.update()
+        if not any(group.is_under_way or group.offers.by_rank for group in groups):
             self._probes.start_jobs(now, round_waits=False)  # a commit has just freed the links
 
     def _queue_arrivals(self) -> None:
@@ -458,21 +480,23 @@ class Controller:
             self.outbox.log("info", "waiting for the run to form", joined=joined, needed=needed)
         for group in list(self.groups.values()):
             if self.hosts.detached or self.hosts.alone_since is not None:
-                group.excuse(self._config.deadlines.heartbeat_s, now)  # offers may be on the way
+                # Offers may be on the way.
+                group.offers.excuse(self._config.deadlines.heartbeat_s, now)
                 continue
-            if group.opened_at is None or not (late := group.awaited()):
+            if (opened_at := group.offers.opened_at) is None or not (late := group.awaited()):
                 continue
-            waited_s, limit_s = now - group.opened_at, self._config.max_wait_s
+            waited_s, limit_s = now - opened_at, self._config.max_wait_s
             if limit_s is not None and waited_s >= limit_s:
                 for rank in self.roster.members.keys() & late:
                     reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
                     self._evict(self.roster.members[rank].session, reason)
-            elif self._log_backoff.due(group.opened_at, now):
+            elif self._log_backoff.due(opened_at, now):
                 fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
                 self.outbox.log("warning", "waiting for late ranks", **fields)
 
     def _store(self) -> None:
         self._unstored = False
+        self._leases.outdate()
         roster = self.roster
         snapshot = Snapshot(
             self._context.incarnation,

@@ -6,7 +6,7 @@ from functools import partial
 from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._net.checkpoint_transfer import deposit, fetch
 from flodl_py._net.control_client import ControlClient
-from flodl_py._protocol import messages as m
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol.histories import History
 from flodl_py._protocol.records import Manifest
 from flodl_py.errors import ConfigError
@@ -26,7 +26,7 @@ def sync_run(client: ControlClient, store: CheckpointStore, run: str) -> str:
 
     Returns the path of its newest here if any came. It may raise OSError as well as FlodlError.
     """
-    found, ours = client.ask(m.Inquire(run), m.CheckpointInfo), store.newest(run)
+    found, ours = client.ask(c.Inquire(run), c.CheckpointInfo), store.newest(run)
     if not found.keeps_checkpoints:
         return ""
     theirs = found.manifest
@@ -35,7 +35,7 @@ def sync_run(client: ControlClient, store: CheckpointStore, run: str) -> str:
         return ""
     path = _copy(client, store, theirs)
     if found.displaced:  # as that of a training that is under way may be
-        later = client.ask(m.Inquire(f"{run}:{found.displaced}"), m.CheckpointInfo)
+        later = client.ask(c.Inquire(f"{run}:{found.displaced}"), c.CheckpointInfo)
         path = _copy(client, store, later.manifest) or path
     return path
 

@@ -142,7 +142,8 @@ class ProbeScheduler:
     def _may_hold_a_round(self, now: float) -> bool:
         """Not just after another measurement, since the two pauses would add up."""
         is_rested = not self._router.large_rounds or now >= self._hold_ends_at + self._hold_s
-        return is_rested and not self._hosts.by_id.keys() <= self._records.keys()
+        measured = len(self._records) - (CONTROLLER in self._records)
+        return is_rested and measured < len(self._hosts.by_id)
 
     def _able_to_help(self, node: str, live: list[Host]) -> list[str]:
         """One on each other machine, the fastest first."""

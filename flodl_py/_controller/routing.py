@@ -39,7 +39,7 @@ class Route:
 
 class Router:
     def __init__(self, hosts: Hosts, choice: RouteChoice, brief_bytes: int) -> None:
-        self.large_rounds = 0  # planned so far
+        self.large_rounds = 0  # it rises whenever one is planned or begun
         self._hosts = hosts
         self._choice = choice
         self._brief_bytes = brief_bytes
@@ -50,14 +50,7 @@ class Router:
         self, hosts: tuple[str, ...], nbytes: float, *, controller_may_own: bool = True
     ) -> Route:
         """For two hosts or more, whose payload is `nbytes` on the wire."""
-        if self._version != self._hosts.version or len(self._known) > _REMEMBERED_HOST_SETS:
-            self._version, self._known = self._hosts.version, {}
-        if hosts not in self._known:
-            speeds = self._speeds(hosts)
-            star = self._star(hosts, speeds)
-            forwarded = self._forwarded(hosts, speeds, star)
-            self._known[hosts] = star, self._mesh(hosts, speeds), forwarded
-        star, mesh, forwarded = self._known[hosts]
+        star, mesh, forwarded = self._routes(hosts)
         if not controller_may_own:
             return mesh or forwarded
         is_brief = nbytes <= self._brief_bytes and nbytes * star.cost <= _BRIEF_S
@@ -65,6 +58,21 @@ class Router:
             return star
         is_quicker = mesh.seconds(nbytes) < _STAR_HANDICAP * star.seconds(nbytes)
         return mesh if is_quicker or self._choice == "mesh" else star
+
+    def interlinked(self, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        """Some of these, each of which has a fair link to all the others."""
+        _, mesh, _ = self._routes(hosts)
+        return tuple(mesh.shares) if mesh else ()
+
+    def _routes(self, hosts: tuple[str, ...]) -> tuple[Route, Route | None, Route]:
+        if self._version != self._hosts.version or len(self._known) > _REMEMBERED_HOST_SETS:
+            self._version, self._known = self._hosts.version, {}
+        if hosts not in self._known:
+            speeds = self._speeds(hosts)
+            star = self._star(hosts, speeds)
+            forwarded = self._forwarded(hosts, speeds, star)
+            self._known[hosts] = star, self._mesh(hosts, speeds), forwarded
+        return self._known[hosts]
 
     def _speeds(self, hosts: tuple[str, ...]) -> dict[str, float]:
         found = {node: each.bytes_per_s for node, each in self._hosts.bandwidths.items()}

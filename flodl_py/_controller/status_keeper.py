@@ -12,10 +12,9 @@ from flodl_py._controller.ending import ending_of
 from flodl_py._controller.history import History, load_history, store_history
 from flodl_py._controller.journal import Journal
 from flodl_py._controller.machine import Controller
-from flodl_py._controller.rounds import Committed
 from flodl_py._controller.status_report import build_overview
 from flodl_py._protocol.overview import Ending, Overview, time_in_words
-from flodl_py._protocol.records import Manifest
+from flodl_py._protocol.records import Manifest, RoundSummary
 from flodl_py.errors import ConfigError
 
 _TICK_S = 0.5
@@ -62,7 +61,7 @@ class StatusKeeper:
         last = dict(list(history.trainings.items())[-1:])
         return msgspec.json.encode(msgspec.structs.replace(history, trainings=last))
 
-    def add_round(self, done: Committed) -> None:
+    def add_round(self, done: RoundSummary) -> None:
         trains = any(member.trains for member in self._machine.roster.members.values())
         for rank in self._journal.add_round(done, trains=trains):
             why = self._journal.recent.by_rank[rank].progress.why_rejected

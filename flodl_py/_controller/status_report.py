@@ -42,11 +42,11 @@ def build_overview(
     resting = {rank for rank, told in recent.by_rank.items() if told.rests}
     working = roster.members.keys() - resting
     waits = [
-        (now - group.opened_at, late)
+        (now - group.offers.opened_at, late)
         for group in machine.groups.values()
-        if group.opened_at is not None and (late := group.awaited())
+        if group.offers.opened_at is not None and (late := group.awaited())
         # A rank that rests comes to each round at once, and loses nothing by waiting there.
-        if any(map(group.has_offer_of, working)) or resting.issuperset(late)
+        if working & group.offers.by_rank.keys() or resting.issuperset(late)
     ]
     awaited = {rank for _, ranks in waits for rank in ranks}
     ranks, speed = list(_ranks(machine, journal, awaited, resting)), _speed(recent, roster.members)
@@ -207,6 +207,6 @@ def _ranks(
 
 
 def _doing(machine: Controller, rank: int) -> RankState:
-    if any(group.has_offer_of(rank) for group in machine.groups.values()):
+    if any(rank in group.offers.by_rank for group in machine.groups.values()):
         return "syncing"
     return "away" if rank in machine.groups[WORLD].away else "working"

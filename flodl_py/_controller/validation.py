@@ -1,14 +1,11 @@
 """Reasons why a round cannot run. Every rank of the round raises the same one."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from flodl_py._base.text import disagreement, name_ranks
 from flodl_py._controller.subgroup import Membership
-from flodl_py._protocol.records import Call, Contribution, Failure, Outcome
-from flodl_py._reduce.layout import check_round_size, layout_of
-from flodl_py._reduce.ops import check_domain, check_slices
-from flodl_py.errors import ConfigError
+from flodl_py._protocol.records import Call, Failure, Outcome
+from flodl_py._reduce.layout import layout_of
 
 
 def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome) -> Failure | None:
@@ -16,18 +13,7 @@ def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome)
     if any(other != call for other in calls.values()):
         return _mismatch(calls)
     if gone := _indispensable_departures(call, roster, last):
-        rank = min(gone)
-        needs = "A strict group" if roster.strict else f"The {_name_of(call)}"
-        advice = (
-            "Start the run again, or bring that rank back through admit() on the whole group."
-            if roster.strict
-            else "Go on with the ranks that are left, or admit() that one to the whole group."
-        )
-        return Failure(
-            "peer",
-            f"{needs} cannot go on without rank {rank}: {roster.departed[rank].reason}. {advice}",
-            rank,
-        )
+        return missing_rank(f"The {_name_of(call)}", min(gone), roster)
     if call.op == "broadcast" and call.root not in calls:
         if call.root in roster.members:
             return Failure("peer", f"The root, rank {call.root}, sits this round out.", call.root)
@@ -35,46 +21,25 @@ def find_bad_calls(calls: Mapping[int, Call], roster: Membership, last: Outcome)
         return Failure("config", text)
     if _needs_everyone(call) and (away := roster.members.keys() - calls.keys()):
         return Failure("peer", f"Rank {min(away)} sits the {_name_of(call)} out.", min(away))
-    try:
-        # Here and not on each rank: one that failed alone would pair its next call with this round.
-        layout = layout_of(call.schema)
-        check_domain(call.op, layout)
-        if call.op == "all_gather":
-            check_round_size(layout.nbytes * len(calls))
-        if call.scatters:
-            check_slices(layout.specs[0].shape, len(calls))
-    except ConfigError as error:
-        return Failure.of(error)
     return None
 
 
-def find_bad_sends(call: Call, contributions: Mapping[int, Contribution]) -> Failure | None:
-    if call.op != "all_to_all":
-        return None
-    longest, incoming = layout_of(call.schema).nbytes, Counter[int]()
-    for rank, contribution in contributions.items():
-        if sum(nbytes for _, nbytes in contribution.sends) > longest * contribution.contributes:
-            return Failure(
-                "protocol", f"Rank {rank} sends more than the exchange's {longest} bytes."
-            )
-        for target, nbytes in contribution.sends:
-            incoming[target] += nbytes
-    if strangers := incoming.keys() - contributions.keys():
-        text = f"An exchange cannot send to {name_ranks(strangers)}: not a member."
-        return Failure("config", text)
-    try:
-        check_round_size(max(incoming.values(), default=0))
-    except ConfigError as error:
-        return Failure.of(error)
-    return None
+def missing_rank(needs: str, rank: int, roster: Membership) -> Failure:
+    advice = (
+        "Start the run again, or bring that rank back through admit() on the whole group."
+        if roster.strict
+        else "Go on with the ranks that are left, or admit() that one to the whole group."
+    )
+    needs, reason = "A strict group" if roster.strict else needs, roster.departed[rank].reason
+    return Failure("peer", f"{needs} cannot go on without rank {rank}: {reason}. {advice}", rank)
 
 
 def _needs_everyone(call: Call) -> bool:
-    return call.scatters or call.op == "all_to_all"
+    return bool(call.slices) or call.op == "all_to_all"
 
 
 def _name_of(call: Call) -> str:
-    return "reduce_scatter" if call.scatters else call.op.replace("all_to_all", "exchange")
+    return "reduce_scatter" if call.slices else call.op.replace("all_to_all", "exchange")
 
 
 def _indispensable_departures(call: Call, roster: Membership, last: Outcome) -> Collection[int]:
@@ -124,7 +89,7 @@ def _describe_call(call: Call) -> str:
         case "all_gather" | "all_to_all" | "barrier" | "admit":
             return f"{_name_of(call)}()"
         case _:
-            return f"{'reduce_scatter' if call.scatters else 'all_reduce'}(op={call.op!r})"
+            return f"{'reduce_scatter' if call.slices else 'all_reduce'}(op={call.op!r})"
 
 
 def _sides(calls: Mapping[int, Call], describe: Callable[[Call], str]) -> str:

@@ -12,8 +12,8 @@ from flodl_py._controller.checkpoints import CheckpointStore
 from flodl_py._controller.mirror import held_in, sync_run
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
+from flodl_py._protocol.control_messages import AskRuns, Runs
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.messages import AskRuns, Runs
 from flodl_py.errors import ConnectionLostError, DeadlineError, FlodlError
 
 

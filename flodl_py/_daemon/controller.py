@@ -13,8 +13,8 @@ import msgspec
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
 from flodl_py._controller.checkpoints import CheckpointStore
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.daemon import running_controller
-from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.replication import StepDown
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._controller.state_folder import StateFolder

@@ -20,7 +20,7 @@ from flodl_py._base.deadlines import SAME_SIGNAL_S, Deadlines
 from flodl_py._base.logs import get_logger
 from flodl_py._base.run_name import find_run_name
 from flodl_py._base.salt import Salt, require_salt
-from flodl_py._controller.machine import ControllerConfig
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._daemon.controller import assemble_controller
 from flodl_py._daemon.handle_server import HandleServer
 from flodl_py._daemon.process import first_of, run_daemon, stop_signal

@@ -11,9 +11,9 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
 from flodl_py._base.logs import get_logger
 from flodl_py._base.salt import Salt
+from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.daemon import Accession, ControllerDesk, serving_as_controller
 from flodl_py._controller.documents import Format
-from flodl_py._controller.machine import ControllerConfig
 from flodl_py._controller.snapshot import decode_replica
 from flodl_py._controller.state_folder import StateFolder
 from flodl_py._daemon.checkpoint_copies import CheckpointCopies

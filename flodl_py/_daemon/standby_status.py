@@ -12,6 +12,7 @@ from flodl_py._base.salt import Salt
 from flodl_py._controller.history import History
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.overview import Overview
@@ -36,7 +37,7 @@ class StandbyStatus:
         self._history = b""
 
     async def overview(self) -> Overview | None:
-        answer = await self._ask(m.AskStatus(), m.Status)
+        answer = await self._ask(c.AskStatus(), c.Status)
         return answer.overview if answer else None
 
     def take_history(self) -> History | None:
@@ -49,11 +50,11 @@ class StandbyStatus:
             if not self._controller():
                 await asyncio.sleep(self._deadlines.heartbeat_s)
                 continue
-            if answer := await self._ask(m.AskHistory(), m.HistoryCopy):
+            if answer := await self._ask(c.AskHistory(), c.HistoryCopy):
                 self._history = answer.encoded
             await asyncio.sleep(self._deadlines.late_notice_s)
 
-    async def _ask(self, request: m.Request, kind: type[_Answer]) -> _Answer | None:
+    async def _ask(self, request: c.Request, kind: type[_Answer]) -> _Answer | None:
         if (address := self._controller()) is None:
             return None
         client = ControlClient(address, self._salt, self._deadlines, Service.CONTROLLER)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from flodl_py._localsgd.lazy_array import Values
 from flodl_py._localsgd.procedure import Action, T
 from flodl_py._localsgd.snapshot import TrainingSnapshot
-from flodl_py._protocol.messages import CheckpointInfo
+from flodl_py._protocol.control_messages import CheckpointInfo
 from flodl_py._protocol.records import Manifest
 from flodl_py.errors import FlodlError
 

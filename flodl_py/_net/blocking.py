@@ -90,12 +90,12 @@ class BlockingSocket:
         return self._socket
 
     def write(self, *buffers: Buffer) -> None:
-        pending = deque(buffers)
+        pending = list(buffers)
         try:
             while pending:
                 sent = self._open().sendmsg(pending)
                 while pending and sent >= len(pending[0]):
-                    sent -= len(pending.popleft())
+                    sent -= len(pending.pop(0))
                 if sent:
                     pending[0] = memoryview(pending[0])[sent:]
         except BlockingIOError:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from flodl_py._net.control_client import ControlClient
-from flodl_py._protocol import messages as m
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol.records import Manifest
 from flodl_py._reduce.dtypes import Bytes
 
@@ -20,10 +20,10 @@ def fetch(client: ControlClient, manifest: Manifest, name: str) -> Iterator[Byte
         offset += len(piece)
 
 
-def deposit(client: ControlClient, manifest: Manifest, read: FileReader) -> m.Receipt:
+def deposit(client: ControlClient, manifest: Manifest, read: FileReader) -> c.Receipt:
     """Sends the files that the controller lacks."""
-    receipt = client.ask(m.Deposit(manifest), m.Receipt)
+    receipt = client.ask(c.Deposit(manifest), c.Receipt)
     while receipt.wanted:
         for piece in read(receipt.wanted):
-            receipt = client.ask(m.Piece(), m.Receipt, piece)
+            receipt = client.ask(c.Piece(), c.Receipt, piece)
     return receipt

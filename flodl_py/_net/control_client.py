@@ -7,6 +7,7 @@ from flodl_py._base.forks import disown_in_children
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.blocking import BlockingChannel
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
 from flodl_py._protocol.handshake import Service
@@ -42,7 +43,7 @@ class ControlClient:
         """From any thread: make the request that is under way fail."""
         self._channel.socket.interrupt()
 
-    def ask(self, request: m.Request, kind: type[_Answer], payload: Bytes | None = None) -> _Answer:
+    def ask(self, request: m.Message, kind: type[_Answer], payload: Bytes | None = None) -> _Answer:
         self._channel.send(request, payload)
         answer, _ = self._receive()
         if not isinstance(answer, kind):
@@ -56,7 +57,7 @@ class ControlClient:
 
     def fetch_piece(self, name: str, offset: int) -> Bytes:
         """Of the checkpoint that the last inquiry found."""
-        self._channel.send(m.Fetch(name, offset))
+        self._channel.send(c.Fetch(name, offset))
         _, piece = self._receive()
         if piece is None or not len(piece):
             raise ProtocolError(f"The checkpoint's {name} ended after {offset} bytes.")

@@ -67,10 +67,14 @@ class Driver:
         """Call after anything that may have given the machine something to say."""
         if self._flushing or self._stopped:
             return
-        self._flushing = True
+        self._flushing, outbox = True, self._machine.outbox
         try:
-            while self._machine.outbox:
-                self._carry_out(self._machine.outbox.popleft())
+            while outbox:
+                action = outbox.popleft()
+                if isinstance(action, Send):
+                    action.peer.send(action.message, action.payload)  # type: ignore[attr-defined]
+                else:
+                    self._carry_out(action)
         except Exception as error:
             self._crash(error)
             return
@@ -85,8 +89,6 @@ class Driver:
 
     def _carry_out(self, action: Action) -> None:
         match action:
-            case Send(peer, message, payload):
-                cast(Endpoint, peer).send(message, payload)
             case Close(peer):
                 cast(Endpoint, peer).close()
             case Log(level, name, fields):

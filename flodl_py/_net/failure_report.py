@@ -13,7 +13,7 @@ from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.salt import Salt
 from flodl_py._net.address import Address
 from flodl_py._net.control_client import ControlClient
-from flodl_py._protocol.messages import RankFailed, Receipt
+from flodl_py._protocol.control_messages import RankFailed, Receipt
 from flodl_py.errors import FlodlError
 
 _LONGEST_LINE = 255

@@ -105,7 +105,7 @@ class FdReceiver:
             while True:  # until it is empty
                 self._socket.recv(1)
 
-    def receive(self, key: int, *, writable: bool) -> Segment:
+    def receive(self, key: int) -> Segment:
         """Map the segment that an authenticated message named, and drop anything else."""
         while True:
             try:
@@ -118,9 +118,7 @@ class FdReceiver:
             for descriptor in descriptors:
                 try:
                     if os.fstat(descriptor).st_ino == key:
-                        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-                        memory = mmap.mmap(descriptor, 0, access=access)
-                        return Segment(np.frombuffer(memory, np.uint8), key)
+                        return Segment(np.frombuffer(mmap.mmap(descriptor, 0), np.uint8), key)
                 finally:
                     os.close(descriptor)
 

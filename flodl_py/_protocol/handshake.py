@@ -16,7 +16,7 @@ from flodl_py._protocol.record_protection import KEY_BYTES, Encrypted, Signed
 from flodl_py.errors import AuthenticationError, ProtocolError
 
 MAGIC = b"FLPY"
-VERSION = 4
+VERSION = 5
 _GREETING = struct.Struct("<HB?24s")  # version, service, encrypt, nonce; it follows the magic
 _PROOF_BYTES = 32
 _REFUSED = bytes(_PROOF_BYTES)

@@ -1,12 +1,8 @@
-"""Every message of the native protocol. docs/protocol.md shows the order they come in."""
-
-from typing import TypeAlias
+"""The messages between ranks and daemons. docs/protocol.md shows the order they come in."""
 
 from msgspec import Struct
 
 from flodl_py._protocol.election import Leader, Mandate, Replica, Voter
-from flodl_py._protocol.histories import History
-from flodl_py._protocol.overview import Overview
 from flodl_py._protocol.records import (
     AttemptId,
     AttemptPlan,
@@ -16,13 +12,15 @@ from flodl_py._protocol.records import (
     Count,
     Failure,
     JoinRequest,
-    Manifest,
     Name,
     Outcome,
     ProcessId,
     Rank,
+    RoundSummary,
     SubgroupRef,
 )
+from flodl_py._reduce.fold import Fold
+from flodl_py._reduce.ring import Turn
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True):
@@ -36,6 +34,7 @@ class Heartbeat(Message, frozen=True):
     unheard: bool = False  # from the controller, to a relay that has been silent for a while
     stalled: bool = False  # too few hosts confirm the controller's changes
     deposits: Count = 0  # how many checkpoints the controller has stored
+    clock: float = 0.0  # from a relay: its own time, from which its lease is renewed
 
 
 class Refused(Message, frozen=True):
@@ -75,11 +74,48 @@ class Reduced(Message, frozen=True):
     index: Count
 
 
+class Start(Message, frozen=True):
+    """From a relay, it counts only once the controller's `Expect` has named it too."""
+
+    plan: AttemptPlan
+    onward: tuple[Name, ...] = ()  # the hosts to which the receiver passes it on
+
+
 class Greet(Message, frozen=True):
     """The first message in each direction between two relays."""
 
     host: Name
     to: Name
+
+
+# Between the two ranks of a subgroup, through their relays and with no round
+
+
+class Direct(Message, frozen=True):
+    """A message, as its payload. It is sent again until it is `Taken`."""
+
+    group: Count
+    number: Count  # from 1
+    to: Rank
+    host: Name = ""  # of the sender
+
+
+class Listen(Message, frozen=True):
+    """From a rank. Answered by the next `Direct`."""
+
+
+class Taken(Message, frozen=True):
+    group: Count
+    number: Count
+    to: Rank
+    host: Name  # of the receiver
+
+
+class PeerGone(Message, frozen=True):
+    """From the controller. It answers every later `Direct` or `Listen`."""
+
+    group: Count
+    failure: Failure
 
 
 # From a rank to its relay
@@ -96,6 +132,12 @@ class ProxyHello(Message, frozen=True, tag="Vouch"):
     """Opens a connection whose heartbeats stand for a rank that the relay cannot see."""
 
     session: Count
+
+
+class AskLastRound(Message, frozen=True):
+    """On a connection of its own, since flodl's protocol cannot say. Answered by `LastRound`."""
+
+    rank: Rank  # which speaks that protocol
 
 
 class Offer(Message, frozen=True):
@@ -115,7 +157,8 @@ class Block(Message, frozen=True):
 class Added(Message, frozen=True):
     """Answers the oldest `Add` that has had no answer."""
 
-    finite: bool
+    finite: bool  # its own values
+    overflow: bool = False  # of a sum that it has finished
 
 
 class SitOut(Message, frozen=True):
@@ -135,6 +178,10 @@ class Attached(Message, frozen=True):
     needs_proxy: bool
 
 
+class LastRound(Message, frozen=True):
+    ranks: tuple[Rank, ...]  # that took part
+
+
 class Want(Message, frozen=True):
     """Send the blocks below `stop`. A new `sweep` starts again at block 0."""
 
@@ -145,12 +192,11 @@ class Want(Message, frozen=True):
 class Add(Message, frozen=True):
     """Add the chunks from `start` to `stop` into the host's fold, in shared memory."""
 
-    ring: int  # the segment's key
+    segment: int
+    fold: Fold
+    turn: Turn
     chunk_bytes: int
-    slot_bytes: int
-    position: Count  # among the host's contributors
-    scale: float
-    screen: bool
+    longest: Count  # of an all-to-all's payloads, which its chunks span; else 0
     start: Count
     stop: Count
 
@@ -168,7 +214,7 @@ class Done(Message, frozen=True):
     nbytes: Count = 0
     segment: int | None = None  # None if the result was streamed
     offset: Count = 0  # in the segment
-    sizes: tuple[Count, ...] = ()  # of the payloads of an all-to-all
+    spans: tuple[tuple[Rank, Count, Count], ...] | None = None  # who sent what, in an all-to-all
 
 
 # From a relay to the controller
@@ -210,6 +256,8 @@ class HostHello(Message, frozen=True):
     voter: Voter | None = None
     stands_by: bool = False
     port: Count = 0  # from which it has dialled: a tunnel or a proxy dials from another
+    clock: float = 0.0
+    taken: tuple[Taken, ...] = ()  # the last word of each pair that has lately ended here
 
 
 class Replicated(Message, frozen=True):
@@ -239,6 +287,19 @@ class Offers(Message, frozen=True):
     group: Count
     call: Call
     contributions: dict[int, Contribution]  # by session
+    basis: Count = 0  # of the plan on which the relay has begun, if it has
+
+
+class AskPlan(Message, frozen=True):
+    """It has not come through the other relays. Answered by `Start`."""
+
+    attempt: AttemptId
+
+
+class LeasedRounds(Message, frozen=True):
+    """Rounds that the relay has decided. It tells of them before it says anything else."""
+
+    rounds: tuple[RoundSummary, ...]
 
 
 class Linked(Message, frozen=True):
@@ -283,8 +344,17 @@ class Dismiss(Message, frozen=True):
     failure: Failure
 
 
-class Start(Message, frozen=True):
-    plan: AttemptPlan
+class Expect(Message, frozen=True):
+    """Start this attempt, whose plan comes through other relays."""
+
+    attempt: AttemptId
+
+
+class RoundLease(Message, frozen=True):
+    """The relay may decide these groups' rounds, and no others."""
+
+    groups: tuple[Count, ...]
+    since: float  # the last time that the relay has given, by its own clock
 
 
 class Directory(Message, frozen=True):
@@ -301,8 +371,14 @@ class MeasureLink(Message, frozen=True, tag="Sound"):
     helpers: tuple[Name, ...]
 
 
+class Commit(Message, frozen=True):
+    """To a host that holds the attempt's result, and so its outcome too."""
+
+    attempt: AttemptId
+
+
 class Decided(Message, frozen=True):
-    """The commit of an attempt, or an outcome that needed none."""
+    """An outcome that the host does not hold."""
 
     outcome: Outcome
 
@@ -371,140 +447,3 @@ class Retire(Message, frozen=True):
     """
 
     rank: Rank
-
-
-# To the controller's control service, directly or through a relay. Each request gets one answer.
-
-
-class Request(Message, frozen=True):
-    pass
-
-
-class Inquire(Request, frozen=True):
-    """Answered by `CheckpointInfo`."""
-
-    run: Name
-    lineage: Name = ""
-
-
-class Fetch(Request, frozen=True):
-    """Of the checkpoint that the last `CheckpointInfo` described. Answered by a `Piece`."""
-
-    file: Name
-    offset: Count
-
-
-class Deposit(Request, frozen=True):
-    """A `Receipt` answers it and each `Piece`, and names the file whose next piece is wanted."""
-
-    manifest: Manifest
-
-
-class Piece(Request, frozen=True):
-    pass
-
-
-class Finish(Request, frozen=True):
-    """In place of a last deposit, where none is kept. Answered by a `Receipt`."""
-
-    lineage: Name
-
-
-class RankFailed(Request, frozen=True):
-    """For the status, from a rank as it exits or from its launcher. Answered by a `Receipt`."""
-
-    rank: Rank
-    line: Name
-    age_s: float  # of its process
-
-
-class Rescued(Request, frozen=True):
-    """A rank has saved to its own disk, since none is kept. Answered by a `Receipt`."""
-
-    advice: str
-
-
-class AskCheckpoint(Request, frozen=True):
-    """Answered by a `Receipt`, once a checkpoint that began after this is stored."""
-
-
-class AskRuns(Request, frozen=True):
-    """From a standby, which then copies each run to the side with less work. Answered by `Runs`."""
-
-    host: Name
-    held: dict[Name, History]  # of its newest checkpoint of each run
-
-
-class Runs(Message, frozen=True):
-    names: tuple[str, ...] | None  # that have a checkpoint, or None where none is kept
-
-
-class AskStatus(Request, frozen=True):
-    """Answered by `Status`."""
-
-
-class AskHistory(Request, frozen=True):
-    """Answered by a `HistoryCopy`."""
-
-
-class HistoryCopy(Message, frozen=True):
-    encoded: bytes  # the curves and events, which a standby goes on from if it takes over
-
-
-class AskDrain(Request, frozen=True):
-    """Answered by `Drained`, once the ranks have left."""
-
-    host: Name | None  # None for all of them
-
-
-class AskInvitation(Request, frozen=True):
-    """Answered by `Invited`."""
-
-
-class Invited(Message, frozen=True):
-    code: Name
-
-
-class Status(Message, frozen=True):
-    overview: Overview
-
-
-class Drained(Message, frozen=True):
-    count: Count
-    remaining: Count
-    turned_away: Count  # ranks of launchers, which were not in the run
-    keeps_checkpoints: bool
-    checkpoint: str = ""  # the last that was sent meanwhile, if it was stored
-    finished: bool = False
-    failure: str = ""  # if it was not
-    rescue: str = ""  # what a rank that saved to its own disk says of that
-
-
-class CheckpointInfo(Message, frozen=True, tag="Shelved"):
-    keeps_checkpoints: bool
-    finished: bool
-    manifest: Manifest | None = None
-    path: str = ""
-    others: tuple[str, ...] = ()  # the runs that have a checkpoint, if this one has none
-    displaced: int = 0  # the number of a checkpoint that was stored later, and has less work
-
-
-class Receipt(Message, frozen=True):
-    path: str = ""  # of the run's newest, once the checkpoint is whole
-    wanted: Name = ""  # until then
-    warning: str = ""  # if that is of another history
-
-
-AnyMessage: TypeAlias = (
-    Heartbeat | Refused | Leave
-    | Probe | Echo | Part | Reduced | Greet
-    | Hello | ProxyHello | Offer | Block | Added | SitOut
-    | Attached | Want | Add | Result | Done
-    | HostHello | Join | Left | Enter | Quit | Offers | Linked | LinkMeasured | Held | Abort
-    | Welcome | Admitted | Dismiss | Start | Directory | MeasureLink | Decided | Missed
-    | Replicate | Replicated | Seek | Located | AskVote | Vote | AskRuns | Runs | Stopped
-    | Lease | Leased | Retire
-    | Inquire | Fetch | Deposit | Piece | Finish | AskCheckpoint | CheckpointInfo | Receipt
-    | AskStatus | Status | AskDrain | Drained | AskInvitation | Invited | RankFailed | Rescued
-    | AskHistory | HistoryCopy
-)  # fmt: skip

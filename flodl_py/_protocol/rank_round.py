@@ -7,11 +7,11 @@ import numpy as np
 from flodl_py._base.limits import MAX_ROUND_BYTES, Sizing
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import unexpected
+from flodl_py._reduce.codecs import SumOverflowError
 from flodl_py._reduce.dtypes import Bytes
-from flodl_py._reduce.fold import Fold
-from flodl_py._reduce.layout import chunks_of
+from flodl_py._reduce.layout import chunks_of, schema_of_bytes
 from flodl_py._reduce.packing import Packed
-from flodl_py._reduce.ring import SumRing
+from flodl_py._reduce.ring import take_turn
 from flodl_py.errors import ProtocolError
 
 
@@ -37,14 +37,14 @@ class RankRound:
         source: Packed,
         result_buffer: ResultBuffer,
         sizing: Sizing,
-        map_ring: Callable[[int], Bytes] | None = None,
+        map_fold: Callable[[m.Add], Bytes] | None = None,
     ) -> None:
-        """`map_ring` gives the shared memory that has a key, for a rank that can share any."""
+        """`map_fold` gives the shared memory that an `Add` names, for a rank that can share any."""
         self.end: m.Done | m.Missed | None = None
         self._call = offer.call
         self._source = source
         self._result_buffer = result_buffer
-        self._map_ring = map_ring
+        self._map_fold = map_fold
         self._block_bytes = sizing.block_bytes
         self._nbytes = source.layout.nbytes if offer.contribution.contributes else 0
         self._sweep = 0
@@ -74,8 +74,8 @@ class RankRound:
         match message:
             case m.Done() | m.Missed():
                 self.end = message
-            case m.Add() if self._map_ring:
-                self._added.append(m.Added(self._add(message, self._map_ring(message.ring))))
+            case m.Add() if self._map_fold:
+                self._added.append(self._add(message, self._map_fold(message)))
             case m.Want(sweep, stop):
                 if sweep != self._sweep:
                     self._sweep, self._next = sweep, 0
@@ -88,12 +88,17 @@ class RankRound:
                 raise unexpected(message)
 
     @np.errstate(all="ignore")
-    def _add(self, add: m.Add, memory: Bytes) -> bool:
-        chunks = chunks_of(self._call.schema, add.chunk_bytes)
-        ring = SumRing(
-            memory, add.slot_bytes, Fold(self._call.op, screens_ranks=add.screen), chunks
-        )
-        return all(
-            ring.add(index, self._source.pieces(*chunks[index][:2]), add.position, add.scale)
-            for index in range(add.start, add.stop)
-        )
+    def _add(self, add: m.Add, memory: Bytes) -> m.Added:
+        schema = schema_of_bytes(add.longest) if add.longest else self._call.schema
+        chunks = chunks_of(schema, add.chunk_bytes, self._call.slices)
+        asked = chunks[add.start : add.stop]
+        if add.fold.concatenates and not add.turn.slot_bytes:  # so they are one plain copy
+            asked = (asked[0]._replace(stop=asked[-1].stop),)
+        try:
+            for index, chunk in enumerate(asked, add.start):
+                pieces = self._source.pieces(chunk.start, chunk.stop)
+                if not take_turn(memory, add.fold, add.turn, index, chunk, pieces):
+                    return m.Added(finite=False)
+        except SumOverflowError:
+            return m.Added(finite=True, overflow=True)
+        return m.Added(finite=True)

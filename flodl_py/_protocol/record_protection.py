@@ -6,8 +6,6 @@ from typing import Protocol
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.hmac import HMAC
 
 from flodl_py._base.limits import GIB, KIB
 from flodl_py._protocol.parsing import Buffer
@@ -34,32 +32,8 @@ def _forged() -> AuthenticationError:
     )
 
 
-class Signed:
-    """HMAC-SHA256 without encryption, for loopback."""
-
-    def __init__(self, key: bytes) -> None:
-        self._keyed = HMAC(key, SHA256())
-        self._count = 0
-
-    def _tag(self, data: Buffer) -> bytes:
-        state = self._keyed.copy()
-        state.update(self._count.to_bytes(_NONCE_BYTES, "little"))
-        state.update(data)
-        self._count += 1
-        return state.finalize()[:TAG_BYTES]
-
-    def wrap(self, data: Buffer) -> tuple[Buffer, ...]:
-        return data, self._tag(data)
-
-    def unwrap(self, record: memoryview) -> Buffer:
-        data = record[:-TAG_BYTES]
-        if not hmac.compare_digest(self._tag(data), record[-TAG_BYTES:]):
-            raise _forged()
-        return data
-
-
-class Encrypted:
-    """AES-128-GCM with counter nonces, between hosts."""
+class _Gcm:
+    """AES-128-GCM with counter nonces."""
 
     def __init__(self, key: bytes, rekey_bytes: int = _REKEY_BYTES) -> None:
         self._key = key
@@ -78,6 +52,27 @@ class Encrypted:
         self._bytes_left -= size
         self._count += 1
         return self._count.to_bytes(_NONCE_BYTES, "little")
+
+
+class Signed(_Gcm):
+    """For loopback: the tag alone (GMAC), so that a record is not copied."""
+
+    def wrap(self, data: Buffer) -> tuple[Buffer, ...]:
+        nonce = self._next_nonce(len(data))
+        return data, self._cipher.encrypt(nonce, b"", data)
+
+    def unwrap(self, record: memoryview) -> Buffer:
+        data = record[:-TAG_BYTES]
+        nonce = self._next_nonce(len(data))
+        try:
+            self._cipher.decrypt(nonce, record[-TAG_BYTES:], data)
+        except InvalidTag:
+            raise _forged() from None
+        return data
+
+
+class Encrypted(_Gcm):
+    """Between hosts."""
 
     def wrap(self, data: Buffer) -> tuple[Buffer, ...]:
         nonce = self._next_nonce(len(data))

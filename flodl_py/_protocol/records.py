@@ -12,7 +12,7 @@ from flodl_py._protocol.histories import Branch, History
 from flodl_py._reduce.chunk_codec import ChunkCodec
 from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._reduce.fold import Fold
-from flodl_py._reduce.layout import Chunk, chunks_of
+from flodl_py._reduce.layout import Chunk, chunks_of, layout_of
 from flodl_py._reduce.ops import Op
 from flodl_py._reduce.owner import ChunkOwner
 from flodl_py._reduce.wires import Wire
@@ -25,6 +25,7 @@ Name: TypeAlias = Annotated[str, Meta(max_length=255)]
 Sends: TypeAlias = tuple[tuple[Rank, Count], ...]
 
 WORLD = 0  # the group of all members
+BY_A_RELAY = 0  # as an attempt's incarnation; a controller's count from 1
 CONTROLLER = ""  # as a chunk's owner, in place of a host's id
 
 FailureKind: TypeAlias = Literal[
@@ -108,7 +109,7 @@ class Call(Struct, frozen=True, array_like=True):
     wire: Wire = "f32"
     root: Rank = 0
     feedback: Name | None = None  # the key under which rounding errors are carried
-    scatters: bool = False  # each member keeps a slice of the result, so none may be missing
+    slices: Count = 0  # of a reduce_scatter: each member keeps one, so none may be missing
     contents: Name = ""  # which tensors these are; a feedback key forgets any others' errors
     always_rounds: bool = False  # the result to the wire, even on one host
 
@@ -131,15 +132,32 @@ class Contribution(Struct, frozen=True, array_like=True):
     note: Annotated[bytes, Meta(max_length=MAX_NOTE_BYTES)] = b""
     grace_s: Amount | None = None  # this long after the offer, the round goes on without the late
     follows: bool = False  # it has lost track, so it is left out if the others call something else
-    sends: Sends = ()
+    sends: Sends = ()  # its payload is just these bytes, whatever the call's schema
+    room: Count | None = None  # a vote's `sends` go only if all ranks have room for theirs
+
+    def payload_bytes(self, call: Call) -> int:
+        if self.sends:
+            return sum(nbytes for _, nbytes in self.sends)
+        return layout_of(call.schema).nbytes if self.contributes else 0
+
+    @property
+    def terms(self) -> tuple[object, ...]:
+        """All of it that a plan depends on."""
+        return self.weight, self.contributes, self.premultiplied, self.sends, self.room
 
 
 class AttemptId(Struct, frozen=True, order=True, array_like=True):
+    """If a relay began the attempt, `incarnation` is 0 and `attempt` is its plan's basis."""
+
     run: str
     group: Count
     number: Count
     incarnation: Count
     attempt: Count
+
+    @property
+    def is_leased(self) -> bool:
+        return self.incarnation == BY_A_RELAY and not self.attempt
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -164,6 +182,18 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
         return rank in self.members and rank not in self.absent
 
 
+class RoundSummary(Struct, frozen=True, array_like=True):
+    """A committed round, for the status."""
+
+    outcome: Outcome
+    op: Op
+    nbytes: int
+    weights: dict[int, float]
+    wait_s: float
+    transfer_s: float
+    attempts: int
+
+
 class HostShare(Struct, frozen=True, array_like=True):
     host: str
     ranks: tuple[Rank, ...]  # who waits for the result
@@ -185,6 +215,11 @@ class AttemptPlan(Struct, frozen=True, array_like=True):
     outcome: Outcome  # what a commit will announce
     detoured: tuple[str, ...] = ()  # hosts that reach the owners through the controller
     sends: dict[int, Sends] = {}  # by rank
+    basis: Count = 0  # the round since which the plan has stood, if relays may repeat it unasked
+
+    def is_like(self, other: "AttemptPlan") -> bool:
+        """Whether the two move the same bytes, and give the same bits."""
+        return replace(self, id=other.id, outcome=other.outcome, basis=other.basis) == other
 
     def fold(self) -> Fold:
         call = self.call
@@ -214,10 +249,15 @@ class AttemptPlan(Struct, frozen=True, array_like=True):
     def chunks(self) -> tuple[Chunk, ...]:
         """None at all if nobody contributes."""
         anyone = any(share.scales for share in self.shares)
-        return chunks_of(self.call.schema, self.chunk_bytes) if anyone else ()
+        return chunks_of(self.call.schema, self.chunk_bytes, self.call.slices) if anyone else ()
 
     def owner(self, chunk_index: int) -> str:
         return self.owners[chunk_index % len(self.owners)]
+
+    def slice_homes(self) -> list[str]:
+        """The host of each slice of a reduce_scatter, which alone is sent that slice's results."""
+        homes = {rank: share.host for share in self.shares for rank in share.ranks}
+        return [homes[rank] for rank in sorted(homes)] if self.call.slices else []
 
     @property
     def contributors(self) -> list[int]:

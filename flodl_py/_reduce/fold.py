@@ -5,9 +5,9 @@ Both fold in the plan's order, in f32 or wider, and only the owner divides.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from flodl_py._reduce.codecs import Codec, SumOverflowError, convert, convert_into
 from flodl_py._reduce.dtypes import BF16, F32, NARROW_FLOATS, U8, Array, DType, largest
@@ -31,8 +31,7 @@ def is_rounded(dtype: DType) -> bool:
     return dtype == F32 or dtype in NARROW_FLOATS
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(Struct, frozen=True, array_like=True):
     op: Op
     wire: Wire = "f32"
     divisor: float = 1.0
@@ -87,7 +86,10 @@ class Fold:
             return
         ordinary = _SAFE_DIVISORS[0] < self.divisor < _SAFE_DIVISORS[1] and is_modest(total)
         if ordinary and out.dtype == total.dtype:
-            np.divide(total, total.dtype.type(self.divisor), out=out)
+            if math.frexp(self.divisor)[0] == 0.5:  # the same bits, in a third of the time
+                np.multiply(total, 1 / self.divisor, out=out)
+            else:
+                np.divide(total, total.dtype.type(self.divisor), out=out)
         elif ordinary and out.dtype == BF16:
             convert_into(total / total.dtype.type(self.divisor), out)
         elif all_finite(total):

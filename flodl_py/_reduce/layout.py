@@ -7,6 +7,7 @@ the tensors are. Lanes go from the widest dtype to the narrowest, which aligns a
 import math
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -94,9 +95,27 @@ def layout_of(schema: bytes) -> Layout:
     return layout
 
 
+def schema_of_bytes(nbytes: int) -> bytes:
+    return encode_schema([("uint8", (nbytes,))])
+
+
 @lru_cache(maxsize=16)
-def chunks_of(schema: bytes, chunk_bytes: int) -> tuple[Chunk, ...]:
-    return tuple(layout_of(schema).chunks(chunk_bytes))
+def chunks_of(schema: bytes, chunk_bytes: int, slices: int = 0) -> tuple[Chunk, ...]:
+    """With `slices`, the payload is their `stripes`, and each of those is a chunk."""
+    layout = layout_of(schema)
+    if not slices:
+        return tuple(layout.chunks(chunk_bytes))
+    sizes = (stop - start for start, stop in stripes(layout.nbytes, slices, chunk_bytes))
+    edges = pairwise(accumulate(sizes, initial=0))
+    return tuple(Chunk(start, stop, layout.specs[0].dtype) for start, stop in edges)
+
+
+def stripes(nbytes: int, slices: int, stripe_bytes: int) -> Iterator[Span]:
+    """A tensor's equal slices, a little of each in turn, so that all their links are busy."""
+    size = nbytes // slices
+    for offset in range(0, size, stripe_bytes):
+        for base in range(0, nbytes, size):
+            yield Span(base + offset, base + min(offset + stripe_bytes, size))
 
 
 def check_round_size(nbytes: int) -> None:

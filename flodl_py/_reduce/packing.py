@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from flodl_py._base.limits import KIB, MIB
+from flodl_py._base.limits import MIB
 from flodl_py._reduce.dtypes import U8, Array, Bytes
 from flodl_py._reduce.fold import all_finite
-from flodl_py._reduce.layout import Layout
-
-_LEAST_VECTOR_BYTES = 32 * KIB  # below which a ufunc's call costs more than it saves
+from flodl_py._reduce.layout import Layout, Spec
 
 
 def copy_flat_range(source: Array, first: int, out: Array) -> None:
@@ -32,13 +30,6 @@ def copy_flat_range(source: Array, first: int, out: Array) -> None:
         copy_flat_range(source[row + rows], 0, out[rows * row_size :])
 
 
-def _copy(source: Bytes, target: Bytes, payload_bytes: int) -> None:
-    if payload_bytes < MIB or len(source) < _LEAST_VECTOR_BYTES:
-        target[:] = source
-    else:  # out of cache, numpy's vector loop is a fifth faster than glibc's memcpy
-        np.bitwise_or(source, 0, out=target)
-
-
 class Packed:
     """An array may be strided, and its dtype may differ from the one that the layout gives it."""
 
@@ -50,9 +41,16 @@ class Packed:
             for array, (dtype, _) in zip(arrays, layout.specs, strict=True)
         ]
 
+    @staticmethod
+    def of(arrays: Sequence[Array]) -> "Packed":
+        """End to end. They all have one dtype."""
+        specs = [Spec(array.dtype.newbyteorder("="), array.shape) for array in arrays]
+        return Packed(arrays, Layout(specs))
+
     def pieces(self, start: int, stop: int) -> Iterator[Bytes]:
         """These bytes of the payload, a piece for each array. Most are views, and not copies."""
         layout = self.layout
+        stop = min(stop, layout.nbytes)  # an all-to-all's chunks span its longest payload
         position = bisect_right(layout.stops, start)
         while start < stop:
             index = layout.order[position]
@@ -84,7 +82,7 @@ class Packed:
             zip(self._raw, self.layout.spans, strict=True)
         ):
             if raw is not None:
-                _copy(payload[start:stop], raw, len(payload))
+                raw[:] = payload[start:stop]
             else:
                 dtype, shape = self.layout.specs[index]
                 self.arrays[index][...] = payload[start:stop].view(dtype).reshape(shape)

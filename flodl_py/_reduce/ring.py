@@ -1,14 +1,26 @@
-"""Where a host's fold is built: a few slots, reused chunk after chunk so that they stay in cache.
+"""Where a host's fold is built: in a ring of slots that stay in cache, or in the result itself.
 
 The contributors take turns at each chunk, in the plan's order. A rank that shares this memory adds
 its tensors straight in, so they are read once and never copied. The relay adds for the others.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+
+from msgspec import Struct
 
 from flodl_py._reduce.dtypes import Array, Bytes
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import Chunk, Layout
+
+
+class Turn(Struct, frozen=True, array_like=True):
+    """One contributor's part in a fold."""
+
+    position: int  # among the host's contributors
+    scale: float
+    slot_bytes: int  # of the ring, or 0 for a fold in the result
+    base: int = 0  # in the result
+    finishes: bool = False  # it is the last, and leaves the mean in place of the sum
 
 
 def slot_bytes(fold: Fold, layout: Layout, chunk_bytes: int, contributors: int) -> int:
@@ -18,37 +30,38 @@ def slot_bytes(fold: Fold, layout: Layout, chunk_bytes: int, contributors: int) 
     return chunk_bytes * max(widening, default=1)
 
 
-class SumRing:
-    def __init__(self, memory: Bytes, slot_bytes: int, fold: Fold, chunks: Sequence[Chunk]) -> None:
-        self.slots = len(memory) // slot_bytes
-        self.slot_bytes = slot_bytes
-        self._memory = memory
-        self._fold = fold
-        self._chunks = chunks
+def ring_part(
+    memory: Bytes, slot_bytes: int, fold: Fold, index: int, chunk: Chunk, contributors: int
+) -> Array:
+    """The chunk's slot, as it is after the turns of this many contributors."""
+    sum_dtype = fold.sum_dtype(chunk.dtype)
+    if fold.concatenates:
+        nbytes = (chunk.stop - chunk.start) * contributors
+    else:
+        nbytes = chunk.elements * sum_dtype.itemsize
+    base = index % (len(memory) // slot_bytes) * slot_bytes
+    return memory[base : base + nbytes].view(sum_dtype)
 
-    def add(self, index: int, pieces: Iterable[Bytes], position: int, scale: float) -> bool:
-        """Take the turn of the contributor at `position`, whose bytes of the chunk are `pieces`.
 
-        Returns False if they hold a value that an average must not.
-        """
-        fold, chunk = self._fold, self._chunks[index]
-        dtype = fold.input_dtype(chunk.dtype)
-        total = self.part(index, position + 1)
-        done = position * (chunk.stop - chunk.start) if fold.concatenates else 0
-        for piece in pieces:
-            values = piece.view(dtype)
-            if not fold.add(values, scale, total[done : done + len(values)], first=not position):
-                return False
-            done += len(values)
-        return True
+def take_turn(
+    memory: Bytes, fold: Fold, turn: Turn, index: int, chunk: Chunk, pieces: Iterable[Bytes]
+) -> bool:
+    """Add a contributor's bytes of the chunk. False if they hold what an average must not.
 
-    def part(self, index: int, contributors: int) -> Array:
-        """The chunk's slot, as it is after the turns of this many contributors."""
-        start, stop, dtype = self._chunks[index]
-        sum_dtype = self._fold.sum_dtype(dtype)
-        if self._fold.concatenates:
-            nbytes = (stop - start) * contributors
-        else:
-            nbytes = (stop - start) // dtype.itemsize * sum_dtype.itemsize
-        base = index % self.slots * self.slot_bytes
-        return self._memory[base : base + nbytes].view(sum_dtype)
+    Call with numpy's floating-point warnings off. May raise SumOverflowError.
+    """
+    dtype, done = fold.input_dtype(chunk.dtype), 0
+    if turn.slot_bytes:
+        total = ring_part(memory, turn.slot_bytes, fold, index, chunk, turn.position + 1)
+        done = turn.position * (chunk.stop - chunk.start) if fold.concatenates else 0
+    else:
+        total = memory[turn.base + chunk.start : turn.base + chunk.stop].view(dtype)
+    for piece in pieces:
+        values = piece.view(dtype)
+        place = total if len(values) == len(total) else total[done : done + len(values)]
+        if not fold.add(values, turn.scale, place, first=not turn.position):
+            return False
+        done += len(values)
+    if turn.finishes:
+        fold.finish([total], dtype, total)
+    return True

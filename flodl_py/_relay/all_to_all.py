@@ -12,7 +12,7 @@ import numpy as np
 
 from flodl_py._protocol.messages import Done, Part, Reduced, Result
 from flodl_py._protocol.records import CONTROLLER, AttemptPlan, Outcome
-from flodl_py._reduce.dtypes import Array, Bytes
+from flodl_py._reduce.dtypes import Bytes
 from flodl_py._relay.attempt import AttemptContext, HostAttempt
 from flodl_py._relay.host_fold import HostFold
 from flodl_py._relay.session import RankSession
@@ -27,36 +27,37 @@ class _Span(NamedTuple):
 
 
 class AllToAll(HostAttempt):
-    def __init__(self, plan: AttemptPlan, context: AttemptContext, fold: HostFold | None) -> None:
-        super().__init__(plan, context, fold)
+    def __init__(self, plan: AttemptPlan, context: AttemptContext) -> None:
+        super().__init__(plan, context)
+        ranks = self._share.ranks
         self._homes = {rank: each.host for each in plan.shares for rank in each.ranks}
         self._senders = {each.host: list(each.scales) for each in plan.shares}
         self._partners = plan.partners(context.host)
         self._heard: dict[int, set[str]] = defaultdict(set)  # by chunk
-        self._sizes: dict[int, dict[int, int]] = {rank: {} for rank in self._ranks}  # by source
+        self._received: dict[int, list[tuple[int, int, int]]] = {rank: [] for rank in ranks}
         self._totals: dict[int, int] = defaultdict(int)
         self._spans = {rank: list(self._lay_out(rank)) for rank in sorted(plan.contributors)}
         self._bases, nbytes = {}, 0
-        for rank in self._ranks:
+        for rank in ranks:
             self._bases[rank], nbytes = nbytes, nbytes + self._totals[rank]
-        self._make_room(nbytes, [context.sessions[r] for r in self._ranks if self._totals[r]])
+        self._make_room(nbytes, [context.sessions[r] for r in ranks if self._totals[r]])
+        self._fold_in_the_ring()
 
     def done(self, session: RankSession, outcome: Outcome, segment: int | None) -> Done:
         assert session.rank is not None
-        sizes, base = self._sizes[session.rank], self._bases[session.rank]
-        return Done(
-            outcome, tuple(sizes), self._totals[session.rank], segment, base, (*sizes.values(),)
-        )
+        spans, base = tuple(self._received[session.rank]), self._bases[session.rank]
+        return Done(outcome, (), self._totals[session.rank], segment, base, spans)
 
     def _lay_out(self, source: int) -> Iterator[_Span]:
         start = 0
         for target, nbytes in self.plan.sends.get(source, ()):
             if nbytes:
-                yield _Span(start, start + nbytes, target, self._totals[target])
+                offset = self._totals[target]
+                yield _Span(start, start + nbytes, target, offset)
                 start += nbytes
                 self._totals[target] += nbytes
-                if (sizes := self._sizes.get(target)) is not None:
-                    sizes[source] = sizes.get(source, 0) + nbytes
+                if target in self._received:
+                    self._received[target].append((source, offset, offset + nbytes))
 
     def _pieces(self, host: str, index: int) -> Iterator[_Span]:
         """Of this host's part, in which its senders' bytes of the chunk lie end to end."""
@@ -71,7 +72,8 @@ class AllToAll(HostAttempt):
                 )
                 at += 1
 
-    def _pass_on(self, index: int, part: Array | None) -> None:
+    def _pass_on(self, index: int, host_fold: HostFold) -> None:
+        part = host_fold.part(index)
         own, outgoing = self._context.host, defaultdict[str, list[Bytes]](list)
         for piece in self._pieces(own, index):
             assert part is not None
@@ -104,13 +106,12 @@ class AllToAll(HostAttempt):
 
     def _place(self, piece: _Span, data: Bytes) -> None:
         start = self._bases[piece.target] + piece.offset
-        if not self._aborted and self._reserve(start, start + len(data)):
-            place = self.segment.array[start : start + len(data)]
-            place[:] = data
-            if (session := self._context.sessions[piece.target]) in self._streamed:
-                self._context.outbox.send(
-                    session.peer, Result(piece.offset, self._totals[piece.target]), place
-                )
+        self.segment.reserve(start, start + len(data))
+        place = self.segment.array[start : start + len(data)]
+        place[:] = data
+        if (session := self._context.sessions[piece.target]) in self._streamed:
+            result = Result(piece.offset, self._totals[piece.target])
+            self._context.outbox.send(session.peer, result, place)
 
     def _hear(self, host: str, index: int) -> None:
         self._heard[index].add(host)

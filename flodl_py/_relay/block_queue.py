@@ -9,15 +9,21 @@ from flodl_py.errors import ProtocolError
 
 
 class BlockQueue:
-    def __init__(self, nbytes: int, sizing: Sizing, *, started: bool) -> None:
+    def __init__(self, nbytes: int, sizing: Sizing, first: Bytes | None, *, started: bool) -> None:
+        """`first` is the block that came with the offer."""
         self.started = started
-        self._nbytes = nbytes
+        self.nbytes = nbytes
         self._block_bytes = sizing.block_bytes
         self._window = sizing.queue_blocks
         self._total = -(-nbytes // sizing.block_bytes)
         self._sweep = 0
         self._first = 0
         self._blocks: list[Bytes] = []
+        self.whole = first if first is not None and len(first) == nbytes else None
+        if self.whole is not None and self._total == 1:
+            self._blocks.append(self.whole)
+        elif first is not None:
+            self.add(Block(0, 0), first)
 
     def add(self, block: Block, payload: Bytes | None) -> None:
         if block.sweep != self._sweep:
@@ -25,7 +31,7 @@ class BlockQueue:
         expected = self._first + len(self._blocks)
         if block.index != expected or expected >= min(self._total, self._first + self._window):
             raise ProtocolError(f"Block {block.index} of {self._total} was not asked for.")
-        size = min(self._block_bytes, self._nbytes - block.index * self._block_bytes)
+        size = min(self._block_bytes, self.nbytes - block.index * self._block_bytes)
         if payload is None or len(payload) != size:
             raise ProtocolError(f"Block {block.index} must have {size} bytes.")
         self._blocks.append(payload)
@@ -33,6 +39,7 @@ class BlockQueue:
     def view(self, start: int, stop: int) -> Bytes | None:
         """These bytes, which lie in one block or two, if they have arrived."""
         size = self._block_bytes
+        stop = min(stop, self.nbytes)  # an all-to-all's chunks span its longest payload
         indices = range(start // size, (stop - 1) // size + 1)
         if indices.stop > self._first + len(self._blocks):
             return None

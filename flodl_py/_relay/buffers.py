@@ -34,7 +34,8 @@ class Buffer:
     """
 
     def __init__(self, memory: SharedMemory) -> None:
-        self.users: set[int] = set()  # sessions
+        self.readers: set[int] = set()  # sessions
+        self.writers: set[int] = set()
         self._memory = memory
         self._segment: Segment | None = None
         self._unsharable_bytes = float("inf")
@@ -43,10 +44,11 @@ class Buffer:
         """May raise MemoryError."""
         shared = shared and nbytes < self._unsharable_bytes
         old = self._segment
-        if old and not self.users and len(old.array) >= nbytes and (old.key or not shared):
+        is_free = not (self.readers or self.writers)
+        if old and is_free and len(old.array) >= nbytes and (old.key or not shared):
             return old
         old = self._segment = None  # its pages may be needed for the new one
-        self.users = set()
+        self.readers, self.writers = set(), set()
         if shared:
             try:
                 self._segment = self._memory.create(nbytes)

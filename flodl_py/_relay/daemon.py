@@ -23,8 +23,9 @@ from flodl_py._net.locating import known_standbys, record_standbys
 from flodl_py._net.shared_memory import create_segment
 from flodl_py._protocol import flodl_frames
 from flodl_py._protocol.actions import Action, unexpected
+from flodl_py._protocol.control_messages import Request
 from flodl_py._protocol.handshake import MAGIC, Service
-from flodl_py._protocol.messages import Hello, ProxyHello, Request
+from flodl_py._protocol.messages import AskLastRound, Hello, LastRound, ProxyHello
 from flodl_py._protocol.overview import RelayFacts
 from flodl_py._protocol.parsing import Parser, read
 from flodl_py._relay.ballot import Ballot, SaveBallot
@@ -123,9 +124,18 @@ class RelayDaemon:
             session = self.relay.sessions.get(first.session)
             if session and isinstance(session.peer, NativeRank):
                 yield from session.peer.serve_proxy(connection)
+        if isinstance(first, AskLastRound):
+            connection.send(self._last_round(first.rank))
+            first, _ = yield from connection.receive()  # until it closes
         if isinstance(first, Request):
             yield from self._tunnel(connection, first)
         raise unexpected(first)
+
+    def _last_round(self, rank: int) -> LastRound:
+        for each in self._ranks:
+            if isinstance(each, FlodlRank) and each.rank == rank:
+                return LastRound(each.last_ranks)
+        raise ConnectionLostError(f"Rank {rank} is no longer in the run. Connect again.")
 
     def remote_controller(self) -> Address | None:
         """None if it has none that answers, or is the controller itself."""

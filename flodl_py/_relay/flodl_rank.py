@@ -50,6 +50,8 @@ class FlodlRank:
     def __init__(self, connection: Connection, service: FlodlService) -> None:
         self._connection = connection
         self._service = service
+        self.rank: int | None = None  # once it has had a round
+        self.last_ranks: tuple[int, ...] = ()
         self._attached = False
         self._process: asyncio.Future[psutil.Process | None] | None = None
         self._charged = 0
@@ -184,6 +186,7 @@ class FlodlRank:
             result if done.nbytes else None, done.outcome.mass, self._version, self._service.salt
         )
         self._last_number = done.outcome.number
+        self.rank, self.last_ranks = self._session.rank, done.outcome.ranks
         self._round = self._rank_round = None
         self._write_reply()
 

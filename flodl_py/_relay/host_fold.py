@@ -1,151 +1,164 @@
-"""Takes a host's contributors through each chunk, one after the other, in the ring."""
+"""Takes a host's contributors through each chunk, one after the other."""
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from flodl_py._base.limits import Sizing
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Outbox
-from flodl_py._protocol.messages import Add
-from flodl_py._protocol.records import AttemptPlan, HostShare
+from flodl_py._protocol.messages import Add, Added
+from flodl_py._protocol.records import AttemptPlan
 from flodl_py._reduce.dtypes import Array
-from flodl_py._reduce.layout import layout_of
-from flodl_py._reduce.ring import SumRing, slot_bytes
+from flodl_py._reduce.ring import Turn, ring_part, take_turn
 from flodl_py._relay.block_queue import BlockQueue
 from flodl_py._relay.buffers import Buffer
-from flodl_py._relay.session import RankSession, ShareSegment
+from flodl_py._relay.session import RankSession
 
-_STRIPES = 3  # in the ring at once: more would leave the cache, and fewer would idle a core
+# Of the chunks under way, how many `Add` messages a rank is sent. Each costs two wake-ups.
+_ADDS_IN_THE_RING = 3  # fewer would idle a core
+_ADDS_IN_PLACE = 8  # the first and the last run on one core alone
+_ADDS_WITHOUT_TURNS = 2
 
 
-@dataclass
+@dataclass(slots=True)
 class _Contributor:
-    rank: int
     session: RankSession
-    scale: float
+    turn: Turn
     queue: BlockQueue | None  # None if it adds for itself
+    chunks: int  # that its payload reaches into
+    asked: deque[int]  # where each unanswered `Add` stops
     done: int = 0  # chunks
-    asked: deque[int] = field(default_factory=deque)  # where each unanswered `Add` stops
 
 
 class HostFold:
     def __init__(
         self,
         plan: AttemptPlan,
-        share: HostShare,
-        sessions: Mapping[int, RankSession],
+        turns: Mapping[RankSession, Turn],
         buffer: Buffer,
+        segment: Segment,
         sizing: Sizing,
         outbox: Outbox,
     ) -> None:
         self.rejected: int | None = None  # a rank whose NaN or infinity ended the fold
+        self.overflowed = False
         self._plan = plan
+        self._fold = plan.fold()
         self._chunks = plan.chunks()
         self._buffer = buffer
+        self._segment = segment
         self._outbox = outbox
-        queues = {r: pending.queue for r in share.scales if (pending := sessions[r].pending)}
-        sharing = {r for r, queue in queues.items() if sessions[r].can_map and not queue.started}
-        self._segment = _take_ring(buffer, sizing.ring_bytes, shared=bool(sharing))
-        layout = layout_of(plan.call.schema)
-        slot = slot_bytes(plan.fold(), layout, plan.chunk_bytes, len(queues))
-        self._ring = SumRing(self._segment.array, slot, plan.fold(), self._chunks)
-        self._stripe = max(min(self._ring.slots, len(self._chunks)) // _STRIPES, 1)
         self._contributors: list[_Contributor] = []
-        for rank, queue in queues.items():
-            streams = rank not in sharing or self._segment.key is None
-            contributor = _Contributor(
-                rank, sessions[rank], share.scales[rank], queue if streams else None
+        slot_bytes = 0
+        for session, turn in turns.items():
+            assert session.pending
+            queue, chunks = session.pending.queue, len(self._chunks)
+            if plan.sends:
+                chunks = -(-queue.nbytes // plan.chunk_bytes)
+            streams = segment.key is None or not adds_for_itself(session)
+            self._contributors.append(
+                _Contributor(session, turn, queue if streams else None, chunks, deque())
             )
-            self._contributors.append(contributor)
             if streams and (want := queue.start()):
-                outbox.send(contributor.session.peer, want)
+                outbox.send(session.peer, want)
+            slot_bytes = turn.slot_bytes
+        if slot_bytes:
+            self._slots, adds = sizing.ring_bytes // slot_bytes, _ADDS_IN_THE_RING
+        else:
+            self._slots = sizing.lead_bytes // plan.chunk_bytes
+            adds = _ADDS_WITHOUT_TURNS if self._fold.concatenates else _ADDS_IN_PLACE
+        self._stripe = max(min(self._slots, len(self._chunks)) // adds, 1)
 
     @property
     def progress(self) -> int:
         return sum(contributor.done for contributor in self._contributors)
 
     def advance(self, taken: int) -> int:
-        """`taken` chunks have left the ring. Returns how many are folded."""
-        limit = min(taken + self._ring.slots, len(self._chunks))
-        for position, contributor in enumerate(self._contributors):
-            if self.rejected is not None:
+        """`taken` chunks have been passed on. Returns how many are folded.
+
+        May raise SumOverflowError, or OSError if shared memory has filled up.
+        """
+        limit = folded = min(taken + self._slots, len(self._chunks))
+        takes_turns = not self._fold.concatenates
+        for contributor in self._contributors:
+            if self.rejected is not None or self.overflowed:
                 return taken
             if contributor.queue is None:
-                self._ask(contributor, position, limit)
+                self._ask(contributor, folded if takes_turns else limit)
             else:
-                self._add_for(contributor, contributor.queue, position, limit)
-            limit = contributor.done
-        return limit
+                self._add_for(contributor, contributor.queue, folded if takes_turns else limit)
+            if contributor.done < contributor.chunks:
+                folded = min(folded, contributor.done)
+        return folded
 
     def part(self, index: int) -> Array | None:
-        """Good until the next `advance`."""
-        return self._ring.part(index, len(self._contributors)) if self._contributors else None
+        """Of a fold in the ring. Good until the next `advance`."""
+        if not self._contributors:
+            return None
+        size, count = self._contributors[0].turn.slot_bytes, len(self._contributors)
+        return ring_part(self._segment.array, size, self._fold, index, self._chunks[index], count)
 
-    def added(self, session: RankSession, finite: bool) -> None:
+    def added(self, session: RankSession, answer: Added) -> None:
         for contributor in self._contributors:
             if contributor.session is session and contributor.asked:  # else an earlier attempt's
                 stop = contributor.asked.popleft()
-                if finite:
+                if not answer.finite:
+                    self.rejected = session.rank
+                elif answer.overflow:
+                    self.overflowed = True
+                elif not self.overflowed and self.rejected is None:
                     contributor.done = stop
-                else:
-                    self.rejected = contributor.rank
 
     def starved_by(self, taken: int) -> list[RankSession]:
         """The ranks that could go on, and are all that holds this host back."""
-        limit, late = min(taken + self._ring.slots, len(self._chunks)), []
-        for contributor in self._contributors:
-            if contributor.session.unanswered or (contributor.queue and contributor.done < limit):
-                late.append(contributor.session)
-            limit = contributor.done
+        limit, late = min(taken + self._slots, len(self._chunks)), []
+        for each in self._contributors:
+            if each.session.unanswered or (each.queue and each.done < min(limit, each.chunks)):
+                late.append(each.session)
+            if not self._fold.concatenates:
+                limit = each.done
         return late
 
-    def _add_for(
-        self, contributor: _Contributor, queue: BlockQueue, position: int, limit: int
-    ) -> None:
-        while contributor.done < limit:
-            start, stop, _ = self._chunks[contributor.done]
-            if (block := queue.view(start, stop)) is None:
+    def _reserve(self, contributor: _Contributor, start: int, stop: int) -> None:
+        """The ring is reserved whole. A result may be too large to do that at once."""
+        if not contributor.turn.slot_bytes:
+            base, end = contributor.turn.base, len(self._segment.array)
+            first, last = self._chunks[start].start, self._chunks[stop - 1].stop
+            self._segment.reserve(base + first, min(base + last, end))
+
+    def _add_for(self, contributor: _Contributor, queue: BlockQueue, limit: int) -> None:
+        memory, turn = self._segment.array, contributor.turn
+        while (index := contributor.done) < min(limit, contributor.chunks):
+            chunk = self._chunks[index]
+            if (block := queue.view(chunk.start, chunk.stop)) is None:
                 return
-            if not self._ring.add(contributor.done, (block,), position, contributor.scale):
-                self.rejected = contributor.rank
+            self._reserve(contributor, index, index + 1)
+            if not take_turn(memory, self._fold, turn, index, chunk, (block,)):
+                self.rejected = contributor.session.rank
                 return
             contributor.done += 1
-            if want := queue.release(stop):
+            if want := queue.release(chunk.stop):
                 self._outbox.send(contributor.session.peer, want)
 
-    def _ask(self, contributor: _Contributor, position: int, limit: int) -> None:
-        session, key = contributor.session, self._segment.key
+    def _ask(self, contributor: _Contributor, limit: int) -> None:
+        session, key, plan = contributor.session, self._segment.key, self._plan
         assert key is not None
         if session.unanswered > len(contributor.asked):
             return  # it still owes answers to an earlier attempt
         start = contributor.asked[-1] if contributor.asked else contributor.done
-        while start < (stop := min(start + self._stripe, len(self._chunks))) <= limit:
-            if session.ring_key != key:
-                session.ring_key = key
-                self._outbox.append(ShareSegment(session.peer, self._segment))
-            add = Add(
-                ring=key,
-                chunk_bytes=self._plan.chunk_bytes,
-                slot_bytes=self._ring.slot_bytes,
-                position=position,
-                scale=contributor.scale,
-                screen=self._plan.screens_ranks,
-                start=start,
-                stop=stop,
-            )
+        longest = self._chunks[-1].stop if plan.sends else 0
+        while start < (stop := min(start + self._stripe, contributor.chunks)) <= limit:
+            self._reserve(contributor, start, stop)
+            session.share(self._segment, self._outbox, is_ring=bool(contributor.turn.slot_bytes))
+            add = Add(key, self._fold, contributor.turn, plan.chunk_bytes, longest, start, stop)
             self._outbox.send(session.peer, add)
-            self._buffer.users.add(session.number)
+            self._buffer.writers.add(session.number)
             session.unanswered += 1
             contributor.asked.append(stop)
             start = stop
 
 
-def _take_ring(buffer: Buffer, nbytes: int, *, shared: bool) -> Segment:
-    segment = buffer.take(nbytes, shared=shared)
-    try:
-        segment.reserve(0, nbytes)
-    except OSError as error:
-        buffer.stop_sharing(nbytes, error)
-        return buffer.take(nbytes, shared=False)
-    return segment
+def adds_for_itself(session: RankSession) -> bool:
+    """If the fold's memory is shared. Else its payload comes over the socket."""
+    return bool(session.can_map and session.pending and not session.pending.queue.started)

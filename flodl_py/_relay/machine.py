@@ -8,14 +8,23 @@ from flodl_py._base.limits import MAX_RANKS, MAX_SUBGROUPS, Sizing
 from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol import messages as m
-from flodl_py._protocol import records
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
 from flodl_py._protocol.link_probe import LinkProber
-from flodl_py._protocol.records import CONTROLLER, WORLD, Failure, JoinRequest, Outcome, SubgroupRef
+from flodl_py._protocol.planning import branches
+from flodl_py._protocol.records import (
+    CONTROLLER,
+    WORLD,
+    AttemptId,
+    AttemptPlan,
+    Failure,
+    JoinRequest,
+    Outcome,
+    SubgroupRef,
+)
 from flodl_py._reduce.dtypes import Bytes
-from flodl_py._reduce.layout import layout_of
 from flodl_py._relay.block_queue import BlockQueue
 from flodl_py._relay.buffers import SharedMemory
+from flodl_py._relay.direct_messages import DirectMessages
 from flodl_py._relay.host_group import HostGroup
 from flodl_py._relay.peers import Peers
 from flodl_py._relay.session import Pending, RankSession
@@ -52,6 +61,7 @@ class Relay:
         self.host = host
         self._port = 0
         self._prober = LinkProber(self.outbox, deadlines, sizing)
+        self._direct = DirectMessages(host, self.sessions, self.outbox, self.uplink, self.peers)
         self._name = name
         self._deadlines = deadlines
         self._sizing = sizing
@@ -97,9 +107,9 @@ class Relay:
         """The controller has proved the salt on a new connection. Relays can dial `address`."""
         self.succession.address, self._port = address, port
         self.uplink.replace(peer, now)
-        self._greet()
+        self._greet(now)
 
-    def _greet(self) -> None:
+    def _greet(self, now: float) -> None:
         groups = self._groups.values()
         hello = m.HostHello(
             self.host,
@@ -119,6 +129,8 @@ class Relay:
             self.succession.ballot.voter,
             self.succession.stands_by,
             self._port,
+            now,
+            tuple(self._direct.last_words),
         )
         self.uplink.send(hello)
         for session in self.sessions.values():
@@ -128,22 +140,23 @@ class Relay:
             group.report()
 
     def receive(self, peer: Peer, message: m.Message, payload: Bytes | None, now: float) -> None:
-        if peer == self.uplink.peer:
+        if session := self._by_peer.get(peer):
+            self._from_rank(session, message, payload, now)
+        elif peer == self.uplink.peer:
             self._from_controller(message, payload, now)
-        elif session := self._by_peer.get(peer):
-            self._from_rank(session, message, payload)
         elif peer in self.peers.by_peer:
             self._from_peer(peer, message, payload, now)
         elif isinstance(message, m.Seek) or self.succession.knows(peer):
             self.succession.receive(peer, message, now)
 
     def heard(self, peer: Peer, now: float) -> None:
-        if peer == self.uplink.peer:
+        if session := self._by_peer.get(peer):
+            if session.lost_at is not None:
+                self.watch(session, True, now)
+        elif peer == self.uplink.peer:
             self.uplink.heard(now)
         elif peer in self.peers.by_peer:
             self.peers.heard(peer)
-        elif (session := self._by_peer.get(peer)) and session.lost_at is not None:
-            self.watch(session, True, now)
 
     def closed(self, peer: Peer, reason: str, now: float) -> None:
         if peer == self.uplink.peer:
@@ -163,7 +176,7 @@ class Relay:
         # Time for which this process did not run is nobody else's silence.
         self.uplink.excuse(paused_s, now)
         self._starved = (self._starved[0], self._starved[1] + paused_s)
-        self.uplink.beat()
+        self.uplink.beat(now)
         self.succession.tick(now)
         attempts = [g.attempt for g in self._groups.values() if g.attempt and not g.attempt.held]
         in_use = {host for attempt in attempts for host in attempt.plan.partners(self.host)}
@@ -182,10 +195,13 @@ class Relay:
         for session in self.sessions.values():
             self._report_if_stopped(session, now)
         for session in self._by_peer.values():
-            if session.pending or session.rank is None:
+            self._direct.beat(session)
+            if session.waits:
                 self.outbox.send(session.peer, m.Heartbeat())
         for group in list(self._groups.values()):
             group.report()
+            if overdue := group.early.overdue(now - deadlines.peer_s):
+                self.uplink.send(m.AskPlan(overdue))
             self._check_late_ranks(group, now)
 
     def shut_down(self) -> None:
@@ -196,26 +212,20 @@ class Relay:
             failure = Failure("lost", "The relay was shut down. Start it, and connect again.")
             self._dismiss(session, failure, "its relay was shut down")
 
-    def _from_rank(self, session: RankSession, message: m.Message, payload: Bytes | None) -> None:
+    def _from_rank(
+        self, session: RankSession, message: m.Message, payload: Bytes | None, now: float
+    ) -> None:
         match message:
+            case m.Offer():
+                self._take_offer(session, message, payload, now)
             case m.Block():
                 if session.pending:  # else the round was answered while the block was on its way
                     session.pending.queue.add(message, payload)
-                    if attempt := self._groups[session.group].attempt:
-                        attempt.advance()
-            case m.Added(finite) if session.unanswered:
-                self._groups[session.group].added(session, finite)
-            case m.Offer(group_id, call, contribution, eager):
-                group = self._open_round(session, group_id, message)
-                layout = layout_of(call.schema)
-                if (number := contribution.number) > group.last.number + 1:
-                    raise ProtocolError(f"Round {number} cannot follow {group.last.number}.")
-                nbytes = layout.nbytes if contribution.contributes else 0
-                session.pending = Pending(message, BlockQueue(nbytes, self._sizing, started=eager))
-                if payload is not None:
-                    session.pending.queue.add(m.Block(0, 0), payload)
-                session.sitting_out = False
-                group.report_if_ready()
+                    self._groups[session.group].advance(now)
+            case m.Added() if session.unanswered:
+                self._groups[session.group].added(session, message, now)
+            case m.Direct() | m.Listen():
+                self._direct.from_rank(session, message, payload)
             case m.SitOut(group_id, _, away):
                 group = self._open_round(session, group_id, message)
                 session.sitting_out = away
@@ -223,24 +233,52 @@ class Relay:
                 group.report_if_ready()
             case m.Leave(clean):
                 if own := self._groups.get(session.group):
-                    own.results.users.discard(session.number)
+                    own.results.readers.discard(session.number)
                 self._remove(session, "it left" if clean else "it left with an error", clean=clean)
                 self.outbox.append(Close(session.peer))
             case _:
                 raise unexpected(message)
 
+    def _take_offer(
+        self, session: RankSession, offer: m.Offer, payload: Bytes | None, now: float
+    ) -> None:
+        group, own = self._open_round(session, offer.group, offer), offer.contribution
+        if own.number > group.last.number + 1:
+            raise ProtocolError(f"Round {own.number} cannot follow {group.last.number}.")
+        queue = BlockQueue(
+            own.payload_bytes(offer.call), self._sizing, payload, started=offer.eager
+        )
+        session.pending, session.sitting_out = Pending(offer, queue), False
+        try:
+            group.offered(now)
+        except MemoryError:
+            self._evict_for_memory(group)
+
     def _open_round(self, session: RankSession, group_id: int, message: m.Message) -> HostGroup:
         """The rank is between rounds, so it has finished reading the last result."""
-        if session.rank is None or session.pending or group_id != session.group:
+        if session.waits or group_id != session.group:
             raise unexpected(message)
         group = self._groups[group_id]
-        group.results.users.discard(session.number)
+        group.results.readers.discard(session.number)
         return group
 
     def _from_controller(self, message: m.Message, payload: Bytes | None, now: float) -> None:
         match message:
             case m.Start(plan):
-                self._start(plan)
+                self._pass_on(message)
+                if group := self._group_of(plan.id):
+                    self._start(group, plan, now)
+            case m.Expect(attempt_id):
+                if group := self._group_of(attempt_id):
+                    group.early.expect(attempt_id, now)
+                    self._start(group, group.early.named_plan(), now)
+            case m.Commit(attempt_id):
+                if group := self._group_of(attempt_id):
+                    group.commit(attempt_id)
+            case m.RoundLease():
+                self.uplink.take_lease(message)
+            case m.PeerGone():
+                self._direct.peer_gone(message)
             case m.Decided(outcome):
                 if group := self._group_of(outcome):
                     group.decide(outcome)
@@ -264,7 +302,7 @@ class Relay:
                 self.succession.keep(replica)
             case m.Located():
                 if self.succession.redirected(message, now):
-                    self._greet()
+                    self._greet(now)
             case m.Refused(failure):
                 self.outbox.append(Close(self.uplink.peer))
                 self.closed(self.uplink.peer, failure.text, now)
@@ -292,7 +330,14 @@ class Relay:
         match message:
             case m.Part(attempt_id) | m.Reduced(attempt_id):
                 if group := self._groups.get(attempt_id.group):
-                    group.take_chunk(message, payload)
+                    group.take_chunk(message, payload, now)
+            case m.Start(plan):
+                self._pass_on(message)
+                if group := self._group_of(plan.id):
+                    group.early.keep_plan(plan)
+                    self._start(group, group.early.named_plan(), now)
+            case m.Direct() | m.Taken():
+                self._direct.arrived(message, payload)
             case m.Probe():
                 self._prober.answer(peer, message, payload)
             case m.Echo():
@@ -314,37 +359,58 @@ class Relay:
         else:
             self.peers.send(host, message, payload)
 
-    def _group_of(self, outcome: Outcome) -> HostGroup | None:
-        group = self._groups.get(outcome.group)
-        return group if group and group.last.run == outcome.run else None
+    def _group_of(self, of: Outcome | AttemptId) -> HostGroup | None:
+        group = self._groups.get(of.group)
+        return group if group and group.last.run == of.run else None
 
     def _admit(self, session: RankSession, admitted: m.Admitted) -> None:
         rank, last = admitted.rank, admitted.last
         group = self._group_of(last)
         if group is None:
-            group = HostGroup(self.host, last, self._post, self.outbox, self.memory, self._sizing)
+            group = HostGroup(
+                self.host,
+                last,
+                self.uplink,
+                self.peers.by_host,
+                self._post,
+                self.outbox,
+                self.memory,
+                self._sizing,
+            )
             self._groups[last.group] = group
         group.decide(last)
         session.rank = rank
         group.sessions[rank] = session
         self.outbox.send(session.peer, admitted)
 
-    def _start(self, plan: records.AttemptPlan) -> None:
-        if group := self._group_of(plan.outcome):
-            try:
-                group.start(plan)
-            except MemoryError:
-                for session in [session for session in group.sessions.values() if session.pending]:
-                    self._evict(session, "its relay has no memory for the result or error feedback")
+    def _pass_on(self, start: m.Start) -> None:
+        for host, onward in branches(start.onward, self._sizing.fan_out):
+            self.peers.send(host, m.Start(start.plan, onward))
+
+    def _start(self, group: HostGroup, plan: AttemptPlan | None, now: float) -> None:
+        try:
+            if plan:
+                group.start(plan, now)
+        except MemoryError:
+            self._evict_for_memory(group)
+
+    def _evict_for_memory(self, group: HostGroup) -> None:
+        for session in [session for session in group.sessions.values() if session.pending]:
+            self._evict(session, "its relay has no memory for the result or error feedback")
 
     def _report_if_stopped(self, session: RankSession, now: float) -> None:
         patience_s = self._deadlines.silence_s * (1 - _SITS_OUT_AFTER)
         if session.lost_at is None or session.lost_at - now > patience_s:
             return
-        attempts = (group.attempt for group in self._groups.values() if group.attempt)
-        stalls = [a for a in attempts if any(s.number == session.number for s in a.starved_by())]
+        stalled = {
+            group.attempt.plan.id: group
+            for group in self._groups.values()
+            if group.attempt and any(s.number == session.number for s in group.attempt.starved_by())
+        }
         session.is_stopped = True
-        self.uplink.send(m.Stopped(session.number, True, tuple(a.plan.id for a in stalls)))
+        self.uplink.send(m.Stopped(session.number, True, tuple(stalled)))
+        for group in stalled.values():
+            group.hand_over()
 
     def _check_late_ranks(self, group: HostGroup, now: float) -> None:
         """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
@@ -378,10 +444,13 @@ class Relay:
         self, session: RankSession, reason: str, *, clean: bool = False, failure: Failure = _ENDED
     ) -> None:
         """`failure` is for the rank's subgroups, which end with it."""
+        for each in (session, *session.subgroups.values()):
+            self._direct.ending(each)
         if session.subgroup:
             parent = self.sessions[session.number]
             news = m.Quit(session.group, session.number, clean)
             del parent.subgroups[session.group]
+            parent.unread.pop(session.group, None)
             parent.quits.append(news)
             self.uplink.send(news)
         else:

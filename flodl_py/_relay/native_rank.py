@@ -5,15 +5,15 @@ from flodl_py._net.driver import Driver
 from flodl_py._net.process import find_process, state_of
 from flodl_py._net.shared_memory import FdSender, Segment
 from flodl_py._protocol.actions import unexpected
-from flodl_py._protocol.messages import Attached, Heartbeat, Hello, Leave, Message
+from flodl_py._protocol.messages import Attached, Heartbeat, Hello, Leave
 from flodl_py._protocol.parsing import Parser
-from flodl_py._reduce.dtypes import Bytes
 from flodl_py._relay.machine import Relay
 
 
 class NativeRank:
     def __init__(self, connection: Connection, hello: Hello, relay: Relay, driver: Driver) -> None:
         self._connection = connection
+        self.send = connection.send
         self._relay = relay
         self._driver = driver
         self._fd_sender: FdSender | None = None
@@ -37,9 +37,6 @@ class NativeRank:
             Attached(session.number, sender, needs_proxy=not (self._process or hello.subgroup))
         )
         driver.flush()
-
-    def send(self, message: Message, payload: Bytes | None = None) -> None:
-        self._connection.send(message, payload)
 
     def share(self, segment: Segment) -> None:
         assert self._fd_sender

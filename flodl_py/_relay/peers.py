@@ -30,6 +30,7 @@ class _Link:
     made_at: float
     is_quiet: bool = False  # nothing has come since the last tick
     owes_beat: bool = False
+    is_owed_beat: bool = False  # it has been sent something, and nothing has come since
     asked_at: float | None = None  # for a sign of life, which has not come
 
 
@@ -73,10 +74,12 @@ class Peers:
         """Without a link it is dropped: the controller is about to hear so, and plan again."""
         if peers := self.by_host.get(host):
             self._outbox.send(peers[-1], message, payload)
+            self.by_peer[peers[-1]].is_owed_beat = True
 
     def heard(self, peer: Peer) -> None:
         link = self.by_peer[peer]
-        link.is_quiet, link.owes_beat, link.asked_at = False, True, None
+        link.is_quiet = link.is_owed_beat = False
+        link.owes_beat, link.asked_at = True, None
 
     def needs_no_answer(self, peer: Peer) -> None:
         self.by_peer[peer].owes_beat = False
@@ -106,7 +109,7 @@ class Peers:
         for peer, link in list(self.by_peer.items()):
             if link.owes_beat:  # its own probes may be queued behind the chunks that it sends
                 self._outbox.send(peer, Heartbeat())
-            if link.host not in in_use:
+            if not (link.is_owed_beat or link.host in in_use):
                 link.asked_at = None
             elif link.is_quiet:
                 link.asked_at = now if link.asked_at is None else link.asked_at + paused_s

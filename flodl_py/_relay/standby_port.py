@@ -5,6 +5,7 @@ from typing import Protocol
 
 from flodl_py._net.connection import Connection
 from flodl_py._net.driver import Driver
+from flodl_py._protocol import control_messages as c
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.parsing import Parser
 from flodl_py._reduce.dtypes import Bytes
@@ -27,7 +28,7 @@ class StandbyPort:
         succession: Succession,
         driver: Driver,
         desk: Callable[[], Desk | None],
-        forward: Callable[[Connection, m.Request], Parser[None] | None],
+        forward: Callable[[Connection, c.Request], Parser[None] | None],
     ) -> None:
         """`forward` carries a request to the controller, if there is one."""
         self.desk = desk
@@ -44,7 +45,7 @@ class StandbyPort:
             yield from self._driver.serve(connection, connection)
         elif desk := self.desk():
             yield from desk.serve(connection, first, payload)
-        elif isinstance(first, m.Request):
+        elif isinstance(first, c.Request):
             yield from self._forward(connection, first) or ()
             raise ConnectionLostError(
                 "This standby has no controller, and too few hosts are in touch to elect one."

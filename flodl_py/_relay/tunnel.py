@@ -10,8 +10,9 @@ from flodl_py._net.address import Address
 from flodl_py._net.connection import Connection
 from flodl_py._net.dialing import Dialer
 from flodl_py._protocol.actions import unexpected
+from flodl_py._protocol.control_messages import Request
 from flodl_py._protocol.handshake import Service
-from flodl_py._protocol.messages import Heartbeat, Refused, Request
+from flodl_py._protocol.messages import Heartbeat, Refused
 from flodl_py._protocol.parsing import Parser
 from flodl_py._protocol.records import Failure
 from flodl_py.errors import ConnectionLostError, FlodlError

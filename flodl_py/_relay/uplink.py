@@ -1,9 +1,12 @@
-"""The relay's view of its link to the controller."""
+"""The relay's view of its link to the controller, and the lease that comes over it."""
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._protocol.actions import Close, Outbox, Peer
-from flodl_py._protocol.messages import Heartbeat, Message
+from flodl_py._protocol.messages import Heartbeat, LeasedRounds, Message, RoundLease
+from flodl_py._protocol.records import RoundSummary
 from flodl_py._reduce.dtypes import Bytes
+
+_MOST_UNTOLD = 64  # leased rounds
 
 
 class Uplink:
@@ -22,6 +25,26 @@ class Uplink:
         self._owes_beat = False
         self._wary_until = now
         self._is_unheard = False
+        self._leased: frozenset[int] = frozenset()
+        self._leased_until = now
+        self._untold: list[RoundSummary] = []
+
+    def take_lease(self, lease: RoundLease) -> None:
+        self._leased = frozenset(lease.groups)
+        self._leased_until = lease.since + self._deadlines.lease_s
+
+    def has_lease(self, group: int, now: float) -> bool:
+        return group in self._leased and now < self._leased_until and self.is_led
+
+    def tell(self, summary: RoundSummary) -> None:
+        """Of a leased round. Only a training's reports are urgent, for its status."""
+        self._untold.append(summary)
+        if len(self._untold) >= _MOST_UNTOLD or (summary.op == "average" and summary.outcome.notes):
+            self._tell_all()
+
+    def _tell_all(self) -> None:
+        rounds, self._untold = tuple(self._untold), []
+        self.send(LeasedRounds(rounds))
 
     def wants_dial(self, now: float) -> bool:
         """A silent link is kept while a new one is tried: closing it would look like a death."""
@@ -57,6 +80,7 @@ class Uplink:
             self.close_replaced()
             self._replaced = self.peer
         self.peer, self._is_welcomed = peer, False
+        self._leased, self._untold = frozenset(), []  # the hello has the last of them
         self.dials += 1
         self.heard(now)
         self._wary_until, self._is_unheard = now, False
@@ -83,13 +107,15 @@ class Uplink:
         if self.is_led:
             self.led_at = now
 
-    def beat(self) -> None:
+    def beat(self, now: float) -> None:
         """Only in answer, so that a link which is dead one way is silent both ways."""
         if self._owes_beat:
             self._owes_beat = False
-            self.send(Heartbeat())
+            self.send(Heartbeat(clock=now))
 
     def send(self, message: Message, payload: Bytes | None = None) -> None:
         """Without a link it is dropped: the next hello tells the controller all that it needs."""
+        if self._untold:
+            self._tell_all()
         if self.peer is not None:
             self._outbox.send(self.peer, message, payload)

@@ -18,7 +18,7 @@ from flodl_py._localsgd.connection import UNREACHABLE
 from flodl_py._localsgd.snapshot import TrainingSnapshot
 from flodl_py._net.checkpoint_transfer import deposit, fetch
 from flodl_py._net.control_client import ControlClient
-from flodl_py._protocol import messages as m
+from flodl_py._protocol import control_messages as m
 from flodl_py._protocol.records import Manifest
 from flodl_py._training.checkpoint_files import CheckpointCodec, Files
 from flodl_py._training.rescue import OwnDisk

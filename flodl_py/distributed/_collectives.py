@@ -5,13 +5,17 @@ since gloo's writes do not count as in-place changes for autograd.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flodl_py._client.group import Group
+from flodl_py._reduce.dtypes import Array
 from flodl_py.distributed._arguments import Reduction
 from flodl_py.errors import SchemaMismatchError
+from flodl_py.worker._staging import as_tensor
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -21,6 +25,10 @@ def flat(tensor: Tensor) -> Tensor:
 
 def fill(target: Tensor, values: Tensor) -> None:
     target.data.copy_(values.view(target.shape))
+
+
+def _may_overlap(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _in_place(tensors: Sequence[Tensor], call: Callable[[list[Tensor]], object]) -> None:
@@ -37,7 +45,8 @@ class Collectives:
     def __init__(self, group: Group, ranks: Sequence[int]) -> None:
         self._group = group
         self._ranks = list(ranks)
-        self._place = self._ranks.index(group.rank)
+        self._places = {rank: place for place, rank in enumerate(ranks)}
+        self._place = self._places[group.rank]
 
     def barrier(self) -> None:
         self._group.barrier()
@@ -99,19 +108,26 @@ class Collectives:
 
     def all_to_all(self, outputs: Mapping[int, Tensor], inputs: Mapping[int, Tensor]) -> None:
         """Ranks that are left out send or get nothing, which makes a gather or a scatter."""
-        nothing = next(iter({**outputs, **inputs}.values())).new_empty(0)
-        arrived = self._group.exchange(
-            {rank: flat(inputs.get(place, nothing)) for place, rank in enumerate(self._ranks)}
-        )
+        sent = {self._ranks[place]: tensor for place, tensor in inputs.items()}
+        if self._place not in inputs:
+            sent[self._group.rank] = next(iter({**outputs, **inputs}.values())).new_empty(0)
+        elif (own := outputs.get(self._place)) is not None and _may_overlap(
+            own, inputs[self._place]
+        ):
+            sent[self._group.rank] = inputs[self._place].data.clone()
+        self._group._all_to_all(sent, partial(self._deliver, outputs))
+
+    def _deliver(self, outputs: Mapping[int, Tensor], arrived: Mapping[int, Array]) -> None:
         for place, rank in enumerate(self._ranks):
-            got, room = len(arrived.get(rank, nothing)), outputs.get(place, nothing).numel()
-            if got != room:
+            got = arrived[rank].size if rank in arrived else 0
+            if got != (room := outputs[place].numel() if place in outputs else 0):
                 raise SchemaMismatchError(
                     f"Rank {place} sent {got} elements to rank {self._place}, whose output for it "
                     f"holds {room}. Check the sizes on both."
                 )
-        for place, output in outputs.items():
-            fill(output, arrived.get(self._ranks[place], nothing))
+        for rank, values in arrived.items():
+            if values.size:  # through torch, since a numpy view would fix the storage's size
+                fill(outputs[self._places[rank]], as_tensor(np.ascontiguousarray(values)))
 
     def _share(self, rows: Tensor) -> Tensor:
         """Every rank's rows, however many each has."""

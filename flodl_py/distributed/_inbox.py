@@ -173,7 +173,7 @@ class Inbox:
 
     def _read_one(self, source: int, pair: Group) -> None:
         sender = self._ranks[source]
-        envelope = receive_envelope(pair, sender)
+        envelope = receive_envelope(pair)
         with self._changed:
             request = self._claim(source, envelope.tag, envelope.nbytes)
         if request is None:

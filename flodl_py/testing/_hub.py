@@ -10,7 +10,8 @@ from flodl_py._client.session import Reply, closed_error
 from flodl_py._client.votes import Sizes, votes_of
 from flodl_py._controller.roster import Departure, Member, Roster, SessionId
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
-from flodl_py._controller.validation import find_bad_calls, find_bad_sends
+from flodl_py._controller.validation import find_bad_calls
+from flodl_py._protocol.planning import find_bad_payloads
 from flodl_py._protocol.records import WORLD, Call, Contribution, Outcome
 from flodl_py._reduce.packing import Packed
 from flodl_py.errors import ConfigError, DeadlineError
@@ -93,7 +94,7 @@ class Hub:
         contributions = {rank: offer.contribution for rank, offer in offers.items()}
         call, last = calls[min(calls)], rounds.last
         failure = find_bad_calls(calls, rounds.membership, last)
-        failure = failure or find_bad_sends(call, contributions)
+        failure = failure or find_bad_payloads(call, contributions)
         notes = {rank: each.note for rank, each in contributions.items() if each.note}
         ranks = tuple(offers)
         outcome = Outcome(_RUN, last.group, last.number + 1, ranks, ranks, float(len(ranks)))

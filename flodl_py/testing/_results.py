@@ -3,17 +3,18 @@
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from flodl_py._base.limits import MIB
+from flodl_py._base.limits import MIB, Sizing
 from flodl_py._client.session import Reply
 from flodl_py._protocol.records import Call, Contribution, Outcome
 from flodl_py._reduce.dtypes import U8, Bytes
 from flodl_py._reduce.fold import Fold
-from flodl_py._reduce.layout import layout_of
+from flodl_py._reduce.layout import chunks_of, layout_of
 from flodl_py._reduce.packing import Packed
 from flodl_py._reduce.scaling import scale_weights
 
@@ -25,16 +26,27 @@ class LocalOffer(NamedTuple):
 
 
 def replies(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, Reply]:
-    """`offers` are sorted by rank, and nobody objects to them."""
+    """`offers` are sorted by rank, and nobody objects to them.
+
+    No rows go with a vote, so an exchange passes every point at which a fault can be injected.
+    """
     call = next(iter(offers.values())).call
+    if call.op == "all_to_all":
+        return _delivered(offers, outcome)
     nbytes = layout_of(call.schema).nbytes
     if call.op == "average":
         outcome = _screened(offers, outcome)
     givers = {rank: offers[rank] for rank in outcome.ranks if offers[rank].contribution.contributes}
     if not (nbytes and givers):
         return dict.fromkeys(offers, Reply(outcome))
-    if call.op == "all_to_all":
-        return _delivered(offers, outcome)
+    if call.slices:
+        whole, chunks = (
+            _reduced(call, givers),
+            chunks_of(call.schema, Sizing.stripe_bytes, call.slices),
+        )
+        stripes = [whole[start:stop] for start, stop, _ in chunks]
+        slices = (np.concatenate(stripes[at :: call.slices]) for at in range(call.slices))
+        return {rank: Reply(outcome, own) for rank, own in zip(offers, slices, strict=True)}
     if call.op not in ("all_gather", "broadcast"):
         return dict.fromkeys(offers, Reply(outcome, _reduced(call, givers)))
     whole = np.concatenate([offer.source.read(0, nbytes) for offer in givers.values()])
@@ -76,8 +88,9 @@ def _delivered(offers: Mapping[int, LocalOffer], outcome: Outcome) -> dict[int, 
             if nbytes:
                 inboxes[target][rank] = source.read(start, start + nbytes)
                 start += nbytes
-    delivered = dict.fromkeys(offers, Reply(outcome))
+    delivered = dict.fromkeys(offers, Reply(outcome, spans=()))
     for target, got in inboxes.items():
-        sizes = tuple(map(len, got.values()))
-        delivered[target] = Reply(outcome, np.concatenate([*got.values()]), tuple(got), sizes)
+        edges = pairwise(accumulate(map(len, got.values()), initial=0))
+        spans = tuple((source, *span) for source, span in zip(got, edges, strict=True))
+        delivered[target] = Reply(outcome, np.concatenate([*got.values()]), spans=spans)
     return delivered

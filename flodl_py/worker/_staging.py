@@ -1,6 +1,6 @@
 """Brings torch tensors into host memory for a round, and takes the result back to them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -56,7 +56,9 @@ def as_array(tensor: torch.Tensor) -> Array:
 def as_tensor(array: Array) -> torch.Tensor:
     """A view of the array, of its dtype."""
     dtype = _TORCH_DTYPES[array.dtype]
-    return torch.from_numpy(array.view(_DTYPES[_CARRIERS.get(dtype, dtype)])).view(dtype)
+    if (carrier := _CARRIERS.get(dtype)) is None:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(_DTYPES[carrier])).view(dtype)
 
 
 def check_tensor(index: int, tensor: torch.Tensor, *, in_place: bool) -> None:
@@ -83,14 +85,22 @@ class Staging:
         self._available = available_bytes()  # as of now, before the run's own memory has grown
         self._noticed = False
 
+    def checked_arrays(
+        self, tensors: Mapping[int, torch.Tensor], *, fetch: bool, in_place: bool
+    ) -> list[Array]:
+        """`arrays`, of tensors that errors name by these keys."""
+        for index, tensor in tensors.items():
+            check_tensor(index, tensor, in_place=in_place)
+        return self.arrays(list(tensors.values()), fetch=fetch)
+
     def arrays(self, tensors: Sequence[torch.Tensor], *, fetch: bool) -> list[Array]:
         """Each tensor in host memory: itself if it is there, else a place in the staging.
 
         The staging holds the tensors' values only if `fetch`, and is good until the next call.
         """
+        if not any(map(_needs_staging, tensors)):
+            return list(map(as_array, tensors))
         places = self._places(tensors)
-        if not places:
-            return [as_array(tensor) for tensor in tensors]
         if fetch:
             for event in copy_all([(place, tensors[i]) for i, place in places.items()]):
                 event.synchronize()

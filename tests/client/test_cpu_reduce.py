@@ -12,6 +12,7 @@ from flodl_py import (
     ConfigError,
     ConnectionLostError,
     CpuReduceClient,
+    PeerFailedError,
     ProtocolError,
     RoundFrame,
     RoundKind,
@@ -77,6 +78,18 @@ def test_control_rounds_stay_f32_under_the_bf16_wire(both):
         return counts, set(copy)
 
     assert both(control) == [([257, 258], {1002})] * 2
+
+
+def test_a_broadcast_of_zeros_is_told_apart_from_a_root_that_has_left(cluster):
+    started = cluster([1, 1])
+    root, other = clients = [started.flodl_client(rank) for rank in range(2)]
+    for (copy,) in each(clients, lambda c: c.broadcast_from_root([np.zeros(3, "f4")], 0)):
+        assert copy.tolist() == [0, 0, 0]
+    root.close()
+    for _ in range(2):
+        with pytest.raises(PeerFailedError, match="root, rank 0, has left"):
+            other.broadcast_from_root([np.ones(3, "f4")], 0)
+    assert other.broadcast_from_root([np.ones(3, "f4")], 1)[0].tolist() == [1, 1, 1]
 
 
 def test_a_frame_comes_back_in_its_own_dtypes(both):

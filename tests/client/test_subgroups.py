@@ -125,9 +125,8 @@ def test_an_all_to_all_round_takes_each_block_to_its_rank(cluster, route):
         sizes = rng.integers(0, most, (4, 4)) * rng.integers(0, 2, (4, 4))
         data = [[rng.integers(0, 256, size, np.uint8) for size in row] for row in sizes]
 
-        def call(group, data=data, longest=int(sizes.sum(1).max())):  # noqa: B008
-            blocks = {to: np.array_split(block, 2) for to, block in enumerate(data[group.rank])}
-            received = group._runner.all_to_all(blocks, longest)
+        def call(group, data=data):
+            received = group._runner.all_to_all(dict(enumerate(data[group.rank])))
             return {r: got.tobytes() for r, got in received.items()}
 
         for rank, got in enumerate(each(groups, call)):

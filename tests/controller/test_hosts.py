@@ -1,6 +1,9 @@
 """What a controller knows of its hosts, on the state machines alone."""
 
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from benchmarks.controller import round_cost
+from flodl_py._base.deadlines import Deadlines
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Send
@@ -72,3 +75,21 @@ def test_after_a_take_over_a_host_that_is_gone_has_only_the_rest_of_its_time():
         second.heard("a", now := second.deadline)
         second.tick(now)
     assert 2.5 <= now < 3
+
+
+def test_a_host_that_has_a_lease_is_not_given_up_before_that_ends():
+    controller = Controller(ControllerConfig(1), Snapshot(), 0.0, str, lambda _: Arrival(port=PORT))
+    for name, sessions in (("a", {1: m.SessionReport(JoinRequest(0), False)}), ("idle", {})):
+        controller.receive(
+            name, m.HostHello(name, name, 1, sessions, (), (), (), port=PORT), None, 0
+        )
+    assert sent(controller, m.RoundLease) == [m.RoundLease((WORLD,), 0.0)]
+    controller.closed("a", "its connection was reset", 0.0)
+    while controller.has_run:
+        controller.heard("idle", now := controller.deadline)
+        controller.tick(now)
+    assert now == Deadlines().lease_s
+
+
+def test_the_bytes_that_a_round_costs_the_controller_are_linear_in_the_hosts():
+    assert round_cost(256)[1] < 4.1 * round_cost(64)[1]

@@ -228,3 +228,22 @@ def test_a_sparse_sum_is_an_ordinary_tensor():
     sparse = torch.sparse_coo_tensor([[dist.get_rank()]], [1.0], (3,), check_invariants=True)
     dist.all_reduce(sparse)
     assert sparse.coalesce().values().tolist() == [1, 1, 1]
+
+
+@on_every_rank
+def test_an_all_to_all_may_overwrite_its_input_and_leaves_its_output_resizable():
+    rank = dist.get_rank()
+    memory, output = torch.arange(7.0) + 10 * rank, torch.empty(6)
+    expected = [10 * source + 2 * rank + at for source in range(3) for at in range(2)]
+    dist.all_to_all_single(output, memory[:6])
+    dist.all_to_all_single(memory[1:], memory[:6])
+    assert output.tolist() == memory[1:].tolist() == expected
+    output.resize_(100)
+
+
+@on_every_rank
+def test_a_rank_that_cannot_stage_its_all_to_all_tells_the_others_why():
+    tensor = torch.zeros(3, dtype=torch.float32 if dist.get_rank() else torch.float8_e5m2fnuz)
+    kind = flodl_py.PeerFailedError if dist.get_rank() else flodl_py.ConfigError
+    with pytest.raises(kind, match="which a round cannot carry"):
+        dist.all_to_all_single(tensor, tensor)

@@ -13,7 +13,7 @@ import flodl_py
 from tests.distributed.ranks import on_every_rank
 
 
-@pytest.mark.parametrize("count", [0, 1, 1020, 1021, 600_000])
+@pytest.mark.parametrize("count", [0, 1, 4092, 4093, 600_000])
 @on_every_rank
 def test_a_ring_passes_any_size_both_ways_at_once(count):
     rank, values = dist.get_rank(), torch.arange(count, dtype=torch.float32)
@@ -29,11 +29,11 @@ def test_a_ring_passes_any_size_both_ways_at_once(count):
 @on_every_rank
 def test_tags_match_in_any_order_and_one_tag_keeps_its_order():
     if dist.get_rank() == 0:
-        for work in [dist.isend(torch.full([2000], n), 1, tag=n % 2) for n in range(4)]:
+        for work in [dist.isend(torch.full([3000], n), 1, tag=n % 2) for n in range(4)]:
             work.wait()
     elif dist.get_rank() == 1:
         for expected in (1, 3, 0, 2):
-            dist.recv(arrived := torch.empty(2000, dtype=torch.int64), 0, tag=expected % 2)
+            dist.recv(arrived := torch.empty(3000, dtype=torch.int64), 0, tag=expected % 2)
             assert (arrived == expected).all()
 
 

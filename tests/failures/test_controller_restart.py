@@ -111,6 +111,7 @@ def test_ranks_give_up_on_a_controller_that_never_returns_and_the_relay_stays(cl
     started = cluster([1], scale=0.1)
     group = started.connect(0)
     started.controller.kill()
+    started.relays[0].wait_for("controller link lost")  # and with it the lease
     with pytest.raises(DeadlineError, match="no controller for 12 s"):
         count_up(group)
     assert started.relays[0].popen.poll() is None

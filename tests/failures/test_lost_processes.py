@@ -33,7 +33,8 @@ def test_a_rank_killed_in_mid_payload_leaves_no_trace_in_the_result(cluster, ran
     *survivors, victim = started.remotes({"FLODL_TRANSPORT": transport})
     victim.begin(IN_MID_PAYLOAD.format(name="SIGKILL") + AVERAGE)
     assert everywhere(survivors, AVERAGE) == [[1, [0, 1], [5]]] * 2
-    started.controller.wait_for("retrying the round", why="rank 2 is gone")
+    if len(ranks_on) > 1:  # else the controller never heard of the first attempt
+        started.controller.wait_for("retrying the round", why="rank 2 is gone")
 
 
 def test_a_rank_stopped_in_mid_payload_is_evicted_cannot_spoil_a_round_and_rejoins(cluster):

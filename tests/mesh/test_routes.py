@@ -125,3 +125,17 @@ def test_the_flags_of_the_mesh_are_checked(tmp_path):
     with pytest.raises(ConfigError, match="takes neither"):
         relay_settings(None, controller="c:1", dial_only=True, advertise="a:2")
     assert relay_settings(None, controller="c:1", advertise="a:2").peering.listen.port == 2
+
+
+@pytest.mark.parametrize("transport", ["auto", "socket"])
+def test_a_reduce_scatter_sends_a_host_only_its_own_slices(cluster, monkeypatch, transport):
+    monkeypatch.setenv("FLODL_TRANSPORT", transport)
+    hosts = cluster([2, 1], reach=["proxy", "dial-only"], scale=UNMEASURED)
+    groups, proxy = hosts.connect_all(), hosts.peer_proxies[0]
+    await_route(hosts, groups, [0, 1])
+    whole = np.arange(3 * 300_001, dtype=np.int32)
+    before = [len(way.seen) for way in (proxy.up, proxy.down)]
+    slices = each(groups, lambda g: g.reduce_scatter(whole * g.rank))
+    assert np.array_equal(np.concatenate(slices), 3 * whole)
+    sent = [len(way.seen) - at for way, at in zip((proxy.up, proxy.down), before, strict=True)]
+    assert [round(nbytes / whole.nbytes, 2) for nbytes in sent] == [0.67, 0.33]

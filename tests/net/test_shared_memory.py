@@ -37,7 +37,7 @@ def test_segments_have_no_name_and_go_when_the_ranks_do(cluster):
         return [area.path for area in relay.memory_maps() if area.path.startswith("/dev/shm")]
 
     with started.connect(0) as group:
-        group.average([np.ones(1 << 20)])
+        group.average([np.ones(1 << 20, np.float16)])  # which is summed apart from the result
         assert len(segments()) == 2
         assert not any(map(os.path.exists, segments()))
     started.controller.wait_for("run ended")

@@ -82,7 +82,7 @@ def test_another_version_is_named_and_answered():
     listener = Side(True)
     listener.hear(greeting)
     assert "the peer speaks 9" in str(listener.error)
-    assert listener.sent.startswith(b"FLPY\x04\x00")
+    assert listener.sent.startswith(b"FLPY\x05\x00")
 
 
 @pytest.mark.parametrize("listens", [False, True])

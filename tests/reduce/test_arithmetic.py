@@ -12,7 +12,7 @@ from flodl_py._reduce.dtypes import BF16, F32, FLOATS, U8
 from flodl_py._reduce.fold import Fold
 from flodl_py._reduce.layout import Chunk
 from flodl_py._reduce.owner import ChunkOwner
-from flodl_py._reduce.ring import SumRing
+from flodl_py._reduce.ring import Turn, ring_part, take_turn
 from flodl_py._reduce.scaling import scale_weights
 
 
@@ -45,12 +45,15 @@ def attempt(inputs, weights, hosts, wire, headroom):
     chunk_codec = ChunkCodec(fold, chunks)
     owner = ChunkOwner(chunk_codec, {host: len(ranks) for host, ranks in ranks_on.items()})
     for host, ranks in reversed(ranks_on.items()):
-        ring = SumRing(np.empty(1024, U8), 1024, fold, chunks)
+        ring = np.empty(1024, U8)
         for position, rank in enumerate(ranks):
-            assert ring.add(0, np.array_split(inputs[rank].view(U8), 2), position, scales[rank])
-        parts = owner.add(
-            host, 0, chunk_codec.write_part(0, ring.part(0, len(ranks)) if ranks else None)
-        )
+            turn, pieces = (
+                Turn(position, scales[rank], 1024),
+                np.array_split(inputs[rank].view(U8), 2),
+            )
+            assert take_turn(ring, fold, turn, 0, chunks[0], pieces)
+        part = ring_part(ring, 1024, fold, 0, chunks[0], len(ranks)) if ranks else None
+        parts = owner.add(host, 0, chunk_codec.write_part(0, part))
     return chunk_codec.read_result(0, owner.finish(0, parts), 1).astype(dtype)
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol.actions import Close, Outbox, Send
 from flodl_py._protocol.messages import Heartbeat

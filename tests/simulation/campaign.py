@@ -20,8 +20,18 @@ RECOVERY_PATHS = {
     **{
         f"a {route} round, {wire}": (f"a {route} attempt", wire)
         for route in ("star", "mesh", "detour")
-        for wire in ("f32", "bf16", "int8", "ternary", "sparse", "all-to-all")
+        for wire in ("f32", "bf16", "int8", "ternary", "sparse", "all-to-all", "scatter")
     },
+    "a round is decided under a lease": ("a leased round", ""),
+    "a leased round goes to the controller": ("round handed over", ""),
+    "a relay begins on a standing plan": ("plan repeated", ""),
+    "and that attempt is committed": ("a repeat is committed", ""),
+    "a plan is lost between relays": ("plan sent again", ""),
+    "blocks go with a vote": ("vote", "with its blocks"),
+    "a vote lacks room for its blocks": ("vote", "alone"),
+    "a direct message is taken": ("a message is taken", ""),
+    "a direct message comes twice": ("message came twice", ""),
+    "the last of a pair is told": ("a pair ends", "PeerGone"),
     "carried errors add up": ("errors add up", ""),
     "a rank sends its payload again": ("payload sent again", ""),
     "a held result is committed despite a loss": ("attempt salvaged", "is gone"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._protocol.messages import Echo, Heartbeat, Probe
+from flodl_py._protocol.records import BY_A_RELAY
 from tests.simulation.daemons import SIZING, ControllerProcess, RelayProcess
 from tests.simulation.network import Clock, Path, Process, Route
 
@@ -84,6 +85,11 @@ class SimulatedCluster:
 
     def on_plan(self, plan):
         pass
+
+    def on_done(self, done):
+        """As a relay answers a rank."""
+        if (attempt := done.outcome.attempt) and attempt.incarnation == BY_A_RELAY:
+            self.reach("a leased round" if attempt.is_leased else "a repeat is committed")
 
     def new_id(self, kind):
         return next(self._ids) if kind == "segment" else f"{kind}{next(self._ids)}"

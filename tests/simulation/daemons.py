@@ -7,11 +7,12 @@ import numpy as np
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import Sizing
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.snapshot import SaveSnapshot
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol.actions import Close, Log, Send
-from flodl_py._protocol.messages import Greet, Hello, Result, Start
+from flodl_py._protocol.messages import Done, Greet, Hello, Result, Start
 from flodl_py._relay.machine import Relay
 from flodl_py._relay.peers import Dial
 from flodl_py._relay.session import ShareSegment
@@ -23,13 +24,16 @@ SIZING = Sizing(
     queue_blocks=2,
     eager_bytes=16,
     ring_bytes=96,
+    lead_bytes=96,
     chunk_bytes=32,
     min_chunk_bytes=16,
+    stripe_bytes=16,
     host_window_bytes=64,
     total_window_bytes=128,
     probe_bytes=8,
     probe_pieces=2,
     brief_bytes=16,
+    fan_out=2,
 )
 DEADLINES = Deadlines(heartbeat_s=1.0, redial_s=2.0, probe_s=0.01, late_notice_s=2.0)
 HOST_LATENCY_S = 0.004
@@ -167,8 +171,10 @@ class RelayProcess(Daemon):
     def perform(self, action):
         if isinstance(action, Dial):
             self.later(3 * HOST_LATENCY_S, self._peer_answered, action)
-        else:
-            super().perform(action)
+            return
+        if type(action) is Send and type(action.message) is Done:
+            self.world.on_done(action.message)
+        super().perform(action)
 
     def _peer_answered(self, order):
         ours, theirs, now = self.host, self.world.hosts[int(order.address)], self.world.clock.now

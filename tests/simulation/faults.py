@@ -1,5 +1,7 @@
 """Everything that the simulator can do to a run."""
 
+from flodl_py._protocol.messages import Commit, Decided
+
 SHORT_S = (0.05, 0.6, 1.5)  # inside every deadline
 ANY_S = (0.05, 1.5, 3.5, 4.9, 7.0, 9.0)
 
@@ -131,7 +133,7 @@ def lose_the_only_witness(world):
 
     def perform_until_a_commit(action):
         perform(action)
-        if type(getattr(action, "message", None)).__name__ == "Decided":
+        if isinstance(getattr(action, "message", None), Commit | Decided):
             controller.perform, controller.fuse = perform, 0
             relay = action.peer.other.process
             world.touch(relay.host)

@@ -1,12 +1,11 @@
 """A rank that runs one round after another, through the client's own `RankRound`."""
 
 import numpy as np
-from msgspec.structs import replace
 
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.rank_round import RankRound, ResultBuffer
 from flodl_py._protocol.records import WORLD, Call, Contribution, JoinRequest
-from flodl_py._reduce.layout import encode_schema, layout_of
+from flodl_py._reduce.layout import encode_schema
 from flodl_py._reduce.packing import Packed
 from tests.simulation.daemons import LOOPBACK_LATENCY_S, SIZING
 from tests.simulation.network import Process, connect
@@ -19,6 +18,7 @@ class RankProcess(Process):
         self.rank = slot.rank
         self.fd_receiver = {}
         self.last = None
+        self.pair_ends = {}  # by connection
         self.next_whim = None  # "leave", "sit out" or "dawdle", at the end of this round
         self._result_buffer = ResultBuffer()
         self._follows = False  # it missed rounds, and takes no part until the next admit
@@ -26,39 +26,45 @@ class RankProcess(Process):
         self._link = connect(self, slot.host.relay, LOOPBACK_LATENCY_S)
         self._link.send(m.Hello(JoinRequest(self.rank)))
 
-    def on_message(self, _, message, payload):
-        if isinstance(message, m.Refused):
+    def on_message(self, end, message, payload):
+        if end is not self._link:
+            self.pair_ends[end].on_message(message, payload)
+        elif isinstance(message, m.Refused):
             self.world.reach(f"rank raised {message.failure.kind}")
             self.world.on_error(self.rank, message.failure)
             self.kill()
         elif isinstance(message, m.Admitted):
             assert self.last is None
-            self.last, self._session = message.last, message.session
+            self.last, self.session = message.last, message.session
             self._offer()
         elif not isinstance(message, m.Heartbeat):
             self._take(message, payload)
 
-    def on_close(self, _):
-        self.world.reach("rank lost its relay")
-        self.kill()
+    def on_close(self, end):
+        if end is self._link:
+            self.world.reach("rank lost its relay")
+            self.kill()
 
     def kill(self, *, silently=False):
         super().kill(silently=silently)
         self.world.on_death(self)
 
     def _offer(self):
-        call, contribution, values = self.world.workload.offer(self.rank, self.last.number + 1)
-        if call.op == "all_to_all":
-            sends = self.world.workload.sends(self.rank, contribution.number, self.last.members)
-            contribution = replace(contribution, sends=sends)
+        call, contribution, values = self.world.workload.offer(
+            self.rank, self.last.number + 1, self.last.members
+        )
         if self._follows:
             call, values = Call("admit", encode_schema([("float32", (0,))])), values[:0]
             contribution = Contribution(contribution.number, follows=True)
         eager = not self.slot.shares_memory or values.nbytes <= SIZING.eager_bytes
         offer = m.Offer(WORLD, call, contribution, eager)
-        source = Packed([values], layout_of(call.schema))
+        source = Packed.of([values])
         self._rank_round = RankRound(
-            offer, source, self._result_buffer, SIZING, lambda key: self.fd_receiver[key].array
+            offer,
+            source,
+            self._result_buffer,
+            SIZING,
+            lambda add: self.fd_receiver[add.segment].array,
         )
         self._send()
 
@@ -91,8 +97,19 @@ class RankProcess(Process):
         if done.nbytes:
             memory = self._result_buffer if done.segment is None else self.fd_receiver[done.segment]
             result = memory.array[done.offset * bool(done.segment) :][: done.nbytes].tobytes()
-        if outcome.attempt and self.world.workload.op(outcome.number) == "all_to_all":
-            self.world.workload.check_all_to_all(self.rank, outcome, done, result or b"")
+        workload = self.world.workload
+        if outcome.attempt and (op := workload.op(outcome.number)) in (
+            "all_to_all",
+            "vote",
+            "scatter",
+        ):
+            if op == "scatter":
+                workload.check_slice(self.rank, outcome, result)
+            else:
+                went = workload.check_all_to_all(
+                    self.rank, outcome, self.last.members, done.spans, result
+                )
+                self.world.reach(op, "with its blocks" if went else "alone")
             self.world.record(self, outcome, (), None)  # each rank's result is its own
         else:
             self.world.record(
@@ -111,6 +128,6 @@ class RankProcess(Process):
             self.kill()
             return
         if whim == "sit out":
-            self._link.send(m.SitOut(WORLD, self._session))
+            self._link.send(m.SitOut(WORLD, self.session))
         pause_s = {None: 0.0, "sit out": 0.8, "dawdle": 8.0}[whim]
         self.later(self.world.think_s + 0.01 * random.random() + pause_s, self._offer)

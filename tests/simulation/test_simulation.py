@@ -1,9 +1,13 @@
 import pytest
 
+from flodl_py import ProtocolError
 from flodl_py._controller.hosts import Hosts
+from flodl_py._controller.repeats import Repeats
 from flodl_py._controller.rounds import Rounds
 from flodl_py._reduce.error_feedback import Feedback
 from flodl_py._relay.buffers import Buffer
+from flodl_py._relay.direct_messages import DirectMessages
+from flodl_py._relay.host_group import HostGroup
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
 
@@ -45,7 +49,8 @@ def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
     take = Buffer.take
 
     def take_regardless(self, nbytes, *, shared):
-        self.users.clear()
+        self.readers.clear()
+        self.writers.clear()
         return take(self, nbytes, shared=shared)
 
     monkeypatch.setattr(Buffer, "take", take_regardless)
@@ -67,5 +72,30 @@ def test_it_catches_errors_that_advance_without_a_commit(monkeypatch):
 
 def test_it_catches_a_controller_that_ignores_a_lost_link_between_relays(monkeypatch):
     monkeypatch.setattr(Rounds, "unlink", lambda *_: None)
+    with pytest.raises(AssertionError, match="progress did not resume"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_a_relay_that_decides_a_round_which_it_has_reported(monkeypatch):
+    may_decide = HostGroup._may_decide
+
+    def forget_the_reports(self, call):
+        for session in self.sessions.values():
+            session.pending.reported = False
+        return may_decide(self, call)
+
+    monkeypatch.setattr(HostGroup, "_may_decide", forget_the_reports)
+    with pytest.raises((AssertionError, ProtocolError), match=r"different|host's word|resume"):
+        run_seeds(seed for seed in range(5000) if len(World(seed).hosts) == 1)
+
+
+def test_it_catches_a_repeat_that_is_confirmed_after_a_disturbance(monkeypatch):
+    monkeypatch.setattr(Repeats, "disturb", lambda _: None)
+    with pytest.raises((AssertionError, ProtocolError), match=r"did not resume|not expected"):
+        run_seeds(range(1000))
+
+
+def test_it_catches_a_direct_message_that_is_never_sent_again(monkeypatch):
+    monkeypatch.setattr(DirectMessages, "beat", lambda *_: None)
     with pytest.raises(AssertionError, match="progress did not resume"):
         run_seeds(range(1000))

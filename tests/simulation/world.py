@@ -7,6 +7,7 @@ import numpy as np
 from flodl_py._protocol.records import CONTROLLER, WORLD
 from tests.simulation import faults
 from tests.simulation.cluster import SimulatedCluster
+from tests.simulation.direct_messages import Pair
 from tests.simulation.rank import RankProcess
 from tests.simulation.workload import Workload
 
@@ -18,13 +19,19 @@ class World(SimulatedCluster):
         super().__init__(seed, hosts)
         rng = self.random
         self.workload = Workload(
-            seed, len(self.slots), with_grace=rng.random() < 0.2, spoils=not hosts
+            seed,
+            len(self.slots),
+            with_grace=rng.random() < 0.2,
+            spoils=not hosts,
+            is_steady=rng.random() < 0.4,
         )
         self._results = {}
         self._last_plan = None
         self._owed = defaultdict(float)  # by call, what lossy results have fallen short of means
         self._slack = 0.01
         self._recovered = set()
+        self._talks = len(self.slots) > 1 and rng.random() < 0.25
+        self._pair, self._has_talked = None, False
         self.start(faults_from=0.0 if rng.random() < 0.5 and not hosts else 1.0)  # links are up
 
     def make_rank(self, slot):
@@ -35,6 +42,7 @@ class World(SimulatedCluster):
 
     def disturb(self, seconds):
         self._recovered.clear()
+        self._has_talked = False
         return super().disturb(seconds)
 
     @property
@@ -47,9 +55,10 @@ class World(SimulatedCluster):
             return
         self._last_plan = plan.id
         route = "star" if CONTROLLER in plan.owners else "detour" if plan.detoured else "mesh"
-        self.reach(f"a {route} attempt", "all-to-all" if plan.sends else plan.call.wire)
+        kind = "all-to-all" if plan.sends else "scatter" if plan.call.slices else plan.call.wire
+        self.reach(f"a {route} attempt", kind)
         # Every host has offered, so each has heard of all commits. None has lost its errors.
-        is_settled = not plan.outcome.absent and plan.id.incarnation == 1
+        is_settled = not plan.outcome.absent and self.disk.incarnation == 1
         if self.gentle and is_settled and plan.call.feedback:
             self._check_feedback(plan)
 
@@ -68,6 +77,16 @@ class World(SimulatedCluster):
         assert np.allclose(sum(held), owed, atol=self._slack), "errors were lost, or counted twice"
         if np.any(owed):
             self.reach("errors add up")
+
+    def on_message_taken(self):
+        self.reach("a message is taken")
+        self._has_talked = self.clock.now >= self.calm_at
+
+    def _pair_up(self, run):
+        ready = [s.process for s in self.slots if s.process.alive and s.process.last]
+        ready = [process for process in ready if process.last.run == run]
+        if len(ready) > 1 and (self._pair is None or self._pair.has_ended):
+            self._pair = Pair(self, self.random.sample(ready, 2))
 
     def on_error(self, rank, failure):
         assert not self.gentle, failure.text
@@ -89,13 +108,19 @@ class World(SimulatedCluster):
                 self._owed[workload.offer(rank.rank, outcome.number)[0]] += shortfall
         assert self._results.setdefault(key, seen) == seen, "two ranks saw different results"
         assert not self.gentle or len(outcome.members) == len(self.slots)
+        if self._talks:
+            self._pair_up(outcome.run)
         whole = len(outcome.members) == len(self.slots) and not outcome.absent
         if whole and outcome.attempt and self.clock.now >= self.calm_at:
             self._recovered.add(rank.rank)
 
     def run(self):
         """Until the faults are over and every rank has completed a round with all the others."""
-        while self.faults_left or len(self._recovered) < len(self.slots):
+        while (
+            self.faults_left
+            or len(self._recovered) < len(self.slots)
+            or self._talks > self._has_talked
+        ):
             self.clock.step()
             assert self.clock.now < self.calm_at + _RECOVERY_LIMIT_S, "progress did not resume"
         return self.reached

@@ -10,9 +10,8 @@ import pytest
 from flodl_py._controller.ending import ending_of
 from flodl_py._controller.history import History, Series, load_history
 from flodl_py._controller.journal import Journal
-from flodl_py._controller.rounds import Committed
 from flodl_py._protocol.overview import Progress, Telemetry
-from flodl_py._protocol.records import WORLD, Manifest, Outcome
+from flodl_py._protocol.records import WORLD, Manifest, Outcome, RoundSummary
 
 SAMPLE = Path(__file__).with_name("history_version_1")
 
@@ -42,7 +41,7 @@ class Watched:
             if told
         }
         outcome = Outcome("id", WORLD, 1, tuple(notes), notes=notes, rejected=rejected)
-        done = Committed(outcome, "average", 0, dict.fromkeys(notes, weight), 0, 0, 1)
+        done = RoundSummary(outcome, "average", 0, dict.fromkeys(notes, weight), 0, 0, 1)
         return self.journal.add_round(done, trains=True)
 
     def leave(self, *ranks, after_s=0.0):

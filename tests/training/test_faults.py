@@ -116,8 +116,9 @@ def test_ranks_that_were_evicted_or_lost_their_relay_catch_up_by_themselves(clus
     hosts.controller.wait_for("run formed", 2)
     gate.open()
     assert_whole(ranks[:1])
-    done_twice = 4 * ranks[0].do("len(r.batches)") - SIZE
-    assert done_twice < 0  # so it did not start again
+    assert (
+        ranks[0].do("sum(r.batches, []).count(r.batches[0][0])") == 1
+    )  # so it did not start again
 
 
 DIE_IN_A_TRANSFER = """

@@ -42,6 +42,30 @@ def test_rows_reach_their_ranks(groups, cap, count):
     each(groups, partial(swap, cap=cap, count=count))
 
 
+def rounds_of(groups, call):
+    before = groups[0]._session.last.number
+    each(groups, call)
+    return groups[0]._session.last.number - before
+
+
+def test_rows_go_with_their_sizes_once_every_rank_is_known_to_have_room(groups):
+    def gather(group, count):
+        arrived = group.exchange({0: rows(group.rank, 0, count if group.rank else 1)})
+        assert group.rank or np.array_equal(arrived[1], rows(1, 0, count))
+
+    assert rounds_of(groups, swap) == 1
+    assert rounds_of(groups, partial(gather, count=100_000)) == 3  # far more than rank 0 sends
+    assert rounds_of(groups, partial(gather, count=100_000)) == 1
+    assert rounds_of(groups, partial(swap, cap=100, count=50)) > 3
+
+
+def test_a_rank_that_has_named_its_room_does_not_fail_alone_afterwards(cluster, monkeypatch):
+    groups, free = cluster([2]).connect_all(), [0, 0, 1 << 40, 1 << 40]
+    monkeypatch.setattr("flodl_py._client.exchange_buffers._UNCHECKED_BYTES", 0)
+    monkeypatch.setattr("flodl_py._client.exchange_buffers.available_bytes", free.pop)
+    assert rounds_of(groups, swap) == 1
+
+
 def test_a_result_outlives_the_next_call(groups):
     def twice(group):
         first = group.exchange({0: rows(group.rank, 0, 50_000)})

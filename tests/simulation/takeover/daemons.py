@@ -1,6 +1,7 @@
 """Controllers and relays that may replace each other, on machines that a split can part."""
 
-from flodl_py._controller.machine import Arrival, Controller, ControllerConfig
+from flodl_py._controller.config import ControllerConfig
+from flodl_py._controller.machine import Arrival, Controller
 from flodl_py._controller.replication import StartAfresh, StepDown
 from flodl_py._controller.snapshot import SaveSnapshot, Snapshot, decode_replica
 from flodl_py._protocol import messages as m

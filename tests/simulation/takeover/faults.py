@@ -79,7 +79,7 @@ def rank_has_a_whim(world):
 
 def part_in_mid_announcement(world):
     """One host hears of a commit or a change, and the controller is then parted from the rest."""
-    leader, kind = world.leader(), world.random.choice((m.Decided, m.Replicate))
+    leader, kind = world.leader(), world.random.choice((m.Commit, m.Decided, m.Replicate))
     perform = leader.perform
 
     def perform_until_it_is_heard(action):

@@ -8,7 +8,7 @@ from flodl_py._protocol.election import Electorate, Mandate
 from flodl_py._relay.candidate import Candidate
 from tests.simulation.campaign import run_seeds
 
-RARE = (1084,)  # seeds that reach what few do
+RARE = (381, 1084)  # seeds that reach what few do
 
 
 def test_take_overs_commit_one_result_for_each_round_and_reach_every_path():

@@ -19,7 +19,18 @@ _RECOVERY_LIMIT_S = 60.0
 _LOST_CHANGE = "an election missed a confirmed change"
 _EMPTY = encode_schema([("float32", (0,))])
 _BARRIER, _ADMIT = Call("barrier", _EMPTY), Call("admit", _EMPTY)
-_NEWS = (m.Offers, m.Start, m.Held, m.Decided, m.Replicate, m.Replicated, m.AskVote, m.Vote)
+_NEWS = (
+    m.LeasedRounds,
+    m.Offers,
+    m.Start,
+    m.Held,
+    m.Commit,
+    m.Decided,
+    m.Replicate,
+    m.Replicated,
+    m.AskVote,
+    m.Vote,
+)
 
 TAKEOVER_PATHS = {
     "a standby takes over": ("take-over", ""),
@@ -88,7 +99,10 @@ class RankProcess(Process):
         if whim == "sit out":
             self._link.send(m.SitOut(WORLD, 0))
         offer = m.Offer(WORLD, _ADMIT if last.knocking else _BARRIER, Contribution(last.number + 1))
-        self.later(self.world.think_s + 3.0 * bool(whim), self._link.send, offer)
+        # With no controller in their way, a thousand rounds would fit between two faults.
+        is_leased = last.attempt and last.attempt.is_leased
+        pause_s = 3.0 if whim else 0.05 if is_leased else 0.0
+        self.later(self.world.think_s + pause_s, self._link.send, offer)
 
     def kill(self, *, silently=False):
         super().kill(silently=silently)

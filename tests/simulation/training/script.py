@@ -113,6 +113,7 @@ class Script:
         rank, world, sync = self._rank, self._world, self._rank.machine.gradients
         if self._job.has_scaler and not self._model.has_finite_gradients:
             world.checks.left_out += [row for each in world.ranks for row in each.unstepped_rows]
+            world.checks.drops_steps |= sync.is_on
             world.reach("a scaler skipped a step", self._local.strategy.mode)
         elif rank.machine.evaluator.is_step_void:
             world.reach("a step was void")

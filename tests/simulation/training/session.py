@@ -48,7 +48,9 @@ class Session:
         packed = Packed(list(action.arrays), layout_of(schema))
         eager = not self._process.slot.shares_memory or packed.layout.nbytes <= sizing.eager_bytes
         offer, self.answer = m.Offer(self.last.group, call, own, eager), Future()
-        self._round = RankRound(offer, packed, self._buffer, sizing, lambda k: fd_receiver[k].array)
+        self._round = RankRound(
+            offer, packed, self._buffer, sizing, lambda add: fd_receiver[add.segment].array
+        )
         self._send()
         end = await self.answer
         if isinstance(end, m.Missed):

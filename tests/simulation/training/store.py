@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from flodl_py._localsgd.snapshot import Header, TrainingSnapshot
-from flodl_py._protocol.messages import CheckpointInfo
+from flodl_py._protocol.control_messages import CheckpointInfo
 from flodl_py._protocol.records import Manifest
 from flodl_py.errors import ConfigError
 

@@ -35,6 +35,12 @@ def test_hundreds_of_seeds_stay_correct_and_reach_every_path():
     assert not unreached
 
 
+def test_a_batch_that_is_done_again_does_not_take_a_scheduler_past_its_end():
+    world = TrainingWorld(245)  # a relay dies inside a batch, so the script's count is one ahead
+    world.run()
+    assert {rank.scheduler.last_epoch for rank in world.ranks} == {5}
+
+
 def test_a_seed_repeats_exactly():
     first, second = TrainingWorld(7), TrainingWorld(7)
     assert first.run() == second.run()

@@ -97,6 +97,7 @@ class TrainingWorld(SimulatedCluster):
         min_chunk_bytes=8192,
         eager_bytes=2048,
         ring_bytes=1 << 16,
+        lead_bytes=1 << 16,
         host_window_bytes=1 << 15,
         total_window_bytes=1 << 16,
         brief_bytes=2048,
