@@ -48,8 +48,8 @@ def one_host(table: Table) -> None:
         large, gloo_large, small, gloo_small, many, huge = stage.medians()
     mpi_large, mpi_small = open_mpi()
     for size, ours, gloo, mpi, target in (
-        ("64 MiB", large, gloo_large, mpi_large, 2),
-        ("1 KiB", small, gloo_small, mpi_small, 4),
+        ("64 MiB", large, gloo_large, mpi_large, 3),
+        ("1 KiB", small, gloo_small, mpi_small, 10),
     ):
         cells = (ms(ours), f"gloo {ms(gloo)}, Open MPI {mpi}", f"{gloo / ours:.2f}x gloo")
         table.row(f"1 host x 4 ranks, {size}", *cells, f"{target}x", met=gloo / ours >= target)
@@ -62,7 +62,7 @@ def socket_transport(table: Table) -> None:
     with staged([4], [case("flodl", 9, 64 * MIB)], transport="socket") as stage:
         (ours,) = stage.medians()
     floor = floor_seconds(4, 64 * MIB, 9)
-    cells = (ms(ours), f"HMAC and copies alone {ms(floor)}", f"{ours / floor:.2f}x the time")
+    cells = (ms(ours), f"tags and copies alone {ms(floor)}", f"{ours / floor:.2f}x the time")
     table.row("1 host x 4 ranks, 64 MiB, socket", *cells, "at most 1.5x", met=ours / floor <= 1.5)
 
 

@@ -38,21 +38,52 @@ def ddp_step(group: dist.ProcessGroup) -> Step:
     return step
 
 
-def exchanges(nbytes: int, gloo: dist.ProcessGroup) -> dict[str, Step]:
-    """gloo knows the sizes and reuses its output. `exchange` agrees on them, and allocates."""
-    group, size = dist.group.WORLD._links.lane.group, dist.get_world_size()
-    rows = torch.randn(size, nbytes // 4 // size)
+def all_to_all(nbytes: int, group: dist.ProcessGroup) -> Step:
+    torch.manual_seed(dist.get_rank())
+    rows = torch.randn(dist.get_world_size(), nbytes // 4 // dist.get_world_size())
     output = torch.empty_like(rows)
 
-    def all_to_all() -> list[torch.Tensor]:
-        dist.all_to_all_single(output, rows, group=gloo)
+    def step() -> list[torch.Tensor]:
+        dist.all_to_all_single(output, rows, group=group)
         return list(output)
 
-    def exchange() -> list[torch.Tensor]:
+    return step
+
+
+def exchange(nbytes: int) -> Step:
+    """gloo knows the sizes and reuses its output. `exchange` agrees on them, and allocates."""
+    group, size = dist.group.WORLD._links.lane.group, dist.get_world_size()
+    torch.manual_seed(dist.get_rank())
+    rows = torch.randn(size, nbytes // 4 // size)
+
+    def step() -> list[torch.Tensor]:
         arrived = group.exchange(dict(enumerate(rows)))
         return [arrived[rank] for rank in range(size)]
 
-    return {"flodl": exchange, "gloo": all_to_all}
+    return step
+
+
+def messages(count: int, nbytes: int, group: dist.ProcessGroup) -> Step:
+    """Each even rank sends to the next one, and a second message comes back."""
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    tensors = list(torch.randn(count, nbytes // 4))
+
+    def step() -> list[torch.Tensor]:
+        for number, tensor in enumerate(tensors):
+            (dist.recv if (rank + number) % 2 else dist.send)(tensor, rank ^ 1, group)
+        return tensors
+
+    return step
+
+
+def step_of(kind: str, nbytes: int, group: dist.ProcessGroup) -> Step:
+    if kind == "ddp":
+        return ddp_step(group)
+    if kind in ("message", "reply"):
+        return messages(1 + (kind == "reply"), nbytes, group)
+    is_ours = group is dist.group.WORLD
+    return exchange(nbytes) if kind == "exchange" and is_ours else all_to_all(nbytes, group)
 
 
 def race(steps: dict[str, Step], rounds: int) -> tuple[dict[str, list[float]], int]:
@@ -76,12 +107,12 @@ def main() -> None:
     dist.init_process_group("flodl", os.environ["GLOO_STORE"], rank=rank, world_size=size)
     gloo = dist.new_group(backend="gloo")
     report: dict[str, Any] = {"event": "timed", "flodl": [], "gloo": []}
-    for case in json.loads(sys.argv[1]):
-        if case["kind"] == "ddp":
-            steps = {"flodl": ddp_step(dist.group.WORLD), "gloo": ddp_step(gloo)}
-            seconds, report["parameters"] = race(steps, case["rounds"])
-        else:
-            seconds, _ = race(exchanges(case["nbytes"], gloo), case["rounds"])
+    groups = {"flodl": dist.group.WORLD, "gloo": gloo}
+    for kind, rounds, nbytes in json.loads(sys.argv[1]):
+        steps = {engine: step_of(kind, nbytes, group) for engine, group in groups.items()}
+        seconds, elements = race(steps, rounds)
+        if kind == "ddp":
+            report["parameters"] = elements
         for engine, timed in seconds.items():
             report[engine].append(timed)
     dist.barrier()

@@ -1,4 +1,4 @@
-"""What the socket transport's HMAC passes and socket copies cost with nothing else.
+"""What the socket transport's authentication and socket copies cost with nothing else.
 
 Each of four processes signs and sends a payload in 1 MiB blocks. A hub verifies each block, and
 signs and sends one back, which is verified too. The hub has a thread each, to use all cores.
@@ -12,26 +12,21 @@ import time
 from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Barrier
 
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.hmac import HMAC
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 BLOCK_BYTES = 1 << 20
-_KEY = bytes(32)
-_TAG_BYTES = 32
+_CIPHER, _NONCE = AESGCM(bytes(16)), bytes(12)
+_TAG_BYTES = 16
 
 
 def _send(sock: socket.socket, block: memoryview) -> None:
-    mac = HMAC(_KEY, SHA256())
-    mac.update(block)
     sock.sendall(block)
-    sock.sendall(mac.finalize())
+    sock.sendall(_CIPHER.encrypt(_NONCE, b"", block))
 
 
 def _receive(sock: socket.socket, record: memoryview) -> None:
     sock.recv_into(record, len(record), socket.MSG_WAITALL)
-    mac = HMAC(_KEY, SHA256())
-    mac.update(record[:-_TAG_BYTES])
-    mac.verify(bytes(record[-_TAG_BYTES:]))
+    _CIPHER.decrypt(_NONCE, record[-_TAG_BYTES:], record[:-_TAG_BYTES])
 
 
 def _echo(sock: socket.socket, blocks: int) -> None:

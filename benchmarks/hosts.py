@@ -65,6 +65,37 @@ def loopback(table: Table) -> None:
     table.row("2 hosts x 2 ranks, loopback, 64 MiB, f32", *cells, met=gloo / ours >= 0.8)
 
 
+def small_and_far(table: Table) -> None:
+    name, round_trip_s = "2 hosts, 40 ms round trip, 1 KiB, f32", 0.04
+    if not delay_works():
+        table.row(name, "not run: needs root, iproute2 and /dev/net/tun", *[""] * 5)
+        return
+    cases = [case(engine, 30, 1024) for engine in ("flodl", "gloo")]
+    with Network(2, [200] * 2, 40) as network, staged([1, 1], cases, network=network) as stage:
+        ours, gloo = stage.medians()
+    trips = f"{ours / round_trip_s:.2f} round trips"
+    cells = (ms(ours), ms(gloo), ms(round_trip_s), f"{gloo / ours:.2f}x", trips, "at most 2.2")
+    table.row(name, *cells, met=ours <= 2.2 * round_trip_s)
+
+
+def scatter(table: Table) -> None:
+    """Beside our own all_reduce. The ratio is rounded, since headers are counted too."""
+    for hosts, ranks in ((2, 2), (4, 1)):
+        name = f"{hosts} hosts x {ranks}, 200 Mbit/s, 16 MiB, reduce_scatter"
+        if not namespaces_work():
+            table.row(name, "not run: needs root and iproute2", *[""] * 5)
+            continue
+        cases = [case(engine, 6, 16 * MIB) for engine in ("flodl scatter", "flodl")]
+        with (
+            Network(hosts, [200] * hosts) as network,
+            staged([ranks] * hosts, cases, network=network) as stage,
+        ):
+            (ours, whole), (sent, whole_sent) = stage.medians(), stage.medians("sent")
+        figures = f"{ms(ours)}, {sent / MIB:.2f} MiB; whole {ms(whole)}, {whole_sent / MIB:.2f} MiB"
+        share = f"{sent / whole_sent:.3f} of the bytes"
+        table.row(name, figures, "", "", "", share, "half", met=round(sent / whole_sent, 2) <= 0.5)
+
+
 PARTS = {
     "four": partial(
         compare,
@@ -106,6 +137,8 @@ PARTS = {
         round_trip_ms=100,
         of_limit=True,
     ),
+    "small": small_and_far,
+    "scatter": scatter,
     "loopback": loopback,
 }
 

@@ -27,11 +27,20 @@ class Engine(NamedTuple):
     average: Callable[[list[Any]], object]
     tolerance: float = 0.0  # f32 holds these sums exactly
     by_norm: bool = False  # for a wire that rounds by the group, and not each value alone
+    keeps_a_slice: bool = False
 
 
 def flodl_engines() -> dict[str, Engine]:
     group = flodl_py.connect()
+
+    def scatter(tensors: list[Any]) -> None:
+        (tensor,) = tensors
+        tensor.reshape(len(group.members), -1)[group.rank] = group.reduce_scatter(tensor) / len(
+            group.members
+        )
+
     return {
+        "flodl scatter": Engine(group.barrier, scatter, keeps_a_slice=True),
         "flodl": Engine(group.barrier, group.average),
         "flodl bf16": Engine(group.barrier, lambda ts: group.average(ts, wire="bf16"), 2**-7),
         "flodl int8": Engine(group.barrier, lambda ts: group.average(ts, wire="int8"), 0.01, True),
@@ -110,6 +119,11 @@ def time_rounds(
         seconds = time.perf_counter() - started
         engine.barrier()
         costs.append((seconds, bytes_sent() - before))
+        if engine.keeps_a_slice:
+            own = np.split(np.resize(mean, len(flats[0])), size)[rank]
+            if not np.array_equal(np.split(flats[0], size)[rank], own):
+                sys.exit(f"Round {number} gave a wrong slice.")
+            continue
         for piece in pieces(flats):
             expected = mean[: len(piece)]
             measure = np.linalg.norm if engine.by_norm else np.abs
