@@ -23,6 +23,7 @@ from flodl_py._relay.session import RankSession
 
 Post: TypeAlias = Callable[[str, Message, Bytes | None], None]  # to a host, or the controller
 
+_LEAST_SLOTS = 3
 _NO_RESULT = Segment(np.empty(0, U8))
 
 
@@ -131,9 +132,11 @@ class HostAttempt(ABC):
             for position, (rank, scale) in enumerate(scales.items())
         }
         ring, nbytes = context.ring, context.sizing.ring_bytes
+        if len(turns) == 1:  # it waits for no other rank's turn
+            nbytes = min(max(nbytes // 4, _LEAST_SLOTS * size), nbytes)
         segment = ring.take(nbytes, shared=any(map(adds_for_itself, turns)))
         try:
-            segment.reserve(0, nbytes)
+            segment.reserve(0, len(segment.array))
         except OSError as error:
             ring.stop_sharing(nbytes, error)
             segment = ring.take(nbytes, shared=False)

@@ -64,7 +64,7 @@ class HostFold:
                 outbox.send(session.peer, want)
             slot_bytes = turn.slot_bytes
         if slot_bytes:
-            self._slots, adds = sizing.ring_bytes // slot_bytes, _ADDS_IN_THE_RING
+            self._slots, adds = len(segment.array) // slot_bytes, _ADDS_IN_THE_RING
         else:
             self._slots = sizing.lead_bytes // plan.chunk_bytes
             adds = _ADDS_WITHOUT_TURNS if self._fold.concatenates else _ADDS_IN_PLACE
