@@ -1,11 +1,13 @@
 """Tensors to and from one flat tensor on their device, in a few calls however many they are."""
 
+import operator
 from collections import deque
 from collections.abc import Sequence
+from itertools import repeat
 
-import numpy as np
 import torch
 
+from flodl_py._reduce.dtypes import Array
 from flodl_py.worker._staging import as_array
 
 _MANY = 64  # tensors, past which numpy's cheaper calls gain more than torch's threads
@@ -39,7 +41,7 @@ class Segments:
         if self._has_gaps:
             self.flat.zero_()
         if self._arrays:
-            deque(map(np.copyto, self._arrays[1], self._arrays[0]), 0)
+            _copy_each(self._arrays[1], self._arrays[0])
         elif self._tensors:
             torch._foreach_copy_(self._places, self._tensors)
         return self.flat
@@ -47,10 +49,15 @@ class Segments:
     @torch.inference_mode()
     def scatter(self) -> None:
         if self._arrays:
-            deque(map(np.copyto, *self._arrays), 0)
+            _copy_each(*self._arrays)
             torch.autograd.graph.increment_version(self._tensors)  # it cannot see numpy's writes
         elif self._tensors:
             torch._foreach_copy_(self._targets, self._sources)
+
+
+def _copy_each(targets: Sequence[Array], sources: Sequence[Array]) -> None:
+    """With no Python step for each, and without the dispatch that np.copyto has."""
+    deque(map(operator.setitem, targets, repeat(...), sources), 0)  # type: ignore[arg-type]
 
 
 def _is_like(tensor: torch.Tensor, flat: torch.Tensor) -> bool:
