@@ -10,6 +10,7 @@ from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.context import Context
 from flodl_py._controller.hosts import Host, Hosts
 from flodl_py._controller.leases import Leases
+from flodl_py._controller.pairs import Pairs
 from flodl_py._controller.probe_scheduler import ProbeScheduler
 from flodl_py._controller.replication import Replication, StartAfresh
 from flodl_py._controller.roster import Departure, Roster, SessionId
@@ -17,7 +18,6 @@ from flodl_py._controller.rounds import Rounds
 from flodl_py._controller.routing import Router
 from flodl_py._controller.snapshot import Snapshot
 from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
-from flodl_py._controller.validation import missing_rank
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
 from flodl_py._protocol.records import (
@@ -82,6 +82,9 @@ class Controller:
             last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
             for last in stored.outcomes
         }
+        self._pairs = Pairs(self._subgroups, self.hosts)
+        # By rank and subgroup. After a restart, a quit can be heard of before the subgroup.
+        self._early_quits: dict[int, dict[int, Departure]] = {}
         self._leases = Leases(self.groups, self._context, config.deadlines)
         self._arrivals: dict[SessionId, JoinRequest] = {}
         self._unstored = False
@@ -104,7 +107,7 @@ class Controller:
                     self._leases.renew(host, message.clock)
                 return
             case m.Direct() | m.Taken() if host:
-                self._pass_on(message, payload)
+                self._pairs.forward(message, payload)
                 return
             case m.Seek():
                 self.replication.answer(peer, message, has_run=self.has_run)
@@ -258,10 +261,12 @@ class Controller:
             case m.Enter(ref):
                 if self.roster.rank_of(SessionId(host.id, ref.session)) is not None:
                     self._open_subgroup(ref)
-                    self._tell_the_last_of_a_pair(ref.group)
+                    self._pairs.changed[ref.group] = None
             case m.Quit(group_id, number, clean):
                 if (rank := self.roster.rank_of(SessionId(host.id, number))) is not None:
                     reason = "it left the subgroup" + ("" if clean else " with an error")
+                    if group_id not in self.groups:
+                        self._early_quits.setdefault(rank, {})[group_id] = Departure(clean, reason)
                     self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
             case m.Left(number, clean, reason):
                 self._remove(SessionId(host.id, number), Departure(clean, reason))
@@ -307,7 +312,7 @@ class Controller:
             if group := self.groups.get(outcome.group):
                 group.learn(outcome)
         for taken in hello.taken:
-            self._pass_on(taken, None)
+            self._pairs.forward(taken)
         self._reconcile_sessions(host, hello)
         for news in hello.subgroups:
             self._from_host(host, news)
@@ -328,6 +333,7 @@ class Controller:
             rank = self.roster.rank_of(session)
             if rank is not None:
                 self._context.stopped.discard(rank)  # its relay says so again if it still is
+                self._early_quits.pop(rank, None)  # and these too
                 if not report.admitted:
                     self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
             elif report.admitted:
@@ -358,6 +364,7 @@ class Controller:
             return
         self._unstored = True
         self._context.stopped.discard(rank)
+        self._early_quits.pop(rank, None)
         if departure.clean:
             self.outbox.log("info", "rank left", rank=rank, host=host)
         else:
@@ -373,28 +380,17 @@ class Controller:
             self._subgroups[ref.group] = subgroup
             self.groups[ref.group] = Rounds(start, subgroup, self._context)
             self._unstored = True
+            for rank in ref.ranks:
+                if departure := self._early_quits.get(rank, {}).pop(ref.group, None):
+                    self._remove_from_subgroup(ref.group, rank, departure)
 
     def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
         if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
             self._unstored = True
             self.groups[group_id].lose(rank)
-            self._tell_the_last_of_a_pair(group_id)
+            self._pairs.changed[group_id] = None
             if not subgroup.members:
                 del self._subgroups[group_id], self.groups[group_id]
-
-    def _pass_on(self, message: m.Direct | m.Taken, payload: Bytes | None) -> None:
-        if (pair := self._subgroups.get(message.group)) and message.to in pair.members:
-            pair.last_taken = message if isinstance(message, m.Taken) else pair.last_taken
-            self.hosts.send(pair.members[message.to].session.host, message, payload)
-
-    def _tell_the_last_of_a_pair(self, group_id: int) -> None:
-        """It may wait for a direct message, which is no round and so fails none."""
-        pair = self._subgroups[group_id]
-        if len(pair.members) == len(pair.departed) == 1:
-            host, failure = pair.hosts().pop(), missing_rank("A message", min(pair.departed), pair)
-            if pair.last_taken:  # or a send that has succeeded could fail
-                self.hosts.send(host, pair.last_taken)
-            self.hosts.send(host, m.PeerGone(group_id, failure))
 
     def _evict(self, session: SessionId, reason: str) -> None:
         self._dismiss(session, Departure(False, reason), Failure.evicted(reason))
@@ -426,6 +422,8 @@ class Controller:
             self.roster.end_run()
         if self._unstored:
             self._store()
+        if self._pairs.changed:
+            self._pairs.tell_who_is_left()
         is_complete = not (self.hosts.detached or self.replication.is_waiting)
         if self._arrivals and is_complete:
             self._queue_arrivals()

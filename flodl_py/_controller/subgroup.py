@@ -6,7 +6,6 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from flodl_py._controller.roster import Departure, Roster
-from flodl_py._protocol.messages import Taken
 
 _NO_MEMBER = Departure(False, "it is not in the run")
 
@@ -19,7 +18,6 @@ class StoredSubgroup(Struct, frozen=True):
 class Subgroup:
     def __init__(self, roster: Roster, stored: StoredSubgroup) -> None:
         self._roster = roster
-        self.last_taken: Taken | None = None  # of a pair's direct messages
         self.members = {r: roster.members[r] for r in stored.ranks if r in roster.members}
         gone = (rank for rank in stored.ranks if rank not in self.members)
         self.departed = stored.departed | {r: roster.departed.get(r, _NO_MEMBER) for r in gone}

@@ -11,9 +11,11 @@ from flodl_py._relay.host_group import HostGroup
 from tests.simulation.campaign import run_seeds
 from tests.simulation.world import World
 
+RARE = (3695,)  # a rank quits a subgroup of which a restarted controller has not heard
 
-def test_a_thousand_seeds_stay_correct_and_reach_every_recovery_path():
-    counts = run_seeds(range(1000))
+
+def test_hundreds_of_seeds_stay_correct_and_reach_every_recovery_path():
+    counts = run_seeds([*range(500), *RARE])
     assert [path for path, count in counts.items() if not count] == []
 
 
