@@ -64,6 +64,7 @@ def test_a_host_that_dies_during_the_outage_is_dropped_after_it(cluster, tmp_pat
     assert count_up(survivor) == (1, (0,), {1})
 
 
+@pytest.mark.slow
 def test_a_frozen_controller_evicts_nobody_for_its_own_silence(cluster):
     started = cluster([1, 1], scale=0.4, flags=["--max-wait", 7])
     groups = started.connect_all()
@@ -107,6 +108,7 @@ def test_without_state_the_ranks_are_told_and_can_form_a_new_run(cluster):
     assert each(started.connect_all(), count_up) == [(1, (0, 1), {2})] * 2
 
 
+@pytest.mark.slow
 def test_ranks_give_up_on_a_controller_that_never_returns_and_the_relay_stays(cluster):
     started = cluster([1], scale=0.1)
     group = started.connect(0)

@@ -67,6 +67,7 @@ def two_hosts():
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_a_cable_that_is_pulled_and_put_back_within_the_deadline_costs_only_the_time(two_hosts):
     network, controller, start = two_hosts
     ranks = [start(host, FLODL_RELAY="127.0.0.1:1341", RANK=str(host)) for host in range(2)]

@@ -11,7 +11,9 @@ from tests.harness.namespaces import Network, delay_works, namespaces_work
 pytestmark = pytest.mark.skipif(not namespaces_work(), reason="needs root and iproute2")
 
 
-@pytest.mark.parametrize(("slow", "route"), [(10, "mesh"), (1, "auto")])
+@pytest.mark.parametrize(
+    ("slow", "route"), [(10, "mesh"), pytest.param(1, "auto", marks=pytest.mark.slow)]
+)
 def test_a_slow_link_is_found_and_its_host_owns_nothing(slow, route):
     # At 10 Mbit/s a star costs the same, so a probe's round trip would choose between them.
     cases = [case("flodl int8", 1_000_000, MIB)]
@@ -25,6 +27,7 @@ def test_a_slow_link_is_found_and_its_host_owns_nothing(slow, route):
 
 
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
+@pytest.mark.slow
 def test_a_host_that_reaches_only_the_controller_takes_part_in_the_others_mesh():
     rules = """table inet wall {
         chain out { type filter hook output priority 0; oif eth0 tcp dport != 1337 drop; }
@@ -38,6 +41,7 @@ def test_a_host_that_reaches_only_the_controller_takes_part_in_the_others_mesh()
 
 
 @pytest.mark.skipif(not delay_works(), reason="needs /dev/net/tun")
+@pytest.mark.slow
 def test_nobody_is_taken_for_dead_behind_a_queue_that_outlasts_every_deadline(monkeypatch):
     monkeypatch.setenv("FLODL_NET_TIMEOUT_SCALE", "0.3")
     with (

@@ -57,7 +57,7 @@ def test_it_catches_a_relay_that_reuses_a_buffer_under_a_reader(monkeypatch):
 
     monkeypatch.setattr(Buffer, "take", take_regardless)
     with pytest.raises(AssertionError, match=r"different results|was reused|wrong"):
-        run_seeds(sorted(range(1000), key=lambda seed: seed != 271))  # few seeds find it
+        run_seeds(sorted(range(1000), key=lambda seed: seed != 187))  # few seeds find it
 
 
 def test_it_catches_errors_that_advance_without_a_commit(monkeypatch):
@@ -94,7 +94,7 @@ def test_it_catches_a_relay_that_decides_a_round_which_it_has_reported(monkeypat
 def test_it_catches_a_repeat_that_is_confirmed_after_a_disturbance(monkeypatch):
     monkeypatch.setattr(Repeats, "disturb", lambda _: None)
     with pytest.raises((AssertionError, ProtocolError), match=r"did not resume|not expected"):
-        run_seeds(range(1000))
+        run_seeds([147, *range(1000)])
 
 
 def test_it_catches_a_direct_message_that_is_never_sent_again(monkeypatch):

@@ -141,6 +141,7 @@ def test_a_newcomer_without_room_for_the_log_gets_in_as_all_wait(daemons, monkey
     assert refused
 
 
+@pytest.mark.slow
 def test_the_others_do_not_wait_for_the_optimizer_to_come_again(daemons, monkeypatch):
     asked, receive = [], transfer.receive
 
