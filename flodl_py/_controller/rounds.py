@@ -189,6 +189,7 @@ class Rounds:
         if now >= self.offers.grace_ends_at or self._has_all_offers():
             self._started_at = now if self._started_at is None else self._started_at
             self._start()
+            self._check_new_offers(now)  # it may have been decided at once
             for message, payload in self._repeats.take_early():
                 if self.take_chunk(message, payload):
                     self.advance(now)

@@ -20,7 +20,14 @@ class PairEnd:
     def has_ended(self):
         return self.is_over or not self._process.alive
 
+    @property
+    def _other(self):
+        return self._pair.receiver if self is self._pair.sender else self._pair.sender
+
     def open(self):
+        if not self._other._process.alive:  # its successor, of the same rank, would never come
+            self.is_over = True
+            return
         self._link = connect(self._process, self._process.slot.host.relay, LOOPBACK_LATENCY_S)
         self._process.pair_ends[self._link] = self
         self._link.send(m.Hello(JoinRequest(self._process.rank), subgroup=self._ref))
@@ -30,8 +37,7 @@ class PairEnd:
         if isinstance(message, m.Heartbeat):
             return
         if isinstance(message, m.PeerGone | m.Refused):
-            other = pair.receiver if self is pair.sender else pair.sender
-            assert other.has_ended or not world.gentle, "a pair was ended for nothing"
+            assert self._other.has_ended or not world.gentle, "a pair was ended for nothing"
             is_undelivered = self._count >= pair.receiver._count
             assert is_undelivered or not world.gentle, "a send failed though it had arrived"
             world.reach("a pair ends", type(message).__name__)
