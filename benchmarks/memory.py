@@ -1,7 +1,7 @@
 """Peak memory of each role beyond the user's tensors, the interpreter included.
 
-Shared pages count once, against the relay that made them. So the daemons' figure is the kernel's
-high-water mark of all resident pages, and a rank's is its private pages, sampled every 2 ms.
+Shared pages count once, against the relay that made them, even if only its ranks touch them. The
+daemons' figure is otherwise the kernel's high-water mark. A rank's pages are sampled every 2 ms.
 """
 
 import contextlib
@@ -22,17 +22,24 @@ def status_mib(pid: int, field: str) -> float:
     raise ProcessLookupError(pid)
 
 
+def _private_mib(pid: int) -> float:
+    return status_mib(pid, "RssAnon") + status_mib(pid, "RssFile")
+
+
 def peaks_mib(ranks_on: list[int], payload_mib: int, transport: str) -> tuple[float, float, float]:
     with staged(ranks_on, [case("flodl", 3, payload_mib * MIB)], transport=transport) as stage:
-        rank_peak = 0.0
+        rank_peak = shared_peak = 0.0
         while running := [rank for rank in stage.ranks if rank.popen.poll() is None]:
             for rank in running:
                 with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                    private = sum(status_mib(rank.pid, kind) for kind in ("RssAnon", "RssFile"))
-                    rank_peak = max(rank_peak, private - payload_mib)
+                    rank_peak = max(rank_peak, _private_mib(rank.pid) - payload_mib)
+                    shared_peak = max(shared_peak, status_mib(rank.pid, "RssShmem"))
             time.sleep(0.002)
         stage.medians()  # fails unless every rank checked its results
-        relay_peak = max(status_mib(relay.pid, "VmHWM") for relay in stage.relays)
+        relay_peak = max(
+            max(status_mib(relay.pid, "VmHWM"), _private_mib(relay.pid) + shared_peak)
+            for relay in stage.relays
+        )
         return rank_peak, relay_peak, status_mib(stage.controller.pid, "VmHWM")
 
 
