@@ -1,4 +1,4 @@
-"""Keeps the scaling of a compiled optimizer step steady, since each change compiles it again."""
+"""Keeps a compiled optimizer step to a few scalings, since each new one compiles it again."""
 
 import math
 from weakref import WeakKeyDictionary
@@ -9,18 +9,20 @@ from flodl_py._localsgd.gains import UNSCALED, InnerScale
 
 _TOLERANCE = 0.2  # more than a scale drifts by between windows, and less than a rank adds to few
 
-_held: WeakKeyDictionary[Optimizer, InnerScale] = WeakKeyDictionary()
+_compiled_for: WeakKeyDictionary[Optimizer, list[InnerScale]] = WeakKeyDictionary()
 
 
 def note_compiled(optimizer: Optimizer) -> None:
-    _held.setdefault(optimizer, UNSCALED)
+    _compiled_for.setdefault(optimizer, [UNSCALED])
 
 
 def steadied(optimizer: Optimizer, scale: InnerScale) -> InnerScale:
-    """The scale of its last step, if it is compiled and that one is near enough."""
-    if (held := _held.get(optimizer)) is None:
+    """If its step is compiled, the first scale that it has had which is near enough."""
+    if (known := _compiled_for.get(optimizer)) is None:
         return scale
-    pairs = zip(vars(held).values(), vars(scale).values(), strict=True)
-    if scale == UNSCALED or not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in pairs):
-        _held[optimizer] = scale
-    return _held[optimizer]
+    for earlier in known:
+        pairs = zip(vars(earlier).values(), vars(scale).values(), strict=True)
+        if all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in pairs):
+            return earlier
+    known.append(scale)
+    return scale

@@ -74,10 +74,8 @@ def a_fused_optimizer_leaves_out_overflows_itself(pair, policy):
 
 
 def _train_compiled(pair, policy, compiles):
-    # Each change of strategy can compile again, and those follow the machine's timing. Past 8
-    # graphs, torch would stop compiling.
-    most = 7 if policy == "auto" else 4
     for each in _train(pair, policy, compiles=compiles):
+        most = each["kinds_of_step"] if compiles == "step" else 4
         assert each["steps"] == each["batches"], "a step went unseen"
         assert bool(each["batches"]) <= each["graphs"] <= most, each["graphs"]
 

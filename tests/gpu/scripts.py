@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import flodl_py
 import flodl_py.distributed
+from flodl_py._training.compiled_steps import _compiled_for
 from flodl_py.worker._staging import Staging, pinned_bytes
 
 BATCH = 32
@@ -38,7 +39,7 @@ def train(device, policy=None, *, compiles=None, scales=False, fused=False, epoc
     if policy:
         run = flodl_py.join(model, optimizer, loader, policy=policy, **options)
         counts, loader = run.epochs(epochs), run.loader
-    batches = 0
+    batches, states = 0, set()  # catching up gives the optimizer new tensors
     for _ in counts:
         for inputs, targets in loader:
             batches += 1
@@ -48,6 +49,7 @@ def train(device, policy=None, *, compiles=None, scales=False, fused=False, epoc
             scaler.scale(loss * (1e9 if scales and batches in _OVERFLOWS else 1)).backward()
             scaler.step(optimizer) if scales else step()
             scaler.update()
+            states.add(optimizer.state.get(model[0].weight, {}).get("exp_avg"))
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     with torch.no_grad():
         after = nn.functional.mse_loss(nn.Sequential(*model)(x), y).item()
@@ -59,6 +61,7 @@ def train(device, policy=None, *, compiles=None, scales=False, fused=False, epoc
         "batches": batches,
         "steps": run._driver.steps_taken if policy else batches,
         "graphs": graphs(),
+        "kinds_of_step": len(_compiled_for.get(optimizer, ())) * len(states),
     }
 
 
