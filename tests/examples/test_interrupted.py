@@ -40,9 +40,9 @@ def final_loss(process):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3 * LONG_S)
-@pytest.mark.parametrize(  # four seeds of the GAN alone span 0.057 to 0.091
+@pytest.mark.parametrize(  # twelve seeds of the GAN alone span 0.043 to 0.117
     ("script", "steps", "margin"),
-    [("examples/train_gpt.py", 120, 0.05), ("tests/examples/gan.py", 700, 0.05)],
+    [("examples/train_gpt.py", 120, 0.05), ("tests/examples/gan.py", 700, 0.1)],
 )
 def test_it_ends_at_the_loss_that_it_reaches_alone(cluster, tmp_path, script, steps, margin):
     hosts = cluster([1, 1], flags=["--state", tmp_path / "state"])
