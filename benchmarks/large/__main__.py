@@ -121,9 +121,13 @@ def _checkpointed(ranks_on: list[int], options: object, every_s: float) -> Itera
             yield stage
 
 
+def _stall_s(stage: Stage) -> float:
+    return float(median(each["seconds"] for rank in stage.ranks for each in rank.events("saved")))
+
+
 def _stall(stage: Stage, torch_save_s: float) -> tuple[str, bool]:
     """Of a checkpoint, and whether it meets its target."""
-    seconds = median(each["seconds"] for rank in stage.ranks for each in rank.events("saved"))
+    seconds = _stall_s(stage)
     ratio = seconds / torch_save_s
     return f"{ms(seconds)}, {ratio:.2f}x torch.save ({_MOST_STALL})", ratio <= _MOST_STALL
 
@@ -150,7 +154,7 @@ def memory(cases: Iterable[tuple[int, str]] = _MEMORY_CASES) -> bool:
             f"{above_mib:.0f} MiB ({limit_mib:.0f})",
             f"{above_mib * MIB / alone['values']:.1f}",
             f"{controller_mib:.0f} MiB ({_ALLOWANCE_MIB})",
-            stall,
+            f"{stall}, {_stall_s(stage) / alone['spaced_save_s']:.2f}x spaced ones",
             f"{_longest_pause_s(stage.ranks[0]):.2f} s",
             met=above_mib <= limit_mib and controller_mib <= _ALLOWANCE_MIB and is_short,
         )

@@ -21,6 +21,7 @@ from benchmarks.speedup.script import FIXED
 from flodl_py._localsgd.saving import Saver
 
 BATCH, _TURNS = 32, 8
+_PAUSE_S = 5  # after which a virtual machine may have given the last save's pages to its host
 # Layers, width and vocabulary, by millions of parameters.
 SIZES = {
     4: (4, 192, 10_400),
@@ -68,9 +69,12 @@ class Script:
         return seconds
 
 
-def torch_save_s(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> float:
+def torch_save_s(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, pause_s: float = 0
+) -> float:
     seconds = []
     for _ in range(3):
+        time.sleep(pause_s)
         with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:
             began = time.monotonic()
             torch.save([model.state_dict(), optimizer.state_dict()], file.name)
@@ -95,7 +99,8 @@ def alone(millions: int) -> None:
     for _ in range(2):
         script.step(BATCH)
     values = sum(weight.numel() for weight in script.model)
-    say("timed", torch_save_s=torch_save_s(script.model, script.optimizer), values=values)
+    in_a_row, apart = (torch_save_s(script.model, script.optimizer, s) for s in (0, _PAUSE_S))
+    say("timed", torch_save_s=in_a_row, spaced_save_s=apart, values=values)
 
 
 def together(millions: int, step_s: float, steps: int, policy: str = "auto") -> None:
