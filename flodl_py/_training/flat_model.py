@@ -75,7 +75,8 @@ class FlatModel:
         return self._tensors.writes.recent
 
     def zeros(self, size: int, dtype: DType) -> Vector:
-        return np.zeros(size, dtype)
+        """Written now, or page faults would slow each fragment's first window, and so the plan."""
+        return np.full(size, 0, dtype)
 
     def keep(self, values: Array) -> Vector:
         return values
