@@ -19,6 +19,7 @@ class Context:
     router: Router
     incarnation: int
     store: Callable[[], None]
+    is_unstored: bool = False  # who is in a group has changed since
     checkpoint_due: bool = False
     is_probing: bool = False  # so large rounds wait: each would slow the other
     stopped: set[int] = field(default_factory=set)  # ranks whose processes are

@@ -3,35 +3,27 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from flodl_py._base.log_backoff import LogBackoff
+from flodl_py._controller.admission import Admission
 from flodl_py._controller.config import ControllerConfig
 from flodl_py._controller.context import Context
 from flodl_py._controller.hosts import Host, Hosts
 from flodl_py._controller.leases import Leases
-from flodl_py._controller.pairs import Pairs
 from flodl_py._controller.probe_scheduler import ProbeScheduler
 from flodl_py._controller.replication import Replication, StartAfresh
 from flodl_py._controller.roster import Departure, Roster, SessionId
 from flodl_py._controller.rounds import Rounds
 from flodl_py._controller.routing import Router
 from flodl_py._controller.snapshot import Snapshot
-from flodl_py._controller.subgroup import StoredSubgroup, Subgroup
+from flodl_py._controller.subgroups import Subgroups
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
 from flodl_py._protocol.records import (
     CONTROLLER,
     WORLD,
     AttemptId,
-    Failure,
-    JoinRequest,
-    Outcome,
-    SubgroupRef,
 )
 from flodl_py._reduce.dtypes import Bytes
-
-_DRAINED = Failure("drained", "This rank was told to leave, by `flodl drain` or `flodl stop`.")
 
 
 class Arrival(NamedTuple):
@@ -60,7 +52,6 @@ class Controller:
         self.deposits = 0  # of checkpoints, so that the standbys know when to copy one
         self.deadline = now
         self._config = config
-        self._new_run_id = new_run_id
         self._locate = locate
         self.roster = Roster(config.world_size, dict(stored.members), dict(stored.departed))
         self.hosts = Hosts(self.outbox, config.deadlines, absent_s)
@@ -77,17 +68,13 @@ class Controller:
             stored.incarnation + 1,
             self._store,
         )
-        self._subgroups = {n: Subgroup(self.roster, s) for n, s in stored.subgroups.items()}
-        self.groups = {
-            last.group: Rounds(last, self._subgroups.get(last.group, self.roster), self._context)
-            for last in stored.outcomes
-        }
-        self._pairs = Pairs(self._subgroups, self.hosts)
-        # By rank and subgroup. After a restart, a quit can be heard of before the subgroup.
-        self._early_quits: dict[int, dict[int, Departure]] = {}
+        self.groups: dict[int, Rounds] = {}
+        self._subgroups = Subgroups(stored.subgroups, self.groups, self._context)
+        for last in stored.outcomes:
+            membership = self._subgroups.by_id.get(last.group, self.roster)
+            self.groups[last.group] = Rounds(last, membership, self._context)
+        self._admission = Admission(self.groups, self._subgroups, self._context, new_run_id)
         self._leases = Leases(self.groups, self._context, config.deadlines)
-        self._arrivals: dict[SessionId, JoinRequest] = {}
-        self._unstored = False
         self._log_backoff = LogBackoff(config.deadlines.late_notice_s)
         self._waiting_since: float | None = None
         for host_id, name in stored.host_names.items():
@@ -107,7 +94,7 @@ class Controller:
                     self._leases.renew(host, message.clock)
                 return
             case m.Direct() | m.Taken() if host:
-                self._pairs.forward(message, payload)
+                self._subgroups.pairs.forward(message, payload)
                 return
             case m.Seek():
                 self.replication.answer(peer, message, has_run=self.has_run)
@@ -155,7 +142,7 @@ class Controller:
         """Have the ranks leave the hosts of this name, or all. Returns those that were there."""
         sessions = []
         for host in self.hosts.by_id.values():
-            if name in (None, host.name) and (own := self._sessions_on(host)):
+            if name in (None, host.name) and (own := self._admission.sessions_on(host)):
                 sessions += own
                 if host.id not in self.hosts.draining:
                     self.hosts.draining.add(host.id)
@@ -166,7 +153,7 @@ class Controller:
 
     def drain_launchers(self, name: str | None) -> int:
         """Returns how many of their ranks are not connected, and will be turned away."""
-        requests = (*self.roster.waiting.values(), *self._arrivals.values())
+        requests = (*self.roster.waiting.values(), *self._admission.arrivals.values())
         connected, count = self.roster.members.keys() | {request.rank for request in requests}, 0
         for launcher, ranks in self.roster.drain_leases(name).items():
             count += len(ranks - connected - self.roster.have_left(launcher))
@@ -211,7 +198,7 @@ class Controller:
             return False
         if not self.roster.hosts() <= self.hosts.detached:
             return False
-        requests = self._arrivals.values()
+        requests = self._admission.arrivals.values()
         fresh = sum(not (request.restarted or request.carries_on) for request in requests)
         return fresh >= self._config.world_size
 
@@ -257,19 +244,15 @@ class Controller:
                 for group in () if up else self.groups.values():
                     group.unlink(host.id, other)
             case m.Join(number, request):
-                self._arrivals[SessionId(host.id, number)] = request
+                self._admission.arrivals[SessionId(host.id, number)] = request
             case m.Enter(ref):
                 if self.roster.rank_of(SessionId(host.id, ref.session)) is not None:
-                    self._open_subgroup(ref)
-                    self._pairs.changed[ref.group] = None
+                    self._subgroups.enter(ref)
             case m.Quit(group_id, number, clean):
                 if (rank := self.roster.rank_of(SessionId(host.id, number))) is not None:
-                    reason = "it left the subgroup" + ("" if clean else " with an error")
-                    if group_id not in self.groups:
-                        self._early_quits.setdefault(rank, {})[group_id] = Departure(clean, reason)
-                    self._remove_from_subgroup(group_id, rank, Departure(clean, reason))
+                    self._subgroups.quit(group_id, rank, clean)
             case m.Left(number, clean, reason):
-                self._remove(SessionId(host.id, number), Departure(clean, reason))
+                self._admission.remove(SessionId(host.id, number), Departure(clean, reason))
             case m.Leave():
                 self.replication.resign(host.peer)
                 self._lose_host(host, "was shut down")
@@ -312,8 +295,8 @@ class Controller:
             if group := self.groups.get(outcome.group):
                 group.learn(outcome)
         for taken in hello.taken:
-            self._pairs.forward(taken)
-        self._reconcile_sessions(host, hello)
+            self._subgroups.pairs.forward(taken)
+        self._admission.reconcile_sessions(host, hello)
         for news in hello.subgroups:
             self._from_host(host, news)
         held = {plan.id.group: plan for plan in hello.held}
@@ -323,112 +306,32 @@ class Controller:
                 group.resume(host.id, held.get(group_id))
         self._leases.renew(host, hello.clock)
 
-    def _reconcile_sessions(self, host: Host, hello: m.HostHello) -> None:
-        for session in self._sessions_on(host):
-            if session.number not in hello.sessions:
-                clean = session.number in hello.left_cleanly
-                self._remove(session, Departure(clean, "it left" if clean else "its relay lost it"))
-        for number, report in hello.sessions.items():
-            session = SessionId(host.id, number)
-            rank = self.roster.rank_of(session)
-            if rank is not None:
-                self._context.stopped.discard(rank)  # its relay says so again if it still is
-                self._early_quits.pop(rank, None)  # and these too
-                if not report.admitted:
-                    self.hosts.send(host.id, m.Admitted(number, rank, self.groups[WORLD].last))
-            elif report.admitted:
-                reason = (
-                    "its host was out of reach for too long, or the controller restarted "
-                    "without its --state"
-                )
-                self.hosts.send(host.id, m.Dismiss(number, Failure.evicted(reason)))
-            elif session not in self.roster.waiting:
-                self._arrivals[session] = report.request
-
-    def _sessions_on(self, host: Host) -> list[SessionId]:
-        return self.roster.sessions_on(host.id) + [s for s in self._arrivals if s.host == host.id]
-
     def _lose_host(self, host: Host, what: str) -> None:
-        sessions = self._sessions_on(host)
+        sessions = self._admission.sessions_on(host)
         self.outbox.log("warning" if sessions else "info", "relay gone", host=host.name, why=what)
         for session in sessions:
-            self._remove(session, Departure(False, f"its host {host.name!r} {what}"))
+            self._admission.remove(session, Departure(False, f"its host {host.name!r} {what}"))
         self.hosts.forget(host)
         self.replication.forget(host.id)
-
-    def _remove(self, session: SessionId, departure: Departure) -> None:
-        self._arrivals.pop(session, None)
-        host = self.hosts.by_id[session.host].name
-        rank = self.roster.remove(session, replace(departure, host=host))
-        if rank is None:
-            return
-        self._unstored = True
-        self._context.stopped.discard(rank)
-        self._early_quits.pop(rank, None)
-        if departure.clean:
-            self.outbox.log("info", "rank left", rank=rank, host=host)
-        else:
-            self.outbox.log("warning", "rank lost", rank=rank, host=host, why=departure.reason)
-        self.groups[WORLD].lose(rank)
-        for group_id in list(self._subgroups):
-            self._remove_from_subgroup(group_id, rank, departure)
-
-    def _open_subgroup(self, ref: SubgroupRef) -> None:
-        if ref.group not in self.groups:
-            subgroup = Subgroup(self.roster, StoredSubgroup(ref.ranks))
-            start = Outcome(ref.run, ref.group, 0, ref.ranks)
-            self._subgroups[ref.group] = subgroup
-            self.groups[ref.group] = Rounds(start, subgroup, self._context)
-            self._unstored = True
-            for rank in ref.ranks:
-                if departure := self._early_quits.get(rank, {}).pop(ref.group, None):
-                    self._remove_from_subgroup(ref.group, rank, departure)
-
-    def _remove_from_subgroup(self, group_id: int, rank: int, departure: Departure) -> None:
-        if (subgroup := self._subgroups.get(group_id)) and subgroup.remove(rank, departure):
-            self._unstored = True
-            self.groups[group_id].lose(rank)
-            self._pairs.changed[group_id] = None
-            if not subgroup.members:
-                del self._subgroups[group_id], self.groups[group_id]
-
-    def _evict(self, session: SessionId, reason: str) -> None:
-        self._dismiss(session, Departure(False, reason), Failure.evicted(reason))
-
-    def _dismiss(self, session: SessionId, departure: Departure, failure: Failure) -> None:
-        self._remove(session, departure)
-        self._store()  # before the rank can act on it
-        self.hosts.send(session.host, m.Dismiss(session.number, failure))
-
-    def _empty_draining_hosts(self) -> None:
-        """A training rank reads of it in a round's outcome. No other has work to finish."""
-        for host in [self.hosts.by_id[host_id] for host_id in sorted(self.hosts.draining)]:
-            for session in self._sessions_on(host):
-                rank = self.roster.rank_of(session)
-                if rank is None or not self.roster.members[rank].trains:
-                    self._dismiss(session, Departure(True, "it was drained"), _DRAINED)
-            if not self._sessions_on(host):
-                self.hosts.draining.remove(host.id)
 
     def _settle(self, now: float) -> None:
         """Take every step that the state now allows."""
         if self.hosts.detached and not self.hosts.detached.isdisjoint(self.roster.hosts()):
             return  # it may hold a commit that nobody else heard, or free a rank number
         if self.hosts.draining:
-            self._empty_draining_hosts()
+            self._admission.empty_draining_hosts()
         if self.groups and not self.roster.members:
             self.outbox.log("info", "run ended", rounds=self.groups[WORLD].last.number)
             self.groups.clear()
             self.roster.end_run()
-        if self._unstored:
+        if self._context.is_unstored:
             self._store()
-        if self._pairs.changed:
-            self._pairs.tell_who_is_left()
+        self._subgroups.pairs.tell_who_is_left()
         is_complete = not (self.hosts.detached or self.replication.is_waiting)
-        if self._arrivals and is_complete:
-            self._queue_arrivals()
+        if self._admission.arrivals and is_complete:
+            self._admission.queue_arrivals()
         if not self.groups and is_complete:
-            self._try_to_form()
+            self._admission.try_to_form()
         groups = self.groups.values()
         if not any(group.is_under_way for group in groups):
             self._probes.start_jobs(now, round_waits=any(g.offers.by_rank for g in groups))
@@ -442,31 +345,6 @@ class Controller:
         self._leases.update()
         if not any(group.is_under_way or group.offers.by_rank for group in groups):
             self._probes.start_jobs(now, round_waits=False)  # a commit has just freed the links
-
-    def _queue_arrivals(self) -> None:
-        for session, request in self._arrivals.items():
-            if self.roster.is_drained(request):
-                self.hosts.send(session.host, m.Dismiss(session.number, _DRAINED))
-            elif failure := self.roster.enqueue(session, request):
-                self.outbox.log("warning", "rank refused", why=failure.text)
-                self.hosts.send(session.host, m.Dismiss(session.number, failure))
-            elif self.groups:
-                event = "rank waits to join" if request.trains else "rank waits for admit()"
-                self.outbox.log("info", event, rank=request.rank)
-        self._arrivals.clear()
-
-    def _try_to_form(self) -> None:
-        for session in self.roster.stranded():
-            self._evict(session, "the run finished before it was admitted again")
-        if not self.roster.can_form():
-            return
-        admitted = self.roster.form()
-        start = Outcome(self._new_run_id(), WORLD, 0, tuple(sorted(admitted)))
-        self.groups[WORLD] = Rounds(start, self.roster, self._context)
-        self._store()
-        self.outbox.log("info", "run formed", ranks=list(start.members))
-        for rank, session in admitted.items():
-            self.hosts.send(session.host, m.Admitted(session.number, rank, start))
 
     def _check_late_ranks(self, now: float) -> None:
         if self.groups or not self.roster.waiting:
@@ -487,13 +365,13 @@ class Controller:
             if limit_s is not None and waited_s >= limit_s:
                 for rank in self.roster.members.keys() & late:
                     reason = f"it was over {limit_s:g} s late for a round (--max-wait)"
-                    self._evict(self.roster.members[rank].session, reason)
+                    self._admission.evict(self.roster.members[rank].session, reason)
             elif self._log_backoff.due(opened_at, now):
                 fields = {"ranks": late, "round": group.last.number + 1, "seconds": round(waited_s)}
                 self.outbox.log("warning", "waiting for late ranks", **fields)
 
     def _store(self) -> None:
-        self._unstored = False
+        self._context.is_unstored = False
         self._leases.outdate()
         roster = self.roster
         snapshot = Snapshot(
@@ -502,7 +380,7 @@ class Controller:
             dict(roster.members),
             dict(roster.departed),
             tuple(group.last for group in self.groups.values()),
-            {group_id: subgroup.stored() for group_id, subgroup in self._subgroups.items()},
+            self._subgroups.stored(),
             tuple(sorted(self.hosts.draining & roster.hosts())),
         )
         self.replication.store(snapshot)

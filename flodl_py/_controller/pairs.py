@@ -12,10 +12,13 @@ from flodl_py._reduce.dtypes import Bytes
 
 class Pairs:
     def __init__(self, subgroups: Mapping[int, Subgroup], hosts: Hosts) -> None:
-        self.changed: dict[int, None] = {}  # subgroups that a rank has entered or left
+        self._changed: dict[int, None] = {}  # subgroups that a rank has entered or left
         self._subgroups = subgroups
         self._hosts = hosts
         self._last_taken: dict[int, Taken] = {}  # by group, which may be yet to open
+
+    def note_change(self, group: int) -> None:
+        self._changed[group] = None
 
     def forward(self, message: Direct | Taken, payload: Bytes | None = None) -> None:
         if isinstance(message, Taken):
@@ -31,7 +34,7 @@ class Pairs:
 
         Call only while every member's host is connected, so that all that was taken is known.
         """
-        changed, self.changed = self.changed, {}
+        changed, self._changed = self._changed, {}
         for group in changed:
             pair = self._subgroups.get(group)
             if pair and len(pair.members) == len(pair.departed) == 1:
