@@ -214,7 +214,7 @@ class FlodlRank:
             state = state_of(process)
             if state != "stopped" or self._session.lost_at is None:
                 # A dead owner proves nothing: it may have been a forked child of the rank.
-                self._service.relay.watch(self._session, state != "dead", now)
+                self._service.relay.monitor.watch(self._session, state != "dead", now)
         limit_s = self._service.deadlines.write_s
         if (self._mid_frame or self._reply) and now - self._moved_at >= limit_s:
             self._connection.refuse(DeadlineError(f"A frame stood still for {limit_s:g} s."))

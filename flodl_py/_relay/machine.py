@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from flodl_py._base.deadlines import Deadlines
 from flodl_py._base.limits import MAX_RANKS, MAX_SUBGROUPS, Sizing
-from flodl_py._base.log_backoff import LogBackoff
 from flodl_py._net.shared_memory import Segment
 from flodl_py._protocol import messages as m
 from flodl_py._protocol.actions import Close, Outbox, Peer, unexpected
@@ -27,12 +26,12 @@ from flodl_py._relay.buffers import SharedMemory
 from flodl_py._relay.direct_messages import DirectMessages
 from flodl_py._relay.host_group import HostGroup
 from flodl_py._relay.peers import Peers
+from flodl_py._relay.rank_monitor import RankMonitor
 from flodl_py._relay.session import Pending, RankSession
 from flodl_py._relay.succession import Footing, Succession
 from flodl_py._relay.uplink import Uplink
 from flodl_py.errors import ConfigError, ConnectionLostError, ProtocolError
 
-_SITS_OUT_AFTER = 0.15  # of the time for which a rank may be stopped: 0.75 s of 5
 _ENDED = Failure("lost", "This subgroup ended when its rank left the run.")
 
 
@@ -69,8 +68,7 @@ class Relay:
         self._groups: dict[int, HostGroup] = {}
         self._sessions_given = 0
         self._left_cleanly: deque[int] = deque(maxlen=MAX_RANKS)
-        self._log_backoff = LogBackoff(deadlines.late_notice_s)
-        self._starved: tuple[object, float] = (None, now)  # at which chunk, and since when
+        self.monitor = RankMonitor(self._groups, self.uplink, self.outbox, deadlines, self._evict)
 
     def attach(self, peer: Peer, request: JoinRequest, can_map: bool, now: float) -> RankSession:
         """A rank has proved the salt."""
@@ -95,13 +93,6 @@ class Relay:
         start = Outcome(ref.run, ref.group, 0, ref.ranks)
         self._admit(session, m.Admitted(session.number, parent.rank, start))
         return session
-
-    def watch(self, session: RankSession, watched: bool, now: float) -> None:
-        """While a session is watched, `heard` is called for as long as its process runs."""
-        session.lost_at = now + self._deadlines.silence_s if watched else None
-        if session.is_stopped:
-            session.is_stopped = False
-            self.uplink.send(m.Stopped(session.number, False))
 
     def link(self, peer: Peer, address: str | None, now: float, port: int = 0) -> None:
         """The controller has proved the salt on a new connection. Relays can dial `address`."""
@@ -152,7 +143,7 @@ class Relay:
     def heard(self, peer: Peer, now: float) -> None:
         if session := self._by_peer.get(peer):
             if session.lost_at is not None:
-                self.watch(session, True, now)
+                self.monitor.watch(session, True, now)
         elif peer == self.uplink.peer:
             self.uplink.heard(now)
         elif peer in self.peers.by_peer:
@@ -175,34 +166,29 @@ class Relay:
         self.deadline = now + deadlines.heartbeat_s
         # Time for which this process did not run is nobody else's silence.
         self.uplink.excuse(paused_s, now)
-        self._starved = (self._starved[0], self._starved[1] + paused_s)
         self.uplink.beat(now)
         self.succession.tick(now)
         attempts = [g.attempt for g in self._groups.values() if g.attempt and not g.attempt.held]
         in_use = {host for attempt in attempts for host in attempt.plan.partners(self.host)}
         self.peers.tick(in_use, paused_s, now)
+        self.monitor.tick(list(self.sessions.values()), paused_s, now)
         for session in list(self.sessions.values()):
-            if session.lost_at is not None:
-                session.lost_at = min(session.lost_at + paused_s, now + deadlines.silence_s)
-            if session.lost_at is not None and session.lost_at <= now:
-                self._evict(session, f"its process was stopped for {deadlines.silence_s:g} s")
-            elif now - max(self.uplink.led_at, session.attached_at) >= deadlines.patience_s:
+            if now - max(self.uplink.led_at, session.attached_at) >= deadlines.patience_s:
                 text = (
                     f"The relay has had no controller for {deadlines.patience_s:g} s. Check that "
                     "`flodl controller` runs, and that this host can reach it."
                 )
                 self._dismiss(session, Failure("deadline", text), "it gave up on the controller")
-        for session in self.sessions.values():
-            self._report_if_stopped(session, now)
         for session in self._by_peer.values():
             self._direct.beat(session)
             if session.waits:
                 self.outbox.send(session.peer, m.Heartbeat())
+        max_wait_s = self.welcome.max_wait_s if self.welcome else None
         for group in list(self._groups.values()):
             group.report()
             if overdue := group.early.overdue(now - deadlines.peer_s):
                 self.uplink.send(m.AskPlan(overdue))
-            self._check_late_ranks(group, now)
+            self.monitor.check_late_ranks(group, max_wait_s, now)
 
     def shut_down(self) -> None:
         self.succession.resign()
@@ -397,39 +383,6 @@ class Relay:
     def _evict_for_memory(self, group: HostGroup) -> None:
         for session in [session for session in group.sessions.values() if session.pending]:
             self._evict(session, "its relay has no memory for the result or error feedback")
-
-    def _report_if_stopped(self, session: RankSession, now: float) -> None:
-        patience_s = self._deadlines.silence_s * (1 - _SITS_OUT_AFTER)
-        if session.lost_at is None or session.lost_at - now > patience_s:
-            return
-        stalled = {
-            group.attempt.plan.id: group
-            for group in self._groups.values()
-            if group.attempt and any(s.number == session.number for s in group.attempt.starved_by())
-        }
-        session.is_stopped = True
-        self.uplink.send(m.Stopped(session.number, True, tuple(stalled)))
-        for group in stalled.values():
-            group.hand_over()
-
-    def _check_late_ranks(self, group: HostGroup, now: float) -> None:
-        """The controller chases missing offers. Only the relay sees a rank stall in mid-payload."""
-        attempt = group.attempt
-        if not (attempt and attempt.host_fold and (late := attempt.starved_by())):
-            return
-        place = (attempt.plan.id, attempt.host_fold.progress)
-        if self._starved[0] != place:
-            self._starved = (place, now)
-        since = self._starved[1]
-        limit_s = self.welcome.max_wait_s if self.welcome else None
-        if limit_s is not None and now - since >= limit_s:
-            for session in late:
-                self._evict(session, f"it stalled a round for over {limit_s:g} s (--max-wait)")
-        elif self._log_backoff.due(since, now):
-            ranks = [session.rank for session in late]
-            self.outbox.log(
-                "warning", "waiting for late ranks", ranks=ranks, seconds=round(now - since)
-            )
 
     def _evict(self, session: RankSession, reason: str) -> None:
         self.outbox.log("warning", "rank evicted", rank=session.rank, why=reason)

@@ -30,7 +30,7 @@ class NativeRank:
             session = self._session = relay.attach_subgroup(self, hello.subgroup, can_map, now)
         else:
             session = self._session = relay.attach(self, hello.request, can_map, now)
-            relay.watch(session, self._process is not None, now)
+            relay.monitor.watch(session, self._process is not None, now)
         driver.watch(connection, self)
         sender = self._fd_sender.name if self._fd_sender else None
         connection.send(
@@ -58,9 +58,9 @@ class NativeRank:
     def serve_proxy(self, proxy: Connection) -> Parser[None]:
         """Take a helper's word for a process that cannot be seen from here."""
         relay, driver = self._relay, self._driver
-        relay.watch(self._session, True, driver.now())
+        relay.monitor.watch(self._session, True, driver.now())
         # Losing the helper alone says nothing about the rank.
-        proxy.on_closed.append(lambda _: relay.watch(self._session, False, driver.now()))
+        proxy.on_closed.append(lambda _: relay.monitor.watch(self._session, False, driver.now()))
         self._connection.on_closed.append(proxy.abort)
         while True:
             message, _ = yield from proxy.receive()

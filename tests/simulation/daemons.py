@@ -156,7 +156,8 @@ class RelayProcess(Daemon):
             return
         now, can_map = self.world.clock.now, end.other.process.slot.shares_memory
         if message.subgroup is None:
-            self.machine.watch(self.machine.attach(end, message.request, can_map, now), True, now)
+            session = self.machine.attach(end, message.request, can_map, now)
+            self.machine.monitor.watch(session, True, now)
         else:
             try:
                 self.machine.attach_subgroup(end, message.subgroup, can_map, now)
