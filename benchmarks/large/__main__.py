@@ -125,9 +125,8 @@ def _stall_s(stage: Stage) -> float:
     return float(median(each["seconds"] for rank in stage.ranks for each in rank.events("saved")))
 
 
-def _stall(stage: Stage, torch_save_s: float) -> tuple[str, bool]:
+def _stall(seconds: float, torch_save_s: float) -> tuple[str, bool]:
     """Of a checkpoint, and whether it meets its target."""
-    seconds = _stall_s(stage)
     ratio = seconds / torch_save_s
     return f"{ms(seconds)}, {ratio:.2f}x torch.save ({_MOST_STALL})", ratio <= _MOST_STALL
 
@@ -146,7 +145,8 @@ def memory(cases: Iterable[tuple[int, str]] = _MEMORY_CASES) -> bool:
             controller_mib = status_mib(stage.controller.pid, "VmHWM")
         above_mib = peak_mib - alone_mib
         limit_mib = _BYTES_A_VALUE * alone["values"] / MIB + _ALLOWANCE_MIB
-        stall, is_short = _stall(stage, alone["torch_save_s"])
+        stall_s = _stall_s(stage)
+        stall, is_short = _stall(stall_s, alone["torch_save_s"])
         table.row(
             f"{millions}M",
             policy,
@@ -154,7 +154,7 @@ def memory(cases: Iterable[tuple[int, str]] = _MEMORY_CASES) -> bool:
             f"{above_mib:.0f} MiB ({limit_mib:.0f})",
             f"{above_mib * MIB / alone['values']:.1f}",
             f"{controller_mib:.0f} MiB ({_ALLOWANCE_MIB})",
-            f"{stall}, {_stall_s(stage) / alone['spaced_save_s']:.2f}x spaced ones",
+            f"{stall}, {stall_s / alone['spaced_save_s']:.2f}x spaced ones",
             f"{_longest_pause_s(stage.ranks[0]):.2f} s",
             met=above_mib <= limit_mib and controller_mib <= _ALLOWANCE_MIB and is_short,
         )
@@ -189,7 +189,7 @@ def tensors() -> bool:
             with staged([1, 1], options | {"tensors": count}, program=_RANK) as stage:
                 seconds.append(max(median(report["seconds"]) for report in stage.reports()))
         with _checkpointed([1], options | {"tensors": 20_000, "steps": 10}, 1) as stage:
-            stall, is_short = _stall(stage, stage.reports()[0]["torch_save_s"])
+            stall, is_short = _stall(_stall_s(stage), stage.reports()[0]["torch_save_s"])
         one_s, many_s = seconds
         limit_s = 2 * one_s + 0.05
         many = f"{ms(many_s)} ({ms(limit_s)})"
