@@ -87,8 +87,8 @@ class Cluster:
         (self._processes if isinstance(resource, Process) else self._closeable).append(resource)
         return resource
 
-    def start_controller(self):
-        flags = ["--world-size", len(self.homes), "--listen", self.address, *self._flags]
+    def start_controller(self, *more):
+        flags = ["--world-size", len(self.homes), "--listen", self.address, *self._flags, *more]
         self.controller = self.own(Process([*FLODL, "controller", *flags], self.env, NO_TORCH))
         self.address = self.controller.wait_for("listening")["address"]
 

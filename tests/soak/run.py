@@ -154,6 +154,14 @@ class Soak:
             repair()
         self._recover()
 
+    def burst_on_the_mesh(self):
+        self.cluster.controller.kill()
+        self.cluster.start_controller("--route", "mesh")
+        self.cluster.controller.wait_for("route chosen", route="mesh", detoured=[])
+        self.spare_controller = True
+        self._recover()
+        self.burst()
+
     def _recover(self, limit_s=HANG_S):
         cluster, started = self.cluster, time.monotonic()
         self._note_take_overs()
@@ -279,8 +287,9 @@ def soak(seconds, least_faults, seed=0):
                 run.spare_controller = elapsed > seconds * 2 / 3
                 run.burst()
             after = run.usage()
+            if not run.routes["mesh"]:  # it is chosen by speeds, which a crowded machine skews
+                run.burst_on_the_mesh()
     cluster.assert_no_internal_errors()
-    assert run.routes["mesh"], "no round ran on the mesh"
     for (mib, threads, descriptors), late in zip(before, after, strict=True):
         # A rank's own arrays for one large round are 84 MB. A leaked segment holds descriptors.
         limits = (mib + 96, threads, descriptors + 4 + len(RANKS_ON))  # links come and go
