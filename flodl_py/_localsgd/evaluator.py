@@ -34,7 +34,8 @@ class Evaluator:
         self._held = samples, batches, part(local.queue, counter.samples, samples)
         has_gradients = batches and not await a.Inspect("gradients hold no work")
         self._gradients_since = local.drops if has_gradients else None
-        windows.gradients.forget_gradients()
+        if not windows.gradients.is_step_spoiled:  # else it may be yet to come, and be left out
+            windows.gradients.forget_gradients()
         if windows.sync.pending:
             await windows.finish()
         while await self._is_ready() and local.rank not in windows.sync.spans:

@@ -96,6 +96,11 @@ class GradientSync:
         return not self._unstepped or self._behind is not None
 
     @property
+    def is_step_spoiled(self) -> bool:
+        """Its last gradients are in, and not finite."""
+        return self.is_spoiled and not self._unstepped
+
+    @property
     def backwards(self) -> int:
         """In a batch, of which only the last ends in averaging."""
         loop = self._local.replicated.steps
@@ -159,6 +164,8 @@ class GradientSync:
         if self._sent:  # the script has caught an error from backward
             await self.finish(grace_s, is_stale=True)
         self._is_due, self.factor = False, 1.0
+        if self.is_step_spoiled:  # no hook tells when a loss scaler has skipped it
+            self._local.counter.rest()
 
     def step(self) -> None:
         # An epoch's last step may be short.

@@ -27,7 +27,7 @@ class Script:
     size, batch, accumulation = 203, 16, 1
 
     def __init__(self, pause_s=0.0):
-        self.pause_s, self.sizes, self.rates = pause_s, [], []
+        self.pause_s, self.sizes, self.rates, self.run = pause_s, [], [], None
         self.model = copy.deepcopy(self.start())
         self.optimizer = self.make_optimizer()
         self.loader = DataLoader(regression(self.size), self.batch)
@@ -57,11 +57,15 @@ class Script:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
+    def evaluate(self):
+        if self.run:
+            self.run.evaluate(self.loader, lambda batch: self.loss(*batch[:2], 0))
+
     def train(self, joins=True):
         epochs, loader = range(EPOCHS), self.loader
         if joins:
             run = flodl_py.join(self.model, self.optimizer, loader, self.scheduler, policy="exact")
-            epochs, loader = run.epochs(EPOCHS), run.loader
+            self.run, epochs, loader = run, run.epochs(EPOCHS), run.loader
         for epoch in epochs:
             for index, (x, y, _) in enumerate(loader, 1):
                 time.sleep(self.pause_s * len(x))  # a slower machine
@@ -236,9 +240,37 @@ def test_all_wait_for_what_one_rank_does_between_epochs(host):
     assert_exact(SlowToBeginAnEpoch, (0, 0.0002))
 
 
-def test_a_loss_scaler_sees_the_whole_batch_s_overflow(world):
+class EvaluatingAfterEachStep(Scaling):
+    def use(self, x, y, epoch, steps):
+        super().use(x, y, epoch, steps)
+        self.evaluate()
+
+
+class EvaluatingBeforeEachStep(Scaling):
+    def use(self, x, y, epoch, steps):
+        self.evaluate()
+        super().use(x, y, epoch, steps)
+
+
+@pytest.mark.parametrize("kind", [Scaling, EvaluatingAfterEachStep, EvaluatingBeforeEachStep])
+def test_a_loss_scaler_sees_the_whole_batch_s_overflow(world, kind):
     world(3)
-    assert [rank.scaler.get_scale() for rank in assert_exact(Scaling)] == [512.0] * 3
+    assert [rank.scaler.get_scale() for rank in assert_exact(kind)] == [512.0] * 3
+
+
+def test_a_step_on_nan_is_left_out_though_an_evaluation_comes_first(world):
+    class Spoiled(Script):
+        def use(self, x, y, epoch, steps):
+            is_spoiled = len(self.sizes) == 5
+            (self.loss(x, y, epoch) * (torch.nan if is_spoiled else 1)).backward()
+            if is_spoiled:
+                self.evaluate()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            assert all(weight.isfinite().all() for weight in self.model.parameters())
+
+    world(2)
+    assert_identical([rank.model for rank in each([Spoiled(), Spoiled()], Spoiled.train)])
 
 
 def test_batch_norm_raises_the_least_share(world):

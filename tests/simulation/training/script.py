@@ -19,7 +19,6 @@ class Script:
         self._step_s = self._world.random.choice(_STEPS_S)
         self._batches = 0  # that it has counted
         self._mode = None  # of its last step
-        self._was_skipped = False  # that step, by its scaler
         # Its first scale is too high.
         self._gives_nan = self._job.has_scaler and self._world.random.random() < 0.3
 
@@ -79,8 +78,6 @@ class Script:
         return None
 
     async def _evaluate(self):
-        # No hook tells of a skipped step, so its batch is taken to be in hand, and is dealt again.
-        self._world.checks.skips_batches |= self._was_skipped
         span = await self._ask(e.EvaluationWanted())
         if span[1] - span[0] < 1:
             self._world.on_moment("a shared evaluation", self._rank)
@@ -114,8 +111,7 @@ class Script:
 
     async def _step(self):
         rank, world, sync = self._rank, self._world, self._rank.machine.gradients
-        self._was_skipped = self._job.has_scaler and not self._model.has_finite_gradients
-        if self._was_skipped:
+        if self._job.has_scaler and not self._model.has_finite_gradients:
             world.checks.left_out += [row for each in world.ranks for row in each.unstepped_rows]
             world.checks.drops_steps |= sync.is_on
             world.reach("a scaler skipped a step", self._local.strategy.mode)

@@ -42,6 +42,13 @@ def test_a_batch_that_is_done_again_does_not_take_a_scheduler_past_its_end():
     assert {rank.scheduler.last_epoch for rank in world.ranks} == {5}
 
 
+def test_an_evaluation_holds_no_batch_whose_step_a_scaler_has_skipped(monkeypatch):
+    TrainingWorld(956).run()
+    monkeypatch.setattr(GradientSync, "is_step_spoiled", False)
+    with pytest.raises(AssertionError, match="weigh differently"):
+        TrainingWorld(956).run()
+
+
 def test_a_seed_repeats_exactly():
     first, second = TrainingWorld(7), TrainingWorld(7)
     assert first.run() == second.run()
