@@ -179,19 +179,22 @@ def invite(controller: _Controller = None) -> None:
     from flodl_py._cli.settings import controller_address
 
     is_named = bool(controller or variable("FLODL_CONTROLLER"))
-    typer.echo(invitation.invite(controller_address(controller), is_named=is_named))
+    line, warning = invitation.invite(controller_address(controller), is_named=is_named)
+    typer.echo(line)
+    if warning:
+        typer.echo(warning, err=True)
 
 
 @app.command()
 def accept(
     controller: Annotated[str, typer.Argument(metavar="HOST:PORT")],
-    code: Annotated[str, typer.Argument(metavar="CODE", help="From `flodl invite`.")],
+    code: Annotated[list[str], typer.Argument(metavar="CODE", help="From `flodl invite`.")],
 ) -> None:
     """Fetch a controller's salt and store it, so that commands here need no variable."""
     from flodl_py._cli import invitation
     from flodl_py._cli.settings import controller_addresses
 
-    typer.echo(invitation.accept(controller_addresses(controller, "The address"), code))
+    typer.echo(invitation.accept(controller_addresses(controller, "The address"), " ".join(code)))
 
 
 @app.command()

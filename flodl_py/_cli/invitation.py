@@ -1,5 +1,6 @@
 """Bringing another machine in: what a controller advises, `flodl invite` and `flodl accept`."""
 
+import ipaddress
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from flodl_py._base.salt import Salt, find_salt
 from flodl_py._cli.own_addresses import candidates
 from flodl_py._cli.probes import locate
 from flodl_py._cli.requests import ask_for_code
-from flodl_py._net.address import CONTROLLER_PORT, Address
+from flodl_py._net.address import CONTROLLER_PORT, Address, is_loopback
 from flodl_py._net.blocking import BlockingSocket
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.invitation import parse_code, redeem
@@ -51,13 +52,26 @@ def advise(log: Logger, listening: Address, own_salt: Salt | None) -> None:
     )
 
 
-def invite(controller: Address, *, is_named: bool) -> str:
-    """The line to paste. Of a controller that was not named, it has every address to try."""
+def invite(controller: Address, *, is_named: bool) -> tuple[str, str | None]:
+    """The line to paste, and any warning. Of a controller not named, it has every address."""
     code, salt = ask_for_code(controller), stored_salts.salt_for(controller)
     addresses = [uvloop.run(locate(controller, salt))]  # only that one knows the code
     if addresses == [controller] and not is_named:
         addresses = [each.address for each in candidates(controller._replace(host="0.0.0.0"))]
-    return f"flodl accept {_quoted(addresses)} {code}"
+    line = f"flodl accept {_quoted(addresses)} {code}"
+    if not all(_leads_to_any_machine_itself(each.host) for each in addresses):
+        return line, None
+    return line, (
+        f"On another machine, {addresses[0]} leads here only through a tunnel. Without one, put "
+        "this machine's name or address in the line."
+    )
+
+
+def _leads_to_any_machine_itself(host: str) -> bool:
+    try:
+        return is_loopback(host) or ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def accept(addresses: Sequence[Address], code: str) -> str:
@@ -65,12 +79,17 @@ def accept(addresses: Sequence[Address], code: str) -> str:
     secret, overridden = parse_code(code), find_salt()
     stored_salts.check_writable()  # before the code is spent
     failures: list[FlodlError] = []
+    others = set(addresses)  # which may lead to it another day, as Tailscale's does from elsewhere
     for address in addresses:
         try:
             salt = _fetch_salt(address, secret)
         except FlodlError as error:
             failures.append(error)
+            if isinstance(error, AuthenticationError):  # another controller is there
+                others.discard(address)
         else:
+            for other in others:
+                stored_salts.store_under(other, salt)
             return _report(address, stored_salts.store_salt(address, salt), salt, overridden)
     refusals = [error for error in failures if isinstance(error, AuthenticationError)]
     raise refusals[0] if refusals else ConnectionLostError("\n".join(map(str, failures)))
@@ -87,7 +106,7 @@ def _report(controller: Address, path: Path, salt: Salt, overridden: Salt | None
 def _fetch_salt(controller: Address, code: bytes) -> Salt:
     deadlines, received = Deadlines.from_environment(), []
     impatient = replace(deadlines, connect_s=deadlines.silence_s)  # someone waits at a terminal
-    sock = BlockingSocket(controller, impatient, Service.CONTROLLER)
+    sock = BlockingSocket(controller, impatient, Service.CONTROLLER, "the address in the line")
 
     def parse() -> Parser[None]:
         received.append((yield from redeem(sock.write, code)))

@@ -26,11 +26,16 @@ class BlockingSocket:
     """A socket to a daemon whose every wait has a deadline, and whose errors are ours."""
 
     def __init__(
-        self, address: Address, deadlines: Deadlines, service: Service = Service.RELAY
+        self,
+        address: Address,
+        deadlines: Deadlines,
+        service: Service = Service.RELAY,
+        setting: str | None = None,
     ) -> None:
+        """`setting` is where the user gave the address, if not in the usual place."""
         self.address = address
         self._peer = service.name.lower()
-        self._setting = _SETTINGS[service]
+        self._setting = setting or _SETTINGS[service]
         self._deadlines = deadlines
         self._socket: socket.socket | None = None
         self._interrupted = threading.Event()

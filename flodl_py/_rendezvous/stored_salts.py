@@ -41,8 +41,13 @@ def store_salt(controller: Address, salt: Salt) -> Path:
 
 def store_own_salt(port: int, salt: Salt) -> None:
     """For a controller on this machine, which commands here may name by any of its addresses."""
+    store_under(Address(socket.gethostname(), port), salt)
+
+
+def store_under(address: Address, salt: Salt) -> None:
+    """That one name, which is not looked up."""
     with _writing():
-        write_salt(_path(socket.gethostname(), port), salt)
+        write_salt(_path(*address), salt)
 
 
 def check_writable() -> None:

@@ -105,8 +105,9 @@ def test_one_pasted_line_lets_commands_in_and_shows_no_secret_on_the_wire(cluste
 
     invited = flodl("invite", "--controller", proxy.address, env=daemons.env)
     code = re.fullmatch(rf"flodl accept {proxy.address} (\S+)\n", invited.stdout)[1]
+    assert "only through a tunnel" in invited.stderr
     line = shlex.split(invited.stdout)[1:]
-    accepted = flodl(*line)
+    accepted = flodl(*shlex.split(invited.stdout.replace("-", " "))[1:])
     assert accepted.returncode == 0, accepted.stderr
     assert flodl("status", "--controller", proxy.address).returncode == 0
     for path in (config / "flodl" / "salts", *config.glob("flodl/salts/*")):
@@ -144,6 +145,25 @@ def test_a_controllers_own_machine_needs_no_variable_and_a_failure_spends_no_cod
     assert salt_for(address) == SALT
     monkeypatch.delenv("FLODL_SALT")
     assert salt_for(address).secret.hex() == (tmp_path / "salt").read_text().strip()
+
+
+def test_the_salt_serves_every_address_in_the_line_but_another_controllers(cluster):
+    ours, theirs, hangs_up = cluster([1]), cluster([1]), Proxy(None)
+    code = flodl("invite", "--controller", ours.address, env=ours.env).stdout.split()[-1]
+    addresses = [parse_address(each.address, "it") for each in (theirs, ours, hangs_up)]
+    store_salt(addresses[0], SALT)
+    accept(addresses, code)
+    hangs_up.close()
+    assert [salt_for(each).secret.hex() for each in addresses[1:]] == [ours.salt] * 2
+    assert salt_for(addresses[0]) == SALT
+
+
+def test_a_line_whose_address_does_not_answer_blames_no_flag():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        line = ["accept", f"127.0.0.1:{closed.getsockname()[1]}", "aboi23-cdefgh-jklmnp-qrst77"]
+        refused = flodl(*line, env={"FLODL_NET_TIMEOUT_SCALE": "0.1"})
+    assert (refused.returncode, "check the address in the line" in refused.stderr) == (1, True)
 
 
 def test_a_stored_salt_serves_each_name_of_its_controller_and_no_other():
