@@ -19,6 +19,7 @@ class RandomState:
         self._as_epoch_began: dict[str, Any] | None = None
         self._script: dict[str, Any] | None = None  # while the rank's own is in use
         self._pending: dict[str, Any] | None = None
+        self._devices = contextlib.ExitStack()  # gives the script its generators there back
 
     def state(self, *, in_epoch: bool) -> dict[str, Any]:
         """For a rank that will run this epoch from its start."""
@@ -45,8 +46,10 @@ class RandomState:
         # Not `torch.manual_seed`, which takes a lock that a data worker may be forked with.
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._devices.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
             torch.cuda.manual_seed_all(seed)
         if torch.backends.mps.is_available():
+            self._devices.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
             torch.mps.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
@@ -59,6 +62,7 @@ class RandomState:
     def end_own(self) -> None:
         if self._script is not None:
             _restore(self._script)
+            self._devices.close()
             self._script = None
 
 

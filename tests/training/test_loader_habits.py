@@ -201,6 +201,21 @@ def test_ranks_with_one_seed_draw_apart_in_the_loop_and_alike_outside():
     assert len(set(outside)) == 1
 
 
+def test_so_they_do_on_their_gpus(monkeypatch):
+    """torch.cuda's own functions, over generators on the CPU."""
+    generators = [torch.Generator(), torch.Generator()]
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda.random, "device_count", lambda: 2)
+    inside, outside = set(), set()
+    for rank in range(2):
+        torch.manual_seed(0)
+        with RandomState().own(rank):
+            inside.add(torch.rand((), generator=generators[rank]).item())
+        outside.add(torch.rand((), generator=generators[rank]).item())
+    assert (len(inside), len(outside)) == (2, 1)
+
+
 def test_the_random_state_carries_on_after_a_resume(host, tmp_path, monkeypatch):
     def train(last=None):
         model, optimizer, loader = parts()
