@@ -6,15 +6,20 @@ the gradients and the optimizer's state, which joining or catching up replaces.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator
 
 import torch
 
 from flodl_py._base.logs import get_logger
 from flodl_py._training.optimizer_settings import parameters_of
+from flodl_py._training.tensor_index import TensorIndex
 from flodl_py.errors import ConfigError
+from flodl_py.worker._shards import local_part
+from flodl_py.worker._values import checksums
 
 _IDLE_STEPS = 8
+_WATCHED_BATCHES = 130  # two steps of an accumulation of 64, after the first batch
 _INSTEAD = (
     'Use torch.compile(model, mode="reduce-overhead") or torch.cuda.make_graphed_callables, and '
     "call backward() and optimizer.step() outside any graph."
@@ -64,9 +69,45 @@ class IdleSteps:
             )
 
 
-def refuse_a_captured_step() -> None:
+class UnseenSteps:
+    """Notices a step inside such a replay: the weights move, and no optimizer has stepped."""
+
+    def __init__(self, tensors: TensorIndex) -> None:
+        self._tensors = tensors
+        self._batches = 0
+        self._moves = 0  # one may be a load
+        self._is_watching = True
+        self._sums: list[int] = []
+
+    def begin_batch(self) -> None:
+        """Not the first, so that a script which steps after every batch pays nothing."""
+        self._batches += 1
+        is_watched = self._is_watching and 1 < self._batches <= _WATCHED_BATCHES
+        self._sums = self._checksums() if is_watched else []
+
+    def note_step(self) -> None:
+        self._is_watching, self._sums = False, []
+
+    def end_batch(self) -> None:
+        if not self._sums:
+            return
+        moved = sum(map(operator.ne, self._sums, self._checksums()))
+        self._moves += 2 * moved > len(self._sums)  # a forward may write to a few
+        if self._moves == 2:
+            self._is_watching = False
+            get_logger("training").error(
+                "the weights change with no optimizer.step(), so the run cannot count or scale "
+                "the steps, and will give a worse model than one machine",
+                fix=f"Update them in an Optimizer. If a CUDA graph holds the step: {_INSTEAD}",
+            )
+
+    def _checksums(self) -> list[int]:
+        return checksums(local_part(each) for each in self._tensors.weights if each.requires_grad)
+
+
+def refuse_a_capture(what: str) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         raise ConfigError(
-            "The script captures optimizer.step() in a CUDA graph, but a run cannot follow the "
-            f"steps that are replayed. {_INSTEAD}"
+            f"The script captures {what} in a CUDA graph, but a run cannot follow the steps that "
+            f"are replayed. {_INSTEAD}"
         )

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.gradient_sync import Bucket, GradientSync
+from flodl_py._training.cuda_graphs import refuse_a_capture
 from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.tensor_index import TensorIndex
 
@@ -100,6 +101,7 @@ class GradientHooks:
     def _accumulated(self, bucket: int, weight: torch.Tensor) -> None:
         if self._is_accumulating or not self._sync.is_due:
             return
+        refuse_a_capture("backward()")  # before the wait for the device fails in CUDA's words
         with self._lock:
             if self._backwards < self._sync.backwards:
                 self._added[id(weight)] += 1

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from flodl_py._training.compiled_steps import note_compiled
-from flodl_py._training.cuda_graphs import refuse_a_captured_step, refusing_replays
+from flodl_py._training.cuda_graphs import refuse_a_capture, refusing_replays
 from flodl_py._training.step_scaling import Arguments
 
 Before: TypeAlias = Callable[[Optimizer, tuple[Any, ...], dict[str, Any]], Arguments | None]
@@ -54,7 +54,7 @@ def _before(
 def _tell_before(
     optimizer: Optimizer, positional: tuple[Any, ...], keywords: dict[str, Any], is_compiled: bool
 ) -> Arguments:
-    refuse_a_captured_step()
+    refuse_a_capture("optimizer.step()")
     if is_compiled:
         note_compiled(optimizer)
     for before, _ in tuple(_listeners):

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 from flodl_py._base.logs import get_logger
 from flodl_py._localsgd import events as e
 from flodl_py._localsgd.machine import TrainingMachine
-from flodl_py._training.cuda_graphs import IdleSteps
+from flodl_py._training.cuda_graphs import IdleSteps, UnseenSteps
 from flodl_py._training.gradient_hooks import GradientHooks
 from flodl_py._training.inner_optimizer import drop_gradients
 from flodl_py._training.optimizer_hooks import around_steps
@@ -43,6 +43,7 @@ class StepHooks:
         self._send = send
         self._scaling = StepScaling()
         self._idle_steps = IdleSteps()
+        self._unseen_steps = UnseenSteps(objects.tensors)
         self._batches = 0
         self._is_in_batch = False
         self._rate = 1.0  # of the step in hand
@@ -64,11 +65,13 @@ class StepHooks:
 
     def begin_batch(self) -> None:
         self._batches, self._is_in_batch = self._batches + 1, True
+        self._unseen_steps.begin_batch()
         self._replica.gauges.begin_batch()
 
     def end_batch(self) -> None:
         self._is_in_batch = False
         self._scaling.end()
+        self._unseen_steps.end_batch()
         self._replica.gauges.end_batch()
 
     def _before_step(
@@ -79,6 +82,7 @@ class StepHooks:
             inner.survey(optimizer, self._batches if self._is_in_batch else None)
         if not inner.steps_the_model(optimizer):
             return None
+        self._unseen_steps.note_step()
         inner.before_step(optimizer, local.epoch)
         self._objects.tensors.writes.before_step()
         self._replica.watch_for_thaws()
