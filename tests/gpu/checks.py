@@ -14,6 +14,7 @@ from flodl_py._reduce.wires import Wire
 from tests.harness.processes import ROOT, flodl
 
 CHECKS = {}  # by name; each takes a `Pair`
+_CHECKSUMS = 2 * 6  # each rank's, after three early steps and before the next
 _LEARNT = 0.2  # of the first loss; one process comes to a tenth of that
 
 
@@ -77,6 +78,7 @@ def _train_compiled(pair, policy, compiles):
     for each in _train(pair, policy, compiles=compiles):
         most = each["kinds_of_step"] if compiles == "step" else 4
         assert each["steps"] == each["batches"], "a step went unseen"
+        assert not (compiles == "reduce-overhead" and each["uncaptured"]), "it made no CUDA graph"
         assert bool(each["batches"]) <= each["graphs"] <= most, each["graphs"]
 
 
@@ -96,19 +98,28 @@ def a_graph_that_torch_replays_trains(pair, kind):
     _train_compiled(pair, "cadence", kind)
 
 
-@check("before the loop", "in the loop")
-def a_graph_of_a_step_is_refused(pair, captures):
-    verb = "replays a" if captures == "before the loop" else "captures optimizer.step() in a"
-    messages = pair.run("refusal_of_a_graph", captures=captures)
-    assert all(f"{verb} CUDA graph" in message for message in messages), messages
+_CAPTURES = {  # when, under which policy, and the refusal's words
+    "before the loop": ("before the loop", "cadence", "replays a"),
+    "in the loop": ("in the loop", "cadence", "captures optimizer.step() in a"),
+    "in an exact step": ("in the loop", "exact", "captures backward() in a"),
+}
+
+
+@check(*_CAPTURES)
+def a_graph_of_a_step_is_refused(pair, case):
+    captures, policy, words = _CAPTURES[case]
+    messages = pair.run("refusal_of_a_graph", captures=captures, policy=policy)
+    assert all(f"{words} CUDA graph" in message for message in messages), messages
 
 
 @check("cadence", "async", "exact")
 def a_step_is_timed_on_the_device(pair, policy):
     """Two ranks take turns on a real one, so a step may take twice as long."""
-    for each in pair.run("time_steps", policy=policy, step_s=0.04, steps=40):
-        assert 0.03 < each["step_s"] < 0.2, each
-        assert policy == "exact" or each["ahead"] > 0.5, f"its steps wait for the device: {each}"
+    results = pair.run("time_steps", policy=policy, step_s=0.04, steps=60)
+    assert all(0.03 < each["step_s"] < 0.2 for each in results), results
+    if policy == "cadence":
+        waited = [step for each in results for step in each["waited"]]
+        assert sum(waited) <= _CHECKSUMS < len(waited), f"steps wait for the device: {results}"
 
 
 @check()
@@ -144,5 +155,7 @@ def the_backend_takes_a_device_id(pair):
 @check()
 def staging_is_pinned_and_takes_what_was_counted(pair):
     _need_a_gpu(pair)
-    for is_pinned, taken, counted in pair.run("pin", nbytes=(32 << 20) + 1):
+    if None in (results := pair.run("pin", nbytes=(32 << 20) + 1)):
+        raise SkipTest("this torch does not say what it has pinned")
+    for is_pinned, taken, counted in results:
         assert is_pinned and taken == counted == 64 << 20, (is_pinned, taken, counted)

@@ -1,6 +1,8 @@
 """The device that a rank's checks run on: a GPU, or the CPU with a stand-in for a GPU's queue."""
 
+import contextlib
 import time
+import warnings
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
@@ -29,8 +31,16 @@ class Gpu:
 
         return cycles / min(seconds() for _ in range(10))
 
-    def is_busy(self):
-        return not torch.cuda.current_stream().query()
+    @contextlib.contextmanager
+    def counting_waits(self):
+        """Gives a function for the number so far."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield lambda: sum("synchronizing CUDA" in str(each.message) for each in caught)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
     def wait(self):
         torch.cuda.synchronize()
@@ -43,6 +53,7 @@ class FakeGpu:
 
     def __init__(self):
         self._free_at = 0.0
+        self._waits = 0
 
     def install(self):
         """For the rest of this process."""
@@ -59,11 +70,15 @@ class FakeGpu:
     def occupy(self, seconds):
         self._free_at = self._done_at() + seconds
 
-    def is_busy(self):
-        return time.monotonic() < self._free_at
+    def counting_waits(self):
+        """Not those of `.item()` and its like, which only a GPU can show."""
+        return contextlib.nullcontext(lambda: self._waits)
 
     def wait(self):
-        while self.is_busy():
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self._waits += 1
+        while time.monotonic() < self._free_at:
             time.sleep(max(self._free_at - time.monotonic(), 0))
 
     def _done_at(self):

@@ -1,6 +1,7 @@
 """What the ranks run for `checks.py`."""
 
 import contextlib
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, TensorDataset
 
 import flodl_py
@@ -61,6 +63,7 @@ def train(device, policy=None, *, compiles=None, scales=False, fused=False, epoc
         "batches": batches,
         "steps": run._driver.steps_taken if policy else batches,
         "graphs": graphs(),
+        "uncaptured": counters["inductor"]["cudagraph_skips"],
         "kinds_of_step": len(_compiled_for.get(optimizer, ())) * len(states),
     }
 
@@ -72,8 +75,6 @@ def _compiled(device, compiles, model, optimizer, sample):
         return torch.cuda.make_graphed_callables(model, inputs), optimizer.step, lambda: 1
     if compiles is None:
         return model, optimizer.step, lambda: 0
-    from torch._dynamo.utils import counters
-
     torch.compiler.reset()
     counters.clear()
     how = {"backend": "inductor" if device.name == "cuda" else "aot_eager"}
@@ -90,20 +91,22 @@ def time_steps(device, policy, step_s, steps):
     model, optimizer, loader = _parts(device, steps * BATCH)
     device.occupy(0)
     run = flodl_py.join(model, optimizer, loader, policy=policy)
-    ahead = []
-    for _ in run.epochs(1):
-        for inputs, targets in run.loader:
-            ahead.append(device.is_busy())
-            optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(inputs), targets)
-            device.occupy(step_s * (len(inputs) / BATCH))
-            loss.backward()
-            optimizer.step()
-    local = run._driver.local
-    return {"step_s": local.counter.profile().pace * BATCH, "ahead": sum(ahead) / len(ahead)}
+    local, sync, marks = run._driver.local, run._driver.machine.sync, []
+    with device.counting_waits() as waits:
+        for _ in run.epochs(1):
+            for inputs, targets in run.loader:
+                marks.append((waits(), None if sync.pending else local.last_round))
+                optimizer.zero_grad()
+                loss = nn.functional.mse_loss(model(inputs), targets)
+                device.occupy(step_s * (len(inputs) / BATCH))
+                loss.backward()
+                optimizer.step()
+    # For each step that no window came near, whether it waited.
+    waited = [b > a for (a, before), (b, after) in pairwise(marks) if before and before is after]
+    return {"step_s": local.counter.profile().pace * BATCH, "waited": waited}
 
 
-def refusal_of_a_graph(device, captures):
+def refusal_of_a_graph(device, captures, policy):
     """`captures` is "before the loop" or "in the loop"."""
     is_real = device.name == "cuda"
     model, optimizer, loader = _parts(device, 8 * BATCH, capturable=is_real)
@@ -116,7 +119,7 @@ def refusal_of_a_graph(device, captures):
 
     capture = _capture if is_real else _pretend_to_capture
     graph = capture(step) if captures == "before the loop" else None
-    run = flodl_py.join(model, optimizer, loader)
+    run = flodl_py.join(model, optimizer, loader, policy=policy)
     try:
         with contextlib.closing(run.epochs(1)) as epochs:
             for _ in epochs:
@@ -172,6 +175,8 @@ def use_the_backend(device):
 
 def pin(device, nbytes):
     """Whether it is pinned, what torch locked for it, and what was expected."""
+    if not hasattr(torch.cuda, "host_memory_stats"):
+        return None
     key = "allocated_bytes.current"
     before = torch.cuda.host_memory_stats().get(key, 0)
     buffer = Staging().slot("a", nbytes)

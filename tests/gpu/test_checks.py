@@ -11,6 +11,7 @@ _QUICK = {
     "a_step_is_timed_on_the_device[cadence]",
     "a_graph_of_a_step_is_refused[before the loop]",
     "a_graph_of_a_step_is_refused[in the loop]",
+    "a_graph_of_a_step_is_refused[in an exact step]",
     "autocast_and_gradscaler_train[exact]",
     "ranks_that_share_a_gpu_are_told",
     "the_backend_takes_a_device_id",

@@ -1,0 +1,1 @@
+"""A regular package, or any installed `benchmarks` would hide it."""
