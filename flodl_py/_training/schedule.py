@@ -256,9 +256,13 @@ class Schedule:
             self._advance(target)
             self._mark, self._marked = self.snapshot(), self.position
 
-    def state(self, period: int) -> dict[str, Any]:
+    def state(self, ledger: Ledger, period: int) -> dict[str, Any]:
         """As of the last commit."""
-        ours = self._mark if self._given_or(period) else self.snapshot()
+        if self._given_or(self.period) and not self._given_or(period):
+            now = self.snapshot()  # it has learnt its period since, so that commit set no mark
+            self._seek(ledger, 0)
+            self.load(now)
+        ours = self._mark if self._given_or(self.period or period) else self.snapshot()
         return self._deferred or ours | {
             "epoch_began": self._epoch_began,
             "earlier": self._earlier,

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from flodl_py._localsgd.actions import Moment
+from flodl_py._localsgd.ledger import Ledger
 from flodl_py._localsgd.machine import TrainingMachine
 from flodl_py._training.instances import instances_of
 from flodl_py._training.schedule import Schedule, seek
@@ -70,8 +71,9 @@ class Schedules:
         for schedule, own in self._periods(period):
             schedule.drop_work(own)
 
-    def state(self, period: int) -> dict[str, Any]:
-        first, *further = (x.state(own) | {"period": own} for x, own in self._periods(period))
+    def state(self, ledger: Ledger, period: int) -> dict[str, Any]:
+        periods = self._periods(period)
+        first, *further = (x.state(ledger, own) | {"period": own} for x, own in periods)
         return first | {_FURTHER: further}
 
     def load_later(self, state: dict[str, Any]) -> None:

@@ -34,7 +34,8 @@ class ScriptState:
     def header(self, arrays: dict[str, Values], *, with_optimizer: bool) -> Header:
         objects, local, state = self._objects, self._local, self._local.replicated
         tensors, in_epoch = objects.tensors, local.epoch == state.ledger.epoch
-        schedule = objects.schedules.state(state.period) if objects.schedules else None
+        schedules = objects.schedules
+        schedule = schedules.state(state.ledger, state.period) if schedules else None
         random = self.random.state(in_epoch=in_epoch) if state.windows else None
         if self._keys[0] != tensors.generation:
             self._keys = tensors.generation, state_dict_keys(tensors.model)

@@ -102,7 +102,7 @@ class Replica:
             case a.ScrubOptimizer():
                 return False
             case a.Pack(with_optimizer):
-                state = schedule.state(local.replicated.period)
+                state = schedule.state(local.replicated.ledger, local.replicated.period)
                 header = Header(
                     local.spec, local.replicated, None, state, None, with_optimizer or None
                 )
