@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flodl_py._localsgd.actions import Connect, Disconnect, Interrupted, Log, RunRound, Sleep
-from flodl_py._localsgd.local_state import Drain, LocalState, Phase
+from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._protocol.records import DrainedError, MissedRoundsError, Outcome
 from flodl_py.errors import ConfigError, ConnectionLostError, DeadlineError, EvictedError
 
@@ -37,6 +37,8 @@ def note_failure(local: LocalState, error: BaseException) -> None:
     """Of one that the script is to see. A rank that is cut off can count on no other to save."""
     if isinstance(error, UNREACHABLE):
         local.last_round = None
+        if local.saving is Saving.NEEDLESS:  # since the script was to go on, and now will not
+            local.saving = Saving.UNTRIED
 
 
 def take_note(local: LocalState, outcome: Outcome) -> None:
