@@ -158,6 +158,11 @@ class LocalState:
         return may_rest and rank not in self.strategy.shares
 
     @property
+    def owes_a_last_window(self) -> bool:
+        """It is to leave, and its weights alone hold committed work. So no wait may end it."""
+        return self.drain is not None and bool(self.unsent)
+
+    @property
     def is_suspect(self) -> bool:
         """It was found wrong of late, so it takes another's settings, and passes on none."""
         return self.rank in self.replicated.guard.suspects

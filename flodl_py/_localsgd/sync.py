@@ -106,6 +106,7 @@ class WindowSync:
             retained(local.strategy)
             * (reason.trains_on and local.options.outer is Automatic.OUTER),
             has_unsent=local.replicated.rotation.has_unsent,
+            owes_a_last_window=local.owes_a_last_window,
             trains_on=reason.trains_on,
             is_logged=local.replicated.rotation.newcomer_rate > 0,
             guard=local.replicated.guard,

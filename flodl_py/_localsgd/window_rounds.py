@@ -35,6 +35,7 @@ class PendingSync:
     outer: Outer
     retains: float  # as in an `OuterStep`
     has_unsent: bool  # the ranks have, from earlier windows
+    owes_a_last_window: bool
     trains_on: bool
     is_logged: bool  # by a donor, for which the mean must be in the wire's form
     guard: Guard
@@ -47,7 +48,7 @@ class PendingSync:
     @property
     def follows(self) -> bool:
         """Or a rank that rests would replace one that is only busy."""
-        return self.report.rests and not self.report.leaving
+        return self.report.rests and not (self.report.leaving or self.owes_a_last_window)
 
 
 class Exchanged(NamedTuple):
