@@ -55,14 +55,16 @@ class Checks:
         self._rates = {}  # in each window, and at the end
         self._phases = {}  # of the scripts' accumulation, at each exact batch
         self._digests = {}  # after each window
-        self._results = {}  # the final weights, by lineage
+        self._results = {}  # the final weights, by history
 
     def check_reports(self, rank, window):
         reports = _reports(window).values()
         # Ranks mend a difference by themselves, which would hide its cause.
         assert len({each.digest for each in reports}) == 1 or self.has_drifted, STATES_DIFFER
         if all(each.rests and not each.leaving for each in reports) and not self._has_signals():
-            assert rank.local.strategy.shares.keys().isdisjoint(window.absent), DISPLACED
+            # A newcomer may have the number of one that has died since the last plan.
+            takers = rank.local.strategy.shares.keys() & rank.local.replicated.ledger.workers.keys()
+            assert takers.isdisjoint(window.absent), DISPLACED
 
     def _has_signals(self):
         return any(rank.local.drain for rank in self._world.ranks)
@@ -238,7 +240,9 @@ class Checks:
         assert state.finished
         assert state.ledger.epoch == self._world.job.epochs or self.skips_samples
         self.check_tally(rank.model.tally, state)
-        assert self._results.setdefault(state.lineage, weights) == weights, "the models differ"
+        # Two runs that never hear of each other may both finish.
+        history = state.lineage, state.branches * self._world.has_two_runs
+        assert self._results.setdefault(history, weights) == weights, "the models differ"
         job, scheduler = self._world.job, rank.scheduler
         if job.has_plateau and not self.skips_samples:
             self._check_rate(rank, (rank.last_round.run, rank.last_round.number))

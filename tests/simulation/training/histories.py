@@ -49,7 +49,7 @@ def _replace_once_there_is_work(world, until, shares_a_disk):
     for process in (world.controller, *(s.process for s in world.slots if s.host is not survivor)):
         if process.alive:
             process.kill(silently=process is world.controller)
-    world.disk = Snapshot()
+    world.disk, world.has_two_runs = Snapshot(), True
     if store.newest and not shares_a_disk:
         store.lost.append(store.newest)
         store.newest = None

@@ -24,6 +24,11 @@ from tests.simulation.training.world import TrainingWorld
 
 SEEDS = range(2000)  # of which a test takes as many as it needs
 RARE = (151, 161, 325, 341)  # seeds that reach what few do
+FOUND = {
+    "the controller goes as the training ends, with no checkpoint kept": 1084,
+    "a rank with SIGTERM rests with unsent work": 1852,
+    "a donor has learnt its scheduler's period since the last window": 2863,
+}
 MISCOUNTED = "counted twice|the weights and the ledger disagree"
 
 
@@ -47,6 +52,11 @@ def test_an_evaluation_holds_no_batch_whose_step_a_scaler_has_skipped(monkeypatc
     monkeypatch.setattr(GradientSync, "is_step_spoiled", False)
     with pytest.raises(AssertionError, match="weigh differently"):
         TrainingWorld(956).run()
+
+
+@pytest.mark.parametrize("seed", FOUND.values(), ids=FOUND)
+def test_a_seed_that_found_a_bug_passes(seed):
+    assert any(event == "rank ended" for event, _ in TrainingWorld(seed).run())
 
 
 def test_a_seed_repeats_exactly():
