@@ -5,6 +5,8 @@ INSTALLED := .venv/installed
 # Many tests wait on deadlines, so two at a time nearly halves the run. The files keep their order,
 # which ends in short ones: xdist's own would leave the few longest tests to the last.
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Idle threads of BLAS and OpenMP spin, on cores that the ranks need.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 .PHONY: demo test test-slow test-gpu test-pytorch lint bench soak simulate
 
@@ -12,7 +14,7 @@ demo: $(RUNNABLE)
 	$(BIN)/flodl run -n 3 examples/train_lm.py --compare
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(PARALLEL)
+	$(PYTEST)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'

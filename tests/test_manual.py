@@ -11,8 +11,9 @@ import pytest
 
 import flodl_py
 from flodl_py._cli.settings import controller_settings, relay_settings
+from tests.harness.forkserver import TORCH
 from tests.harness.namespaces import Network, namespaces_work
-from tests.harness.processes import ROOT, Process, flodl, wait_until
+from tests.harness.processes import ROOT, Process, wait_until
 
 
 def blocks(page, language):
@@ -22,13 +23,17 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/training.md", "docs/data.md", "docs/api.md", "docs/failures.md"]
 )
-def test_the_python_examples_run_on_two_ranks(tmp_path, page):
+def test_the_python_examples_run_on_two_ranks(cluster, tmp_path, page):
+    """As under `flodl run`, whose ranks would each spend seconds on importing torch."""
     examples = blocks(page, "python")
     assert examples
     for script in examples if "training" in page else ["\n".join(examples)]:  # each is a whole run
-        (tmp_path / "example.py").write_text(script)
-        result = flodl("run", "-n", 2, tmp_path / "example.py")
-        assert result.returncode == 0, result.stderr
+        (path := tmp_path / "example.py").write_text(script)
+        hosts = cluster([2])
+        env = hosts.env | {"FLODL_RELAY": hosts.relay_of(0), "WORLD_SIZE": "2"}
+        command = [sys.executable, path]
+        ranks = [hosts.own(Process(command, env | {"RANK": rank}, TORCH)) for rank in "01"]
+        assert [rank.wait() for rank in ranks] == [0, 0], [rank.lines for rank in ranks]
 
 
 def test_the_sample_configs_load_with_every_option_switched_on(tmp_path):
