@@ -80,7 +80,11 @@ class _Fresh:
 FRESH = _Fresh()
 NO_TORCH = ForkServer(
     "import structlog, flodl_py._cli.commands, flodl_py._cli.daemons, flodl_py._status.server\n"
-    "from flodl_py import connect"
+    "import encodings.idna, numpy.ma\n"
+    "from flodl_py import connect\n"
+    # Typer imports more as it first converts a flag's value.
+    "import typer; command = typer.main.get_command(flodl_py._cli.commands.app)\n"
+    "command.commands['controller'].make_context('', ['--world-size', '1', '--listen', ':1'])"
 )
 TORCH = ForkServer("from tests.training.kit import warm_up; warm_up()", NO_TORCH)
 
