@@ -218,17 +218,18 @@ class Schedule:
         """Within a batch, before anything but the script may move it."""
         self._is_stepped |= self.position > self._seen
 
-    def after_batch(self, *, is_last: bool) -> None:
-        """An epoch's last step may be short."""
+    def after_batch(self, period: int, *, is_last: bool) -> None:
+        """An epoch's last step may be short, so it is a guide only for want of any other."""
         self._gap += 1
         self.pause()
         self.was_stepped, self._is_stepped = self._is_stepped, False
         if getattr(self._clock, "T_cur", 0) % 1:  # as in `step(epoch + i / len(loader))`
             self._replays = False
         if self.was_stepped and self._replays:
-            if self._gap == 1 and not (self._gaps or self._stepped_at_once):
+            is_no_guide = is_last and bool(self._gaps or period)
+            if self._gap == 1 and not (self._gaps or self._stepped_at_once or is_no_guide):
                 self._stepped_at_once = True
-            elif not (self._doubts_gap or (is_last and self._gaps)):
+            elif not (self._doubts_gap or is_no_guide):
                 self._gaps.append(self._gap)
             self._gap, self._doubts_gap = 0, False
 
@@ -352,7 +353,8 @@ def seek(schedule: Schedule, moment: Moment, machine: TrainingMachine, period: i
         case "pause" if local.counter.is_in_batch:
             schedule.pause()
         case "batch's end":
-            schedule.after_batch(is_last=ledger.size is not None and local.batches_left <= 0)
+            is_last = ledger.size is not None and local.batches_left <= 0
+            schedule.after_batch(period, is_last=is_last)
         case "commit":
             schedule.commit(ledger, period, is_settling=is_settling)
         case "epoch":

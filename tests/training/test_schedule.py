@@ -304,6 +304,6 @@ def test_a_newcomers_unfinished_step_at_an_epochs_end_does_not_lengthen_its_peri
             schedule.before_batch(ledger, 4, 0, 0)
             if (index + 1) % 4 == 0:
                 scheduler.step()
-            schedule.after_batch(is_last=False)
+            schedule.after_batch(0, is_last=False)
             periods.add(schedule.period)
     assert periods == {0, 4}  # unknown, and then right
