@@ -222,7 +222,8 @@ class TrainingMachine:
         local = self.local
         is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
         is_between_steps = not (local.counter.unstepped or local.drain or local.rests)
-        if is_sound and is_between_steps and local.others_rest:
+        has_signed_off = local.rank not in local.replicated.ledger.workers
+        if is_sound and is_between_steps and local.others_rest and not has_signed_off:
             with contextlib.suppress(FlodlError):
                 await self._end_batch(None)
                 if self.sync.pending:
