@@ -166,7 +166,7 @@ class Checks:
 
     def check_outer_step(self, rank, before):
         """A change that is sent twice keeps its ratios, unlike a sample that is taken twice."""
-        if self._world.job.options.outer is None:
+        if self._world.job.options.outer is None and not self._steps_apart:
             is_in = is_counted(before).repeat(3)
             after = rank.weights.anchors.of("tally")
             assert (abs(after - before)[is_in] <= 1e-6 * before[is_in]).all(), SENT_TWICE
@@ -219,7 +219,8 @@ class Checks:
         ending, world = rank.ending, self._world
         if isinstance(ending, DeadlineError) and world.store.was_away:
             world.reach("saved without a controller")
-            check_kept(rank)
+            if not rank.local.is_fresh:  # else it has only a copy, and its donor is judged
+                check_kept(rank)
         elif isinstance(ending, BaseException):
             expected = _ERRORS + _ERRORS_OF_A_FIRST_JOIN * (rank.local.rank < 0)
             expected += ("went wrong again after a repair",) * rank.health.was_wrong

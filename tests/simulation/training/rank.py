@@ -156,6 +156,7 @@ class TrainingRank(Process):
             case a.OpenPair(ranks, after):
                 if not self.local.is_current:
                     self.world.on_moment("catching up", self)
+                self._dial_the_relay()
                 await (pair := self._session.pair(ranks, after)).admitted()
                 return pair
             case a.ClosePair(pair):
@@ -200,9 +201,12 @@ class TrainingRank(Process):
         finally:
             self._interruptible_session = None
 
-    async def _connect(self, action):
+    def _dial_the_relay(self):
         if not self.slot.host.relay.alive:
             raise ConnectionLostError("Connection refused")
+
+    async def _connect(self, action):
+        self._dial_the_relay()
         rank = action.rank if action.rejoins else self.slot.rank
         request = JoinRequest(
             rank, carries_on=action.rejoins, trains=True, flexible=not action.rejoins

@@ -28,6 +28,8 @@ FOUND = {
     "the controller goes as the training ends, with no checkpoint kept": 1084,
     "a rank with SIGTERM rests with unsent work": 1852,
     "a donor has learnt its scheduler's period since the last window": 2863,
+    "a newcomer's first batch is an epoch's short last step": 4901,
+    "a rank that has given up leaves its loop while others rest": 11221,
 }
 MISCOUNTED = "counted twice|the weights and the ledger disagree"
 
