@@ -79,18 +79,14 @@ def accept(addresses: Sequence[Address], code: str) -> str:
     secret, overridden = parse_code(code), find_salt()
     stored_salts.check_writable()  # before the code is spent
     failures: list[FlodlError] = []
-    others = set(addresses)  # which may lead to it another day, as Tailscale's does from elsewhere
     for address in addresses:
         try:
             salt = _fetch_salt(address, secret)
         except FlodlError as error:
             failures.append(error)
-            if isinstance(error, AuthenticationError):  # another controller is there
-                others.discard(address)
         else:
-            for other in others:
-                stored_salts.store_under(other, salt)
-            return _report(address, stored_salts.store_salt(address, salt), salt, overridden)
+            path = stored_salts.store_salt(address, salt, aliases=addresses)
+            return _report(address, path, salt, overridden)
     refusals = [error for error in failures if isinstance(error, AuthenticationError)]
     raise refusals[0] if refusals else ConnectionLostError("\n".join(map(str, failures)))
 

@@ -9,7 +9,7 @@ import errno
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,9 +31,13 @@ def salt_for(controller: Address, configured_file: Path | None = None) -> Salt:
     )
 
 
-def store_salt(controller: Address, salt: Salt) -> Path:
+def store_salt(controller: Address, salt: Salt, aliases: Iterable[Address] = ()) -> Path:
+    """An alias may lead to it from another network. One with another controller's salt keeps it."""
     paths = _paths(controller)
     with _writing():
+        outdated = {path.read_bytes() for path in paths if path.exists()}
+        others = (_path(*alias) for alias in aliases)
+        paths += [path for path in others if not path.exists() or path.read_bytes() in outdated]
         for path in paths:
             write_salt(path, salt)
     return paths[0]
@@ -41,13 +45,8 @@ def store_salt(controller: Address, salt: Salt) -> Path:
 
 def store_own_salt(port: int, salt: Salt) -> None:
     """For a controller on this machine, which commands here may name by any of its addresses."""
-    store_under(Address(socket.gethostname(), port), salt)
-
-
-def store_under(address: Address, salt: Salt) -> None:
-    """That one name, which is not looked up."""
     with _writing():
-        write_salt(_path(*address), salt)
+        write_salt(_path(socket.gethostname(), port), salt)
 
 
 def check_writable() -> None:

@@ -10,13 +10,13 @@ import stat
 import pytest
 
 import flodl_py
-from flodl_py._base.salt import Salt
+from flodl_py._base.salt import Salt, read_salt
 from flodl_py._cli.invitation import accept
 from flodl_py._net.address import Address, parse_address
 from flodl_py._protocol import invitation
 from flodl_py._protocol.invitation import Invitations, parse_code, redeem
 from flodl_py._protocol.parsing import Feeder, read
-from flodl_py._rendezvous.stored_salts import salt_for, store_own_salt, store_salt
+from flodl_py._rendezvous.stored_salts import _path, salt_for, store_own_salt, store_salt
 from flodl_py.errors import AuthenticationError, ConfigError
 from tests.harness.forkserver import NO_TORCH
 from tests.harness.processes import FLODL, Process, flodl
@@ -148,14 +148,15 @@ def test_a_controllers_own_machine_needs_no_variable_and_a_failure_spends_no_cod
 
 
 def test_the_salt_serves_every_address_in_the_line_but_another_controllers(cluster):
-    ours, theirs, hangs_up = cluster([1]), cluster([1]), Proxy(None)
-    code = flodl("invite", "--controller", ours.address, env=ours.env).stdout.split()[-1]
-    addresses = [parse_address(each.address, "it") for each in (theirs, ours, hangs_up)]
-    store_salt(addresses[0], SALT)
-    accept(addresses, code)
-    hangs_up.close()
-    assert [salt_for(each).secret.hex() for each in addresses[1:]] == [ours.salt] * 2
-    assert salt_for(addresses[0]) == SALT
+    daemons = cluster([1])
+    code = flodl("invite", "--controller", daemons.address, env=daemons.env).stdout.split()[-1]
+    answering = parse_address(daemons.address, "it")
+    new, outdated, anothers = (Address(f"127.0.0.{n}", answering.port) for n in (2, 3, 4))
+    store_salt(answering, Salt.generate(), aliases=[outdated])
+    store_salt(Address("127.0.0.1", 7001), SALT, aliases=[anothers])
+    accept([answering, new, outdated, anothers], code)
+    stored = [read_salt(_path(*each), "").secret.hex() for each in (new, outdated, anothers)]
+    assert stored == [daemons.salt, daemons.salt, SALT.secret.hex()]
 
 
 def test_a_line_whose_address_does_not_answer_blames_no_flag():
