@@ -88,6 +88,10 @@ class UnseenSteps:
     def note_step(self) -> None:
         self._is_watching, self._sums = False, []
 
+    def note_sync(self) -> None:
+        """Within a batch, which other ranks' steps then move."""
+        self._sums = []
+
     def end_batch(self) -> None:
         if not self._sums:
             return

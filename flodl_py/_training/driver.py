@@ -142,6 +142,7 @@ class TrainingDriver:
         return self.replica.feed.share(batch_size) if self.replica.feed else batch_size
 
     def begin_evaluation(self, key: int = 1) -> Span:
+        self._step_hooks.note_evaluation()
         span: Span = self.send(e.EvaluationWanted(key))
         return span
 

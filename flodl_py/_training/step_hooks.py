@@ -68,6 +68,9 @@ class StepHooks:
         self._unseen_steps.begin_batch()
         self._replica.gauges.begin_batch()
 
+    def note_evaluation(self) -> None:
+        self._unseen_steps.note_sync()
+
     def end_batch(self) -> None:
         self._is_in_batch = False
         self._scaling.end()

@@ -117,9 +117,9 @@ def a_step_is_timed_on_the_device(pair, policy):
     """Two ranks take turns on a real one, so a step may take twice as long."""
     results = pair.run("time_steps", policy=policy, step_s=0.04, steps=60)
     assert all(0.03 < each["step_s"] < 0.2 for each in results), results
-    if policy == "cadence":
-        waited = [step for each in results for step in each["waited"]]
-        assert sum(waited) <= _CHECKSUMS < len(waited), f"steps wait for the device: {results}"
+    waited = [step for each in results for step in each["waited"]]
+    assert policy == "exact" or sum(waited) <= _CHECKSUMS, f"steps wait for the device: {results}"
+    assert policy != "cadence" or len(waited) > _CHECKSUMS, "too few steps were between windows"
 
 
 @check()
