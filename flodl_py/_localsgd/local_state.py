@@ -159,8 +159,13 @@ class LocalState:
 
     @property
     def owes_a_last_window(self) -> bool:
-        """It is to leave, and its weights alone hold committed work. So no wait may end it."""
-        return self.drain is not None and bool(self.unsent)
+        """Its weights alone hold committed work, so its signal must not end its next waits."""
+        return self.drain is Drain.SIGNAL and bool(self.unsent)
+
+    @property
+    def has_signed_off(self) -> bool:
+        """In a window, after which the others train on without it."""
+        return self.rank not in self.replicated.ledger.workers
 
     @property
     def is_suspect(self) -> bool:

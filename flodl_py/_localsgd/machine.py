@@ -215,15 +215,14 @@ class TrainingMachine:
             local.enter(Phase.FINISHING)
             await self.windows.saver.save_together(script_ends=False)
             await self.windows.catch_up(0.0)
-        return not local.replicated.finished and local.rank not in local.replicated.ledger.workers
+        return not local.replicated.finished and local.has_signed_off
 
     async def _stop_resting_ranks(self) -> None:
         """They get no epochs, so never come to the script's `break`. After a fault they go on."""
         local = self.local
         is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
         is_between_steps = not (local.counter.unstepped or local.drain or local.rests)
-        has_signed_off = local.rank not in local.replicated.ledger.workers
-        if is_sound and is_between_steps and local.others_rest and not has_signed_off:
+        if is_sound and is_between_steps and local.others_rest and not local.has_signed_off:
             with contextlib.suppress(FlodlError):
                 await self._end_batch(None)
                 if self.sync.pending:

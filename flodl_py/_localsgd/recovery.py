@@ -83,8 +83,8 @@ async def _get_in(local: LocalState, grace_s: float) -> None:
         # A rank that came for another's optimizer or schedule must not go on without that rank.
         may_rest = local.options.is_planned or local.is_suspect
         follows = local.lacks_schedule or (may_rest and local.lacks_optimizer)
-        follows &= not local.owes_a_last_window
         grace = None if follows else grace_s
+        follows &= not local.owes_a_last_window
         await run_round(local, a.RunRound("admit", grace_s=grace, follows=follows))
         return
     if local.phase is Phase.FINISHING and local.drain is Drain.COMMAND:
