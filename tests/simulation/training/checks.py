@@ -47,6 +47,7 @@ class Checks:
         self.skips_samples = False  # a script has left an epoch early
         self.skips_batches = self.drops_steps = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
+        self._rows_apart = set()  # which may reach one rank's weights a window before another's
         self._has_a_gap = False  # in a donor's log, since it has had to catch up itself
         self.left_out = []  # rows of a batch or a step that a script skipped
         self.unsent = UnsentRows(world)
@@ -79,6 +80,8 @@ class Checks:
         local = rank.local
         key = (local.replicated.digest(0), local.counter.batches)
         self._steps_apart |= self._phases.setdefault(key, phase) != phase
+        if self._steps_apart:
+            self._rows_apart.update(*(each.unstepped_rows for each in self._world.ranks))
 
     def check_step(self, rank):
         """Before the optimizer takes it."""
@@ -166,8 +169,10 @@ class Checks:
 
     def check_outer_step(self, rank, before):
         """A change that is sent twice keeps its ratios, unlike a sample that is taken twice."""
-        if self._world.job.options.outer is None and not self._steps_apart:
-            is_in = is_counted(before).repeat(3)
+        if self._world.job.options.outer is None:
+            is_in = is_counted(before)
+            is_in[list(self._rows_apart)] = False
+            is_in = is_in.repeat(3)
             after = rank.weights.anchors.of("tally")
             assert (abs(after - before)[is_in] <= 1e-6 * before[is_in]).all(), SENT_TWICE
 

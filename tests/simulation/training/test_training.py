@@ -10,27 +10,29 @@ from flodl_py._localsgd import actions, leaving, machine, recovery, windows
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.ledger import Ledger
-from flodl_py._localsgd.local_state import Drain
+from flodl_py._localsgd.local_state import Drain, LocalState
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.sync import WindowSync
 from flodl_py._localsgd.weights import Weights
+from flodl_py._training.schedule import Schedule
 from tests.simulation.campaign import run_seeds
 from tests.simulation.faults import sit_out
 from tests.simulation.training import faults
-from tests.simulation.training.checks import DISPLACED, OUT_OF_STEP, RATES_DIFFER, STALE, UNSAVED
+from tests.simulation.training.checks import (
+    DISPLACED,
+    OUT_OF_STEP,
+    RATES_DIFFER,
+    STALE,
+    UNSAVED,
+    UNSENT,
+)
+from tests.simulation.training.histories import THROWN_AWAY
 from tests.simulation.training.paths import TRAINING_PATHS
 from tests.simulation.training.world import TrainingWorld
 
 SEEDS = range(2000)  # of which a test takes as many as it needs
 RARE = (151, 161, 325, 341)  # seeds that reach what few do
-FOUND = {
-    "the controller goes as the training ends, with no checkpoint kept": 1084,
-    "a rank with SIGTERM rests with unsent work": 1852,
-    "a donor has learnt its scheduler's period since the last window": 2863,
-    "a newcomer's first batch is an epoch's short last step": 4901,
-    "a rank that has given up leaves its loop while others rest": 11221,
-}
 MISCOUNTED = "counted twice|the weights and the ledger disagree"
 
 
@@ -49,16 +51,36 @@ def test_a_batch_that_is_done_again_does_not_take_a_scheduler_past_its_end():
     assert {rank.scheduler.last_epoch for rank in world.ranks} == {5}
 
 
-def test_an_evaluation_holds_no_batch_whose_step_a_scaler_has_skipped(monkeypatch):
-    TrainingWorld(956).run()
-    monkeypatch.setattr(GradientSync, "is_step_spoiled", False)
-    with pytest.raises(AssertionError, match="weigh differently"):
-        TrainingWorld(956).run()
+def _forget_that_the_script_was_to_save(local, error, real=machine.note_failure):
+    saving = local.saving
+    real(local, error)
+    local.saving = saving
 
 
-@pytest.mark.parametrize("seed", FOUND.values(), ids=FOUND)
-def test_a_seed_that_found_a_bug_passes(seed):
-    assert any(event == "rank ended" for event, _ in TrainingWorld(seed).run())
+def _hand_on_uncommitted_steps(self, ledger, period, real=Schedule.state):
+    return real(self, ledger, period) | ({} if period else self.snapshot())
+
+
+def _trust_a_last_step(self, period, *, is_last, real=Schedule.after_batch):
+    real(self, 0, is_last=is_last)
+
+
+@pytest.mark.parametrize(
+    ("seed", "bug", "words"),
+    [
+        (956, (GradientSync, "is_step_spoiled", False), "weigh differently"),
+        (1084, (machine, "note_failure", _forget_that_the_script_was_to_save), THROWN_AWAY),
+        (1852, (LocalState, "owes_a_last_window", False), UNSENT),
+        (2863, (Schedule, "state", _hand_on_uncommitted_steps), RATES_DIFFER),
+        (4901, (Schedule, "after_batch", _trust_a_last_step), RATES_DIFFER),
+        (11221, (LocalState, "has_signed_off", False), "^3$"),  # the rank, in a KeyError
+    ],
+)
+def test_a_seed_passes_that_fails_with_a_rare_bug_put_in(monkeypatch, seed, bug, words):
+    TrainingWorld(seed).run()
+    monkeypatch.setattr(*bug)
+    with pytest.raises((AssertionError, KeyError), match=words):
+        TrainingWorld(seed).run()
 
 
 def test_a_seed_repeats_exactly():
