@@ -108,6 +108,8 @@ def test_it_holds_nobody_up_and_goes_on_where_its_link_broke(daemons, monkeypatc
 
 
 def test_roll_calls_allow_for_the_donors_copy_and_the_newcomers_last_window(daemons, monkeypatch):
+    # A donor gives up a log that outgrows its limit, and then no last window is fetched.
+    monkeypatch.setattr(donor, "LOG_FACTOR", 10**6)
     expected_s, tell_all = [], recovery._tell_all
 
     def noting(local, note, work_s):
