@@ -1,6 +1,5 @@
 """Bringing another machine in: what a controller advises, `flodl invite` and `flodl accept`."""
 
-import ipaddress
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,8 +13,9 @@ from flodl_py._base.salt import Salt, find_salt
 from flodl_py._cli.own_addresses import candidates
 from flodl_py._cli.probes import locate
 from flodl_py._cli.requests import ask_for_code
-from flodl_py._net.address import CONTROLLER_PORT, Address, is_loopback
+from flodl_py._net.address import CONTROLLER_PORT, Address
 from flodl_py._net.blocking import BlockingSocket
+from flodl_py._net.locating import names_loopback
 from flodl_py._protocol.handshake import Service
 from flodl_py._protocol.invitation import parse_code, redeem
 from flodl_py._protocol.parsing import Feeder, Parser
@@ -59,7 +59,7 @@ def invite(controller: Address, *, is_named: bool) -> tuple[str, str | None]:
     if addresses == [controller] and not is_named:
         addresses = [each.address for each in candidates(controller._replace(host="0.0.0.0"))]
     line = f"flodl accept {_quoted(addresses)} {code}"
-    if not all(_leads_to_any_machine_itself(each.host) for each in addresses):
+    if not all(map(_leads_to_any_machine_itself, addresses)):
         return line, None
     return line, (
         f"On another machine, {addresses[0]} leads here only through a tunnel. Without one, put "
@@ -67,11 +67,9 @@ def invite(controller: Address, *, is_named: bool) -> tuple[str, str | None]:
     )
 
 
-def _leads_to_any_machine_itself(host: str) -> bool:
-    try:
-        return is_loopback(host) or ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return host.lower() == "localhost"
+def _leads_to_any_machine_itself(address: Address) -> bool:
+    host = address.host.lower()
+    return host in ("0.0.0.0", "::") or names_loopback(address._replace(host=host))
 
 
 def accept(addresses: Sequence[Address], code: str) -> str:

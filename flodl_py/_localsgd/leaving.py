@@ -12,7 +12,7 @@ def others_carry_on(local: LocalState) -> bool:
     if local.phase is not Phase.TRAINING or last is None:
         return False
     present = set(filter(last.includes, state.ledger.workers))  # a window may have two rounds
-    if local.rank not in state.ledger.workers:  # its last window said that it is leaving
+    if local.has_signed_off:
         return bool(present)
     # No round tells of a signal, so all ranks may have one, and each count on the rest.
     return local.drain is Drain.COMMAND and state.saver in present - {local.rank, *last.drained}

@@ -74,15 +74,13 @@ class UnseenSteps:
 
     def __init__(self, tensors: TensorIndex) -> None:
         self._tensors = tensors
-        self._batches = 0
         self._moves = 0  # one may be a load
         self._is_watching = True
         self._sums: list[int] = []
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, number: int) -> None:
         """Not the first, so that a script which steps after every batch pays nothing."""
-        self._batches += 1
-        is_watched = self._is_watching and 1 < self._batches <= _WATCHED_BATCHES
+        is_watched = self._is_watching and 1 < number <= _WATCHED_BATCHES
         self._sums = self._checksums() if is_watched else []
 
     def note_step(self) -> None:

@@ -65,7 +65,7 @@ class StepHooks:
 
     def begin_batch(self) -> None:
         self._batches, self._is_in_batch = self._batches + 1, True
-        self._unseen_steps.begin_batch()
+        self._unseen_steps.begin_batch(self._batches)
         self._replica.gauges.begin_batch()
 
     def note_evaluation(self) -> None:
