@@ -119,6 +119,8 @@ class Cluster:
             return ["--dial-only"] * (self._reach[host] == "dial-only")
         if host not in self.peer_proxies:
             self.peer_proxies[host] = self.own(Proxy(None))
+        if self._reach[host] == "proxy":
+            self.peer_proxies[host].hold_until_aimed()
         return ["--peer-listen", "127.0.0.1:0", "--advertise", self.peer_proxies[host].address]
 
     def relay_of(self, rank):

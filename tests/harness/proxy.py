@@ -56,18 +56,26 @@ class Proxy:
     def __init__(self, target):
         self.up, self.down = Direction(), Direction()
         self._target = target and split_address(target)  # without one, it hangs up on all
+        self._is_aimed = threading.Event()
+        self._is_aimed.set()
         self._sockets = []
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def hold_until_aimed(self):
+        """For a target with no port yet. A caller that was hung up on would back off for long."""
+        self._is_aimed.clear()
+
     def aim_at(self, target):
         self._target = target and split_address(target)
+        self._is_aimed.set()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._server.accept()
+                self._is_aimed.wait()
                 try:
                     if not self._target:
                         raise ConnectionRefusedError
@@ -107,6 +115,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
+        self.aim_at(None)
         self.cut()
         self.up.release()
         self.down.release()
