@@ -44,7 +44,7 @@ class PseudoGradient:
     buffers: BufferChange | None  # which go in the first round of a turn
     wanted: Selection  # by this rank
     needs_f32: bool  # which is then fewer bytes than keeping the written weights whole
-    layout: int  # a digest of which tensors the windows send
+    layout: int  # a digest of which tensors the windows send, and in how many rounds
     spread: "Spread | None" = None  # once the outer step is worked out
 
     def __iter__(self) -> Iterator[FragmentChange]:

@@ -153,7 +153,7 @@ class Weights:
             BufferChange(self._model, self.anchors) if has_buffers else None,
             self._wanted(compares=0 in changes),
             needs_f32,
-            self._layout,
+            self._layout ^ count,  # in another cut, an index stands for other values
         )
 
     def _read(

@@ -92,3 +92,9 @@ def test_what_a_sparse_window_leaves_has_its_weight_until_a_dense_one():
     assert (unsent.carried_by(SPARSE, 0), unsent.carried_by(Turn(), 0)) == (0, 12)
     unsent.commit(Turn(), 0)
     assert not unsent
+
+
+def test_rounding_errors_are_carried_only_within_one_cut(ranks):
+    turns = Turn(4, 1), Turn(4), Turn(8, 1)
+    partial, whole, recut = (ranks[0].offer(turn).layout for turn in turns)
+    assert partial == whole != recut
