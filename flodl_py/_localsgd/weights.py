@@ -57,6 +57,8 @@ class Weights:
         self._items = model.items
         self._lossy = lossy
         self._thawed: set[str] = set()  # and not yet shared
+        self._has_thawed = False  # and no window has shared that weight, or found it idle again
+        self._frozen: list[ModelTensor] = []
         self._share(shared, ())
 
     @np.errstate(all="ignore")
@@ -92,11 +94,10 @@ class Weights:
         ]
 
     def watch_for_thaws(self) -> bool:
-        """Call before a weight that was frozen can change. Returns whether one has just thawed."""
-        if thawed := [item.name for item in self._frozen if item.is_trainable]:
-            self._thawed.update(thawed)
+        """Call before a frozen weight can change. Returns whether a thaw awaits its window."""
+        if any(item.is_trainable for item in self._frozen):
             self._share(self._shared, self._written)
-        return bool(thawed)
+        return self._has_thawed
 
     def has_changed(self) -> bool:
         self._fill_stand_ins()
@@ -112,7 +113,9 @@ class Weights:
     ) -> None:
         """From now on the windows send these tensors."""
         self._shared, self._written = frozenset(names).intersection(self._items), frozenset(written)
-        self._thawed = self._thawed.intersection(self._items) - self._shared
+        thawed = {item.name for item in self._frozen if item.is_trainable}
+        self._thawed = (self._thawed | thawed).intersection(self._items) - self._shared
+        self._has_thawed = bool(self._thawed and (thawed or self._has_thawed))
         roles = {name: self._role(item) for name, item in self._items.items()}
         self.anchors.lay_out({name: role for name, role in roles.items() if role}, anew)
         self._frozen = [self._items[name] for name, role in roles.items() if not role]
@@ -197,6 +200,7 @@ class Weights:
         further = self._thawed & trainable
         if compares:
             further.update(item.name for item in self.anchors.changed("watched"))
+        self._has_thawed = not self._thawed.isdisjoint(further)
         wanted = (self._shared - unchanged) | further if unchanged or further else self._shared
         return Selection(wanted, wanted.intersection(self._model.written))
 

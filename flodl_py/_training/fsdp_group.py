@@ -148,7 +148,7 @@ class ShardedPrimary(Primary):
 
     def _note_thaws(self) -> None:
         with self._in_the_machine():
-            self._driver.replica.watch_for_thaws()
+            self._driver.replica.weights.watch_for_thaws()
         self._say(Directive("release"))
 
     def _leave(self, epochs: Generator[int, None, None]) -> None:

@@ -38,7 +38,6 @@ class Replica:
         self._metrics = metrics
         self._batch: Any = None
         self._wrote_between_epochs = False
-        self._has_thawed = False  # a weight, since the machine last asked
 
     def pop_batch(self) -> Any:
         batch, self._batch = self._batch, None
@@ -49,9 +48,6 @@ class Replica:
         if self._wrote_between_epochs:
             self._wrote_between_epochs = False
             self._objects.tensors.writes.after_window(is_between_epochs=True)
-
-    def watch_for_thaws(self) -> None:
-        self._has_thawed |= self.weights.watch_for_thaws()
 
     def perform_on_weights(self, action: a.WeightsAction[Any]) -> object:
         tensors = self._objects.tensors
@@ -161,16 +157,14 @@ class Replica:
         self._batch, samples = taken or (None, None)
         self._gradients.keep_only(self._machine.gradients.buckets)
         self._gradients.follow_the_model()
-        self.watch_for_thaws()
+        self.weights.watch_for_thaws()
         return samples
 
     def _inspect(self, action: a.Inspect) -> bool:
         objects = self._objects
         match action.question:
             case "a weight has thawed":
-                self.watch_for_thaws()
-                has_thawed, self._has_thawed = self._has_thawed, False
-                return has_thawed or objects.tensors.is_amended
+                return self.weights.watch_for_thaws() or objects.tensors.is_amended
             case "the model has other tensors":
                 return objects.tensors.look_again()
             case "the scheduler needs every epoch":

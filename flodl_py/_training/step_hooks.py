@@ -88,7 +88,7 @@ class StepHooks:
         self._unseen_steps.note_step()
         inner.before_step(optimizer, local.epoch)
         self._objects.tensors.writes.before_step()
-        self._replica.watch_for_thaws()
+        self._replica.weights.watch_for_thaws()
         self._watch_the_rate()
         if not self._scaling.is_active:  # else this one is inside a wrapper's step
             self._rate = self._replica.gauges.begin_step(optimizer, local.inner_scale)

@@ -18,10 +18,13 @@ class Replica:
         self._schedule = Schedule(rank.scheduler, rank.optimizer, rank.batch_size, batches)
         self._profile = rank.local.counter.profile()
         self._buckets = {}  # the arrays of their rounds
-        self._has_thawed = False
 
-    def watch_for_thaws(self):
-        self._has_thawed |= self._weights.watch_for_thaws()
+    @property
+    def cannot_make_up_steps(self):
+        """That its scheduler missed in a loop of steps, since no rank has told it the period."""
+        state, counter = self._local.replicated, self._local.counter
+        is_behind = self._schedule.position < state.ledger.done // counter.batch + counter.steps
+        return is_behind and bool(state.steps) and not (self._schedule.period or state.period)
 
     def drop_gradients(self):
         self._model.zero_gradients()
@@ -118,7 +121,7 @@ class Replica:
         return None
 
     def _take(self, cursor):
-        self.watch_for_thaws()
+        self._weights.watch_for_thaws()
         if (places := cursor.batch(0, self._local.counter.batch)) is None:
             return None
         is_first = self._local.replicated.awaits_first_step
@@ -134,10 +137,11 @@ class Replica:
             case "weights have changed":
                 return self._weights.has_changed()
             case "gradients hold no work":
+                if not self._model.has_finite_gradients:  # taken for a step that a scaler skipped
+                    self._world.checks.left_out += self._rank.unstepped_rows
                 return not (self._rank.unstepped_rows and self._model.has_finite_gradients)
             case "a weight has thawed":
-                has_thawed, self._has_thawed = self._has_thawed, False
-                return self._weights.watch_for_thaws() or has_thawed
+                return self._weights.watch_for_thaws()
             case "the scheduler needs every epoch":
                 return self._schedule.needs_every_epoch
         raise AssertionError(f"no driver knows whether {question}")

@@ -119,7 +119,7 @@ class Script:
             world.reach("a step was void")
             await self._ask(e.Stepped())
         else:
-            rank.replica.watch_for_thaws()
+            rank.weights.watch_for_thaws()
             if sync.is_on and sync.is_pending:
                 await self._ask(e.BackwardEnded())
             if sync.is_on and sync.is_spoiled:
