@@ -223,8 +223,11 @@ class WindowSync:
             state.recovery_due |= bool(first.rejected)  # for its optimizer
         else:
             decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
-        # A newcomer would lack the exact steps in hand.
-        if not (was_exact and decision.kind == "reshape"):
+        if was_exact and decision.kind == "reshape":
+            # The exact steps stay in hand. A newcomer would lack them, and the other ranks' weights
+            # hold a faulty rank's samples, so it keeps its count until the next window judges it.
+            rejected, is_wrong, count = False, False, 0
+        else:
             state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
         is_lost = was_exact and decision.kind == "apply" and not first.mass and report.batches > 0

@@ -16,7 +16,7 @@ from flodl_py._localsgd import estimates
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py.errors import ConfigError
 from tests.harness.cluster import each
-from tests.training.kit import assert_identical, mlp, regression
+from tests.training.kit import assert_identical, fit, mlp, regression
 
 EPOCHS = 3
 
@@ -271,6 +271,28 @@ def test_a_step_on_nan_is_left_out_though_an_evaluation_comes_first(world):
 
     world(2)
     assert_identical([rank.model for rank in each([Spoiled(), Spoiled()], Spoiled.train)])
+
+
+def test_no_sample_is_taken_again_if_a_rank_has_nan_as_the_ranks_agree_what_to_send(world):
+    def train(is_faulty):
+        model, rows = mlp(), []
+        model.idle = nn.Parameter(torch.zeros(1), requires_grad=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        run = flodl_py.join(model, optimizer, DataLoader(regression(96), 8), policy="exact")
+        for _ in run.epochs(1):
+            for number, batch in enumerate(run.loader, 1):
+                fit(model, optimizer, batch)
+                rows += batch[2].tolist()
+                if number == 12 and is_faulty:
+                    model[0].weight.data.fill_(torch.nan)
+                elif number == 12:  # so the window is held while the ranks agree to send it
+                    model.idle.requires_grad_()
+        return model, rows
+
+    world(2)
+    (one, its_rows), (other, other_rows) = each([False, True], train)
+    assert sorted(its_rows + other_rows) == list(range(96))
+    assert_identical([one, other])
 
 
 def test_batch_norm_raises_the_least_share(world):
