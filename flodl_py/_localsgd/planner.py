@@ -108,6 +108,8 @@ class Planner(Struct):
         """
         given, now = self.conditions(ledger), self.strategy
         if not given.profiles:
+            for rank in ledger.workers.keys() - now.shares.keys():
+                ledger.trim(rank, ledger.workers[rank].pinned)
             return False
         wanted = self._calibration(given) if self.is_calibrating else self._choice(given)
         if wanted.mode == "exact" and self.steps_apart and not self.is_exact:
