@@ -109,6 +109,8 @@ def _measured(report: WindowReport, squares: Squares) -> WindowReport:
         if 0 < (size := squares.anchors) < math.inf:
             reach, erased = math.sqrt(square / size), -squares.along / size
             move = replace(move, reach=reach, erased=erased, values=squares.values)
+        elif square and not size:  # weights that grow from nothing are all change
+            move = replace(move, reach=1.0)
     return replace(report, moved=squares.trained, move=move)
 
 
