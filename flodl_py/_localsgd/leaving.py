@@ -21,9 +21,12 @@ def others_carry_on(local: LocalState) -> bool:
 async def leave_drained(local: LocalState, saver: Saver) -> int:
     """Returns the exit status, which is 0 only if the model outlives this rank."""
     assert local.drain
-    must_save = _holds_work(local) and not others_carry_on(local)  # before a signal can come
+    is_last = not others_carry_on(local)  # before a signal can come
+    # A signal ends a resting rank's wait at once, though its offer may still count in the round.
+    may_be_last = local.drain is Drain.SIGNAL and local.all_workers_rest
+    must_save = _holds_work(local) and (is_last or may_be_last)
     await a.Log("info", "leaving the run", {"on": local.drain.value})
-    if must_save and local.phase is Phase.TRAINING:
+    if must_save and is_last and local.phase is Phase.TRAINING:
         await saver.save_together(script_ends=True)
     elif must_save and local.saving is not Saving.ON_DISK:
         await disconnect(local)

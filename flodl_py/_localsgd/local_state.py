@@ -153,6 +153,10 @@ class LocalState:
     def others_rest(self) -> bool:
         return any(map(self._rests, self.replicated.ledger.workers.keys() - {self.rank}))
 
+    @property
+    def all_workers_rest(self) -> bool:
+        return all(map(self._rests, self.replicated.ledger.workers))
+
     def _rests(self, rank: int) -> bool:
         may_rest = self.options.is_planned or self.replicated.guard.rests(rank)
         return may_rest and rank not in self.strategy.shares
