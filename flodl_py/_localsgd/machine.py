@@ -151,7 +151,7 @@ class TrainingMachine:
         """For a script that follows `run.stop()` with a `break`."""
         local = self.local
         is_sound = local.phase in (Phase.TRAINING, Phase.SYNCING) and not self._has_raised
-        if is_sound and (local.stops or local.replicated.stopped):
+        if is_sound and (local.stops or local.replicated.stopped) and not local.has_signed_off:
             await self._next_epoch(self.sync.epochs)
 
     async def _next_epoch(self, count: int) -> int | None:
