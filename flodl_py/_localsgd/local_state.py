@@ -85,6 +85,9 @@ class LocalState:
         self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
         self.has_left_epoch = False  # that one, which the other ranks may not know yet
+        self.scheduled_epochs = (
+            0  # that a scheduler has had its step for, once the script's is over
+        )
         self.counter = StepCounter(profile, divides=options.is_planned)
         self.declared = self.selection  # what it last asked the windows to send
         self.lacks_optimizer = True
@@ -124,6 +127,11 @@ class LocalState:
     def is_current(self) -> bool:
         """It has missed no window."""
         return self.phase not in (Phase.JOINING, Phase.RECOVERING, Phase.LEFT)
+
+    @property
+    def is_spent(self) -> bool:
+        """Its script has left an epoch that the others are still in."""
+        return self.has_left_epoch and self.epoch == self.replicated.ledger.epoch
 
     @property
     def queue(self) -> Ranges:

@@ -174,7 +174,7 @@ class TrainingMachine:
             if self.sync.is_broken_off:
                 await a.Log("warning", "all ranks that trained have left the loop; so does this")
                 return None
-            await a.SeekSchedule("epoch")
+            await self._bring_the_schedule_up_to_date()
             if await self.windows.attend_to_duties():
                 continue
             if local.stops and not local.replicated.stopped:
@@ -184,27 +184,34 @@ class TrainingMachine:
                     return None
             elif await self._get_ready_for_epoch():
                 local.epoch, self._loader = local.replicated.ledger.epoch, "unused"
-                local.data = 0
+                local.scheduled_epochs, local.data = local.epoch + 1, 0
                 local.counter.rest()
                 return local.epoch
-        await a.SeekSchedule("epoch")
+        await self._bring_the_schedule_up_to_date()
         return None
+
+    async def _bring_the_schedule_up_to_date(self) -> None:
+        """Between epochs, of which the script may not have been given every one."""
+        local = self.local
+        while local.scheduled_epochs < local.replicated.ledger.epoch:
+            local.scheduled_epochs += 1
+            local.lacks_schedule |= await a.Inspect("the scheduler needs every epoch")
+            await a.SeekSchedule("skipped epoch")
+        await a.SeekSchedule("epoch")
 
     async def _get_ready_for_epoch(self) -> bool:
         """Returns whether it has a batch in it, since scripts divide by their count of those."""
         local, ledger = self.local, self.local.replicated.ledger
         if not self._must_check_in() and (ledger.size is None or local.batches_left > 0):
             return True
-        epoch, needs_it = ledger.epoch, await a.Inspect("the scheduler needs every epoch")
-        if await self.windows.close(SyncReason(awaits_epoch=needs_it)) and ledger.epoch > epoch:
-            local.lacks_schedule |= needs_it
-            await a.SeekSchedule("skipped epoch")
+        needs_it = await a.Inspect("the scheduler needs every epoch")
+        await self.windows.close(SyncReason(awaits_epoch=needs_it))
         return False
 
     def _must_check_in(self) -> bool:
-        """As an epoch or its loader begins. A round of gradients would show it as soon."""
-        is_stale = self.timer.restart(self.local.now) or self.local.lacks_schedule
-        return is_stale and not self.gradients.is_on
+        """As an epoch or its loader begins. A round of gradients would show a long absence."""
+        is_stale = self.timer.restart(self.local.now) and not self.gradients.is_on
+        return is_stale or self.local.lacks_schedule
 
     async def _close_last_window(self) -> bool:
         """One more window takes in what followed the last. True if other ranks train on."""

@@ -20,7 +20,7 @@ from flodl_py._localsgd.link import transfer_s
 from flodl_py._localsgd.local_state import Drain, LocalState, Phase, Saving
 from flodl_py._localsgd.newcomer import Newcomer, wanted_of
 from flodl_py._localsgd.planner import Planner
-from flodl_py._localsgd.resuming import has_rested, load, resume_from_checkpoint
+from flodl_py._localsgd.resuming import load, resume_from_checkpoint, unpack
 from flodl_py._localsgd.roll_call import (
     ReplicaStatus,
     elect,
@@ -246,7 +246,7 @@ async def _receive(
             fields = {"donor": donor, "epoch": header.replicated.ledger.epoch}
             await a.Log("info", "caught up", fields)
         if needs.keeps_work:
-            await a.Unpack(snapshot, needs.optimizer, with_settings=has_rested(local))
+            await unpack(local, snapshot, with_optimizer=needs.optimizer)
         else:
             await load(local, snapshot, with_optimizer=needs.optimizer)
     elif wanted:

@@ -85,15 +85,22 @@ async def load(local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer:
     phase, local.phase = local.phase, Phase.APPLYING  # in which a failure leaves it
     local.replicated, local.saving = theirs, Saving.UNTRIED
     await a.AdoptWeights(snapshot.arrays, theirs.shared, theirs.written)
-    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested(local))
+    await unpack(local, snapshot, with_optimizer=with_optimizer, is_behind=is_behind)
     local.phase = phase
     if local.is_fresh:
         await _point_out_a_rescue(local)
 
 
-def has_rested(local: LocalState) -> bool:
-    """A rank that rests follows the epochs, but its script is not given them."""
-    return local.options.is_planned and local.lacks_optimizer and local.epoch is None
+async def unpack(
+    local: LocalState, snapshot: TrainingSnapshot, *, with_optimizer: bool, is_behind: bool = False
+) -> None:
+    """All but the weights."""
+    # A rank that rests follows the epochs, but its script is not given them.
+    has_rested = local.options.is_planned and local.lacks_optimizer and local.epoch is None
+    await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
+    if snapshot.header.replicated.windows:  # else it keeps its own schedule
+        epoch = local.replicated.ledger.epoch
+        local.scheduled_epochs = epoch + (local.epoch == epoch and not local.has_left_epoch)
 
 
 async def _point_out_a_rescue(local: LocalState) -> None:

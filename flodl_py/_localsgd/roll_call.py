@@ -77,7 +77,7 @@ async def own_status(local: LocalState, donor: Donor, newcomer: Newcomer) -> Rep
         local.saving,
         transfer.digest_of_result(await a.Pack(with_optimizer=False)) if state.finished else 0,
         has_rested,
-        local.has_left_epoch and local.epoch == state.ledger.epoch,
+        local.is_spent,
         is_in_an_old_epoch and not (local.has_left_epoch or state.finished),
         steps_as_one,
         keeps,

@@ -96,6 +96,7 @@ class Schedule:
         self._start = self.snapshot()
         self._mark, self._marked = self._start, 0  # and its position, as of the last commit
         self._deferred: dict[str, Any] | None = None
+        self._in_epoch = self._start, 0  # and its position, before the script's step for the epoch
         self._takes_every_step = False
         self._captured: tuple[dict[str, Any], int] | None = None  # the mark of the window in hand
 
@@ -183,6 +184,8 @@ class Schedule:
             self._mark, self._marked = self.snapshot(), self.position
         if period and self._gap and ledger.epoch != self._epoch_began[0]:
             self._doubts_gap = True  # the script may count its batches afresh in each epoch
+        if state or ledger.epoch != self._epoch_began[0]:
+            self._in_epoch = self.snapshot(), self.position
         self._epoch_began = (ledger.epoch, self.position)
 
     def skip_epoch(self, period: int) -> None:
@@ -205,6 +208,8 @@ class Schedule:
             # It is ahead through no fault of the script's.
             self._go_back_to(total - 1)
             self._advance(total - 1)
+        elif not period and self.position != self._in_epoch[1]:
+            self._in_epoch = self.snapshot(), self.position
         self._seen = self.position
 
     def before_step(self, period: int) -> None:
@@ -257,15 +262,18 @@ class Schedule:
             self._advance(target)
             self._mark, self._marked = self.snapshot(), self.position
 
-    def state(self, ledger: Ledger, period: int) -> dict[str, Any]:
-        """As of the last commit."""
+    def state(self, ledger: Ledger, period: int, *, is_spent: bool) -> dict[str, Any]:
+        """As of the last commit. If `is_spent`, the script has left the epoch before the others."""
         if self._given_or(self.period) and not self._given_or(period):
             now = self.snapshot()  # it has learnt its period since, so that commit set no mark
             self._seek(ledger, 0)
             self.load(now)
-        ours = self._mark if self._given_or(self.period or period) else self.snapshot()
+        ours, began = self._mark, self._epoch_began
+        if not self._given_or(self.period or period):
+            ours = self._in_epoch[0] if is_spent else self.snapshot()
+            began = (began[0], self._in_epoch[1]) if is_spent else began
         return self._deferred or ours | {
-            "epoch_began": self._epoch_began,
+            "epoch_began": began,
             "earlier": self._earlier,
             "batches": self._batches,
         }

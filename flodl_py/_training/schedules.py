@@ -71,9 +71,11 @@ class Schedules:
         for schedule, own in self._periods(period):
             schedule.drop_work(own)
 
-    def state(self, ledger: Ledger, period: int) -> dict[str, Any]:
-        periods = self._periods(period)
-        first, *further = (x.state(ledger, own) | {"period": own} for x, own in periods)
+    def state(self, ledger: Ledger, period: int, *, is_spent: bool) -> dict[str, Any]:
+        first, *further = (
+            schedule.state(ledger, own, is_spent=is_spent) | {"period": own}
+            for schedule, own in self._periods(period)
+        )
         return first | {_FURTHER: further}
 
     def load_later(self, state: dict[str, Any]) -> None:

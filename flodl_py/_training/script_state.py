@@ -34,8 +34,9 @@ class ScriptState:
     def header(self, arrays: dict[str, Values], *, with_optimizer: bool) -> Header:
         objects, local, state = self._objects, self._local, self._local.replicated
         tensors, in_epoch = objects.tensors, local.epoch == state.ledger.epoch
-        schedules = objects.schedules
-        schedule = schedules.state(state.ledger, state.period) if schedules else None
+        schedule = objects.schedules and objects.schedules.state(
+            state.ledger, state.period, is_spent=local.is_spent
+        )
         random = self.random.state(in_epoch=in_epoch) if state.windows else None
         if self._keys[0] != tensors.generation:
             self._keys = tensors.generation, state_dict_keys(tensors.model)

@@ -307,3 +307,22 @@ def test_a_newcomers_unfinished_step_at_an_epochs_end_does_not_lengthen_its_peri
             schedule.after_batch(0, is_last=False)
             periods.add(schedule.period)
     assert periods == {0, 4}  # unknown, and then right
+
+
+@pytest.mark.parametrize(("epoch", "rate"), [(1, 0.25), (2, 0.125)])
+def test_a_rank_that_has_left_the_epoch_does_not_hand_on_its_step_for_it_twice(epoch, rate):
+    def halving():
+        optimizer = torch.optim.SGD(mlp().parameters(), lr=0.5)
+        scheduler = lr.StepLR(optimizer, 1, 0.5)
+        optimizer.step()
+        return scheduler, Schedule(scheduler, optimizer, 4, 150)
+
+    (theirs, donor), (ours, newcomer) = halving(), halving()
+    for ledger in (Ledger(SIZE, 0), Ledger(SIZE, 1)):
+        donor.begin_epoch(ledger, 0)
+        donor.before_batch(ledger, 0, 0, 0)
+        theirs.step()
+    donor.begin_epoch(ledger, 0)  # as after a recovery, while the others finish that epoch
+    newcomer.load_later(donor.state(ledger, 0, is_spent=True))
+    newcomer.begin_epoch(Ledger(SIZE, epoch), 0)
+    assert ours.optimizer.param_groups[0]["lr"] == rate

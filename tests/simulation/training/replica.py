@@ -105,7 +105,8 @@ class Replica:
             case a.ScrubOptimizer():
                 return False
             case a.Pack(with_optimizer):
-                state = schedule.state(local.replicated.ledger, local.replicated.period)
+                ledger, period = local.replicated.ledger, local.replicated.period
+                state = schedule.state(ledger, period, is_spent=local.is_spent)
                 header = Header(
                     local.spec, local.replicated, None, state, None, with_optimizer or None
                 )
