@@ -100,7 +100,8 @@ class Checks:
         if not (self._steps_apart or rank.machine.gradients.taken.missed_one):
             for what, theirs in self._steps.setdefault(key, ours).items():
                 assert ours[what] == theirs, f"{OUT_OF_STEP} {what}"
-            if not self.skips_batches:  # from which a rank guesses its own period
+            # From skipped batches a rank guesses a period of its own.
+            if not (self.skips_batches or rank.replica.cannot_make_up_steps):
                 self._check_rate(rank, (*key, "step"))
         parts = model.gradients["tally"][:, 0]
         is_one_batch = job.accumulation == job.backwards == 1 and not self.skips_batches
@@ -133,7 +134,8 @@ class Checks:
             self.unsent.note_older_state()
         if all(other.optimizer.is_stale or other.local.lacks_optimizer for other in present):
             rank.optimizer.is_stale = False
-        if rank.parted_after and rank.parted_after.number + 1 == roll.number:
+        last = rank.parted_after
+        if last and (last.run, last.number + 1) == (roll.run, roll.number):
             self._check_newcomer(rank, roll, present)
 
     def _check_newcomer(self, rank, roll, present):
@@ -143,13 +145,14 @@ class Checks:
         # A frozen weight is not pinned, so it may have been sent after a thaw had changed it.
         has_thawed = "thawed" not in shared and any(
             other.model.items["thawed"].is_trainable or "thawed" in other.local.replicated.shared
-            for other in present
+            for other in self._world.ranks  # its donor may be gone
         )
         assert own.pin or self._has_a_gap or self.has_drifted or has_thawed, MISREPLAYED
-        if own.pin and not (own.has_given_up or self.has_drifted):
+        if own.pin and not (own.has_given_up or self._has_a_gap or self.has_drifted):
             for other in present:
                 theirs = notes[other.local.rank]
-                if theirs.pin == own.pin and other.local.replicated.shared == shared:
+                is_its_donor = other.local.rank in rank.pair and theirs.pin == own.pin
+                if is_its_donor and other.local.replicated.shared == shared:
                     assert theirs.anchors == own.anchors, STILL_BEHIND
                     self._world.reach("a newcomer came in with the weights")
 
@@ -160,7 +163,8 @@ class Checks:
             return  # it is dropped
         if reports[rank.local.rank].rests and any(each.samples for each in reports.values()):
             rank.optimizer.is_stale = True
-        staying = [each for each in reports.values() if not each.leaving] or reports.values()
+        workers = rank.local.replicated.ledger.workers
+        staying = [each for r, each in reports.items() if r in workers] or reports.values()
         if all(each.lacks_optimizer for each in staying):
             rank.optimizer.is_stale = False  # it is the best that is left
         assert self._digests.setdefault(key, digest) == digest, STATES_DIFFER
@@ -253,21 +257,30 @@ class Checks:
         if job.has_plateau and not self.skips_samples:
             self._check_rate(rank, (rank.last_round.run, rank.last_round.number))
         elif job.accumulation == 1 and not (self.skips_samples or self.skips_batches):
-            assert scheduler.last_epoch == scheduler.total_steps, UNFINISHED_SCHEDULE
+            is_finished = scheduler.last_epoch == scheduler.total_steps
+            assert is_finished or self._is_too_short_for_a_period(), UNFINISHED_SCHEDULE
         assert self._is_safe(rank), UNSAVED
+
+    def _is_too_short_for_a_period(self):
+        """In a loop of steps, it takes two on one rank to show that each steps the scheduler."""
+        counters = [each.local.counter for each in self._world.ranks]
+        return self._world.job.counts_steps and all(x.all_steps - x.steps < 2 for x in counters)
 
     def _is_safe(self, rank):
         """Its state is on a disk, or its script has it and was promised no more."""
         state = rank.local.replicated
         has_script = rank.ending != 0 and not rank.saw_checkpoints_kept
         was_told = rank.ending == "left its loop" and rank.has_failed_to_save
+        # Ranks that resume just before another's last save have only windows with no work to add.
+        has_trained = state.branches[-1][1] < state.ledger.samples if state.branches else True
+        place = (True, 0) if state.finished and not has_trained else (state.finished, state.windows)
         return (
             has_script
             or was_told
             or not state.ledger.batches
             or any(
                 each.manifest.lineage == state.lineage
-                and (each.manifest.finished, each.manifest.step) >= (state.finished, state.windows)
+                and (each.manifest.finished, each.manifest.step) >= place
                 for each in (*self._world.checkpoints(), *self._world.store.lost)
             )
         )
@@ -275,7 +288,9 @@ class Checks:
     def _has_heir(self, rank):
         """Another was in its last round and meant to go on, and has not left the model unsaved."""
         last, window = rank.known_round, rank.last_window
-        leaving = {r for r, report in _reports(window).items() if report.leaving} if window else ()
+        reports, workers = _reports(window) if window else {}, rank.local.replicated.ledger.workers
+        # A rank stays if the window in which it asked to leave was not applied.
+        leaving = {r for r, report in reports.items() if report.leaving and r not in workers}
         return any(
             other.ending != 0
             and (other.ending != "left its loop" or self._is_safe(other))

@@ -18,7 +18,7 @@ from flodl_py._localsgd.spec import RunSpec
 from flodl_py._localsgd.spool import MemorySpool
 from flodl_py._localsgd.weights import Weights
 from flodl_py._protocol.records import JoinRequest
-from flodl_py.errors import ConnectionLostError, FlodlError
+from flodl_py.errors import ConnectionLostError, EvictedError, FlodlError
 from tests.simulation.daemons import DEADLINES
 from tests.simulation.network import Process
 from tests.simulation.training.model import WEIGHTS, TallyModel
@@ -49,6 +49,7 @@ class TrainingRank(Process):
         self.unstepped_rows = []
         self.known_round = None  # to its machine, which may not have taken up the last
         self.state_before = None  # the machine's last move
+        self.pair = ()  # itself and its last donor or newcomer
         self.parted_after = None  # the round after which it had all that its donor gave
         self.is_in_a_round = False  # or its last one has failed
         self.script_is_over = False
@@ -141,6 +142,8 @@ class TrainingRank(Process):
                     event = Done(await self._perform(action))
             except (FlodlError, MemoryError, SystemExit, a.Interrupted) as error:
                 event = Failed(error)
+                is_cut_off = isinstance(error, EvictedError) and self.local.replicated.finished
+                self.world.has_two_runs |= is_cut_off
         return action.value
 
     async def _perform(self, action):
@@ -157,6 +160,7 @@ class TrainingRank(Process):
                 if not self.local.is_current:
                     self.world.on_moment("catching up", self)
                 self._dial_the_relay()
+                self.pair = ranks
                 await (pair := self._session.pair(ranks, after)).admitted()
                 return pair
             case a.ClosePair(pair):

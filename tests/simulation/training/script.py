@@ -55,6 +55,8 @@ class Script:
             if rank.next_whim == "skip a batch":
                 rank.next_whim, checks.left_out = None, checks.left_out + rows
                 checks.skips_batches = True
+                if not self._local.batches_left:  # and with it the step on those before
+                    checks.left_out += rank.unstepped_rows
                 continue
             self._batches += 1
             phase = self._batches % job.accumulation

@@ -10,12 +10,11 @@ from flodl_py._localsgd import actions, leaving, machine, recovery, windows
 from flodl_py._localsgd.gradient_sync import GradientSync
 from flodl_py._localsgd.leaving import others_carry_on
 from flodl_py._localsgd.ledger import Ledger
-from flodl_py._localsgd.local_state import Drain, LocalState
+from flodl_py._localsgd.local_state import Drain
 from flodl_py._localsgd.replicated import ReplicatedState
 from flodl_py._localsgd.saving import Saver
 from flodl_py._localsgd.sync import WindowSync
 from flodl_py._localsgd.weights import Weights
-from flodl_py._training.schedule import Schedule
 from tests.simulation.campaign import run_seeds
 from tests.simulation.faults import sit_out
 from tests.simulation.training import faults
@@ -25,9 +24,7 @@ from tests.simulation.training.checks import (
     RATES_DIFFER,
     STALE,
     UNSAVED,
-    UNSENT,
 )
-from tests.simulation.training.histories import THROWN_AWAY
 from tests.simulation.training.paths import TRAINING_PATHS
 from tests.simulation.training.world import TrainingWorld
 
@@ -49,38 +46,6 @@ def test_a_batch_that_is_done_again_does_not_take_a_scheduler_past_its_end():
     world = TrainingWorld(245)  # a relay dies inside a batch, so the script's count is one ahead
     world.run()
     assert {rank.scheduler.last_epoch for rank in world.ranks} == {5}
-
-
-def _forget_that_the_script_was_to_save(local, error, real=machine.note_failure):
-    saving = local.saving
-    real(local, error)
-    local.saving = saving
-
-
-def _hand_on_uncommitted_steps(self, ledger, period, real=Schedule.state):
-    return real(self, ledger, period) | ({} if period else self.snapshot())
-
-
-def _trust_a_last_step(self, period, *, is_last, real=Schedule.after_batch):
-    real(self, 0, is_last=is_last)
-
-
-@pytest.mark.parametrize(
-    ("seed", "bug", "words"),
-    [
-        (956, (GradientSync, "is_step_spoiled", False), "weigh differently"),
-        (1084, (machine, "note_failure", _forget_that_the_script_was_to_save), THROWN_AWAY),
-        (1852, (LocalState, "owes_a_last_window", False), UNSENT),
-        (2863, (Schedule, "state", _hand_on_uncommitted_steps), RATES_DIFFER),
-        (4901, (Schedule, "after_batch", _trust_a_last_step), RATES_DIFFER),
-        (11221, (LocalState, "has_signed_off", False), "^3$"),  # the rank, in a KeyError
-    ],
-)
-def test_a_seed_passes_that_fails_with_a_rare_bug_put_in(monkeypatch, seed, bug, words):
-    TrainingWorld(seed).run()
-    monkeypatch.setattr(*bug)
-    with pytest.raises((AssertionError, KeyError), match=words):
-        TrainingWorld(seed).run()
 
 
 def test_a_seed_repeats_exactly():

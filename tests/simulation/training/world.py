@@ -122,7 +122,7 @@ class TrainingWorld(SimulatedCluster):
         self.ranks = []  # every process so far
         self.checks = Checks(self)
         self.wrong_slot, self.is_spoiled = None, False  # by a fault that the guard could not see
-        self.has_two_runs = False  # since a controller's machine was replaced
+        self.has_two_runs = False  # a controller was replaced, or finished ranks were evicted
         self._is_over = False  # so no rank is started again
         self._aims = {
             at: kinds for at, (odds, _, kinds) in faults.AIMED.items() if rng.random() < odds
