@@ -96,7 +96,7 @@ class Schedule:
         self._start = self.snapshot()
         self._mark, self._marked = self._start, 0  # and its position, as of the last commit
         self._deferred: dict[str, Any] | None = None
-        self._in_epoch = self._start, 0  # and its position, before the script's step for the epoch
+        self._in_epoch = self._start, 0  # and its position, as of the epoch's latest batch
         self._takes_every_step = False
         self._captured: tuple[dict[str, Any], int] | None = None  # the mark of the window in hand
 
@@ -122,6 +122,7 @@ class Schedule:
         """Before any has been stepped."""
         self._peers = [each for each in schedules if each is not self]
         self._mark = self._start = self.snapshot()
+        self._in_epoch = self._start, 0
 
     def leave_alone(self) -> None:
         self._replays = False
@@ -208,7 +209,7 @@ class Schedule:
             # It is ahead through no fault of the script's.
             self._go_back_to(total - 1)
             self._advance(total - 1)
-        elif not period and self.position != self._in_epoch[1]:
+        elif not (period or self.longest_period):
             self._in_epoch = self.snapshot(), self.position
         self._seen = self.position
 
@@ -270,8 +271,10 @@ class Schedule:
             self.load(now)
         ours, began = self._mark, self._epoch_began
         if not self._given_or(self.period or period):
-            ours = self._in_epoch[0] if is_spent else self.snapshot()
-            began = (began[0], self._in_epoch[1]) if is_spent else began
+            ours, (before, position) = self.snapshot(), self._in_epoch
+            # Whoever takes it up is given this epoch, and makes that step again.
+            if is_spent and self.position > position and not self.longest_period:
+                ours, began = before, (began[0], position)
         return self._deferred or ours | {
             "epoch_began": began,
             "earlier": self._earlier,

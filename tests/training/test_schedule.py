@@ -326,3 +326,30 @@ def test_a_rank_that_has_left_the_epoch_does_not_hand_on_its_step_for_it_twice(e
     newcomer.load_later(donor.state(ledger, 0, is_spent=True))
     newcomer.begin_epoch(Ledger(SIZE, epoch), 0)
     assert ours.optimizer.param_groups[0]["lr"] == rate
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_it_hands_on_what_else_has_changed_the_rate_in_the_epoch_that_it_left(by_hand):
+    def warming_up():
+        optimizer = torch.optim.SGD(mlp().parameters(), lr=0.5)
+        given = [lr.StepLR(optimizer, 1, 0.5)]
+        given += [] if by_hand else [lr.LinearLR(optimizer, 0.01, total_iters=3)]
+        optimizer.step()
+        schedules = [Schedule(scheduler, optimizer, 4, 150) for scheduler in given]
+        for schedule in schedules:
+            schedule.keep_with(schedules)
+        return given, schedules[0]
+
+    ((decay, *warm_up), donor), (_, newcomer) = warming_up(), warming_up()
+    donor.begin_epoch(ledger := Ledger(SIZE), 0)
+    for batch in range(5):
+        donor.before_batch(ledger, 0, 0, 0)
+        if warm_up:
+            warm_up[0].step()
+        elif batch == 2:
+            donor.optimizer.param_groups[0]["lr"] = 0.004
+    decay.step()
+    newcomer.load_later(donor.state(ledger, 0, is_spent=True))
+    newcomer.begin_epoch(Ledger(SIZE, 1), 0)
+    rate = 0.002 if by_hand else 0.25
+    assert newcomer.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
