@@ -199,7 +199,10 @@ def test_different_evaluations_at_one_time_are_not_blended(world, policy):
         return found
 
     world(2)
-    assert on_two(script) == [[2, 3, 2, 3]] * 2
+    fewer, more = sorted(on_two(script), key=len)
+    assert more == [2, 3, 2, 3]
+    # A rank that is still evaluating may find that the other has trained the whole second epoch.
+    assert fewer == more or (policy, fewer) == ("cadence", [2, 3])
 
 
 @pytest.mark.parametrize("kind", ["plateau", "by hand", "seldom", "seldom, told"])
