@@ -85,9 +85,8 @@ class LocalState:
         self.last_round: Outcome | None = None  # None without a connection
         self.epoch: int | None = None  # the one that the script is in
         self.has_left_epoch = False  # that one, which the other ranks may not know yet
-        self.scheduled_epochs = (
-            0  # that a scheduler has had its step for, once the script's is over
-        )
+        # The epochs that its scheduler has a step for, counting the one that the script is in.
+        self.scheduled_epochs = 0
         self.counter = StepCounter(profile, divides=options.is_planned)
         self.declared = self.selection  # what it last asked the windows to send
         self.lacks_optimizer = True

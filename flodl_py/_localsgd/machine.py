@@ -209,7 +209,8 @@ class TrainingMachine:
         return False
 
     def _must_check_in(self) -> bool:
-        """As an epoch or its loader begins. A round of gradients would show a long absence."""
+        """As an epoch or its loader begins."""
+        # A round of gradients shows a long absence as soon, but not that a scheduler is behind.
         is_stale = self.timer.restart(self.local.now) and not self.gradients.is_on
         return is_stale or self.local.lacks_schedule
 

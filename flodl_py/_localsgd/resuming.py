@@ -100,7 +100,8 @@ async def unpack(
     await a.Unpack(snapshot, with_optimizer, with_settings=is_behind or has_rested)
     if snapshot.header.replicated.windows:  # else it keeps its own schedule
         epoch = local.replicated.ledger.epoch
-        local.scheduled_epochs = epoch + (local.epoch == epoch and not local.has_left_epoch)
+        is_yet_to_step = local.epoch == epoch and not local.has_left_epoch
+        local.scheduled_epochs = epoch + is_yet_to_step
 
 
 async def _point_out_a_rescue(local: LocalState) -> None:

@@ -223,10 +223,10 @@ class WindowSync:
             state.recovery_due |= bool(first.rejected)  # for its optimizer
         else:
             decision = state.settle(policy, reports, first.rejected, first.members, taken.samples)
-        if was_exact and decision.kind == "reshape":
+        if is_held := was_exact and decision.kind == "reshape":
             # The exact steps stay in hand. A newcomer would lack them, and the other ranks' weights
             # hold a faulty rank's samples, so it keeps its count until the next window judges it.
-            rejected, is_wrong, count = False, False, 0
+            rejected = is_wrong = False
         else:
             state.recovery_due |= first.knocking or last.knocking
         self._cost_s = 0.0
@@ -248,7 +248,8 @@ class WindowSync:
         if decision.kind == "apply":
             faults = {rank: each.fault for rank, each in reports.items() if each.fault}
         await verdicts.announce(local, self._meter, faults, doubts)
-        await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
+        if not is_held:
+            await self._judge_nan(decision, report, rejected or (was_exact and count > 0), suspects)
         if decision.kind == "reshape":
             assert pending.change
             if any(each.has_written for each in reports.values()) and not report.has_written:
