@@ -108,11 +108,10 @@ class Cluster:
         relay = self.own(Process([*self._relay_prefix, *FLODL, "relay", *flags], self.env, server))
         self.relays[host] = relay
         self.relay_addresses[host] = relay.wait_for("listening")["address"]
-        if not waits:
-            return
-        relay.wait_for("controller connected")
         if self._reach[host] == "proxy":
             self.peer_proxies[host].aim_at(relay.wait_for("listening for relays")["address"])
+        if waits:
+            relay.wait_for("controller connected")
 
     def _peer_flags(self, host):
         if self._reach[host] in ("direct", "dial-only"):

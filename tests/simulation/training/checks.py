@@ -48,7 +48,7 @@ class Checks:
         self.skips_batches = self.drops_steps = self.has_drifted = False
         self._steps_apart = False  # scripts have come to step after different batches
         self._rows_apart = set()  # which may reach one rank's weights a window before another's
-        self._has_a_gap = False  # in a donor's log, since it has had to catch up itself
+        self._pins_with_gaps = set()  # by donor and number, since it has had to catch up itself
         self.left_out = []  # rows of a batch or a step that a script skipped
         self.unsent = UnsentRows(world)
         self._world = world
@@ -147,12 +147,13 @@ class Checks:
             other.model.items["thawed"].is_trainable or "thawed" in other.local.replicated.shared
             for other in self._world.ranks  # its donor may be gone
         )
-        assert own.pin or self._has_a_gap or self.has_drifted or has_thawed, MISREPLAYED
-        if own.pin and not (own.has_given_up or self._has_a_gap or self.has_drifted):
+        assert own.pin or self._pins_with_gaps or self.has_drifted or has_thawed, MISREPLAYED
+        if own.pin and not (own.has_given_up or self.has_drifted):
             for other in present:
                 theirs = notes[other.local.rank]
                 is_its_donor = other.local.rank in rank.pair and theirs.pin == own.pin
-                if is_its_donor and other.local.replicated.shared == shared:
+                has_gap = (other, own.pin) in self._pins_with_gaps
+                if is_its_donor and not has_gap and other.local.replicated.shared == shared:
                     assert theirs.anchors == own.anchors, STILL_BEHIND
                     self._world.reach("a newcomer came in with the weights")
 
@@ -182,7 +183,8 @@ class Checks:
 
     def check_snapshot(self, rank, arrays):
         """That the rank takes up, whose state it holds already."""
-        self._has_a_gap |= bool(rank.machine.windows.donor.pinned)
+        if pin := rank.machine.windows.donor.pinned:
+            self._pins_with_gaps.add((rank, pin))
         if not self.has_drifted:
             self.check_tally(whole(arrays[MODEL + "tally"]), rank.local.replicated)
 
@@ -281,6 +283,7 @@ class Checks:
             or any(
                 each.manifest.lineage == state.lineage
                 and (each.manifest.finished, each.manifest.step) >= place
+                and (has_trained or each.manifest.samples >= state.ledger.samples)
                 for each in (*self._world.checkpoints(), *self._world.store.lost)
             )
         )
