@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import uuid
 
@@ -45,6 +46,14 @@ def _files_stay_out_of_the_tree_and_the_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_test_finds_what_anothers_rank_saved(monkeypatch):
     monkeypatch.setenv("FLODL_RESCUE_DIR", f"{os.environ['FLODL_RESCUE_DIR']}/{uuid.uuid4()}")
+
+
+@pytest.fixture(autouse=True)
+def _no_data_worker_outlives_its_test():
+    """The collector would end it in some later test's rank, and wait 5 s for it there."""
+    before = set(multiprocessing.active_children())
+    yield
+    assert set(multiprocessing.active_children()) <= before
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from contextlib import closing
 from itertools import islice
 
 import msgspec
@@ -178,7 +179,8 @@ def test_equally_seeded_loaders_do_not_give_their_workers_equal_seeds():
     def seed(of_rank):
         torch.manual_seed(of_rank)
         options = {"generator": torch.Generator().manual_seed(0), "collate_fn": _worker_seed}
-        return taken(opened(DataLoader(range(1), num_workers=1, **options)))
+        with closing(opened(DataLoader(range(1), num_workers=1, **options))) as batches:
+            return taken(batches)
 
     assert seed(0) != seed(1)
 
