@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import uuid
 
 import hypothesis
@@ -46,6 +47,13 @@ def _files_stay_out_of_the_tree_and_the_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_test_finds_what_anothers_rank_saved(monkeypatch):
     monkeypatch.setenv("FLODL_RESCUE_DIR", f"{os.environ['FLODL_RESCUE_DIR']}/{uuid.uuid4()}")
+
+
+@pytest.fixture(autouse=True)
+def _models_start_from_the_same_weights_every_time():
+    """From some, a tiny batch's step is so unlike another's that the guard has it done again."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
